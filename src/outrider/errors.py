@@ -1,0 +1,17 @@
+"""Errors that a user can cause. Each message names the cause and, where there is one, the fix."""
+
+
+class OutriderError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class CheckpointError(OutriderError):
+    """A model cannot be found, read or run."""
+
+
+class OptionError(OutriderError, ValueError):
+    """An option is out of range, or the options do not fit the memory budget."""
+
+
+class RequestError(OutriderError, ValueError):
+    """One request cannot be served. Other requests are unharmed."""
