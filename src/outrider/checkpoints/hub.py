@@ -1,0 +1,145 @@
+"""Downloads what the cache lacks of a Hugging Face repo, and nothing else."""
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub  # loads its HTTP client on first use, so a cached model never pays for it
+from huggingface_hub import constants
+
+from outrider.checkpoints.progress import silent_bar_class
+from outrider.checkpoints.shards import SINGLE_FILE, gguf_error, no_weights_error, shard_names, stays_inside
+from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
+from outrider.errors import CheckpointError, OutriderError
+
+
+def fetch_small_files(repo_id: str) -> Snapshot:
+    """A snapshot with the repo's configs, tokenizer, templates and shard index."""
+    cache = Path(constants.HF_HUB_CACHE)
+    cached = Snapshot.find(cache, repo_id)
+    if cached is not None and cached.is_ready():
+        return cached
+    try:
+        commit, repo_files = _list_repo(repo_id, "main")
+    except CheckpointError:
+        if cached is None:
+            raise
+        return cached  # the config is enough for a plan, and whatever needs more will say what it lacks
+
+    if "config.json" not in repo_files:
+        if any(name.endswith(".gguf") for name in repo_files):
+            raise gguf_error(repo_id)
+        raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
+    snapshot = Snapshot(cache, repo_id, commit)
+    with _hub_call(repo_id):
+        _download_small_files(snapshot, repo_files)
+        snapshot.record_as_main(repo_files)
+    return snapshot
+
+
+def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | None) -> None:
+    """Completes the snapshot's weights. Progress counts only the files that were missing."""
+    if snapshot.has_weights():
+        return
+    _, repo_files = _list_repo(snapshot.repo_id, snapshot.commit)
+    with _hub_call(snapshot.repo_id):
+        _download_small_files(snapshot, repo_files)  # the Hub may have been out of reach when it was opened
+        names = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
+        if not names:
+            raise no_weights_error(snapshot.repo_id, repo_files)
+        for name in names:
+            if name not in repo_files:
+                raise CheckpointError(f"The repo {snapshot.repo_id} lacks {name}, though its index lists that file.")
+        sizes = {name: _size_bytes(snapshot, name) for name in names if not snapshot.has(name)}
+        total_bytes = sum(sizes.values())
+
+        def report(earlier_bytes: int, file_bytes: int) -> None:
+            if on_download is not None:
+                on_download(min(earlier_bytes + file_bytes, total_bytes), total_bytes)
+
+        done_bytes = 0
+        report(0, 0)
+        for name, size_bytes in sizes.items():
+            _download(snapshot, name, partial(report, done_bytes))
+            report(done_bytes, size_bytes)
+            done_bytes += size_bytes
+
+
+def _list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
+    """The revision's commit id and file names."""
+    with _hub_call(repo_id):
+        info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    if info.sha is None or not info.sha.isalnum():
+        raise CheckpointError(f"The Hugging Face Hub gave no commit id for {repo_id}. Check HF_ENDPOINT.")
+    return info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename))
+
+
+def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
+    templates = [n for n in repo_files if n.startswith("additional_chat_templates/") and n.endswith(".jinja")]
+    for name in (*templates, *SMALL_FILES):
+        if name in repo_files and not snapshot.has(name):
+            _download(snapshot, name, None)
+
+
+def _size_bytes(snapshot: Snapshot, filename: str) -> int:
+    url = huggingface_hub.hf_hub_url(snapshot.repo_id, filename, revision=snapshot.commit)
+    return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+
+
+def _download(snapshot: Snapshot, filename: str, on_bytes: Callable[[int], None] | None) -> None:
+    huggingface_hub.hf_hub_download(
+        snapshot.repo_id,
+        filename,
+        revision=snapshot.commit,
+        cache_dir=snapshot.cache,
+        tqdm_class=silent_bar_class(on_bytes),
+    )
+
+
+@contextmanager
+def _hub_call(repo_id: str) -> Iterator[None]:
+    """Keeps the hub's warnings off stderr, and puts its failures in plain words."""
+    logger = huggingface_hub.logging.get_logger()
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except OutriderError:
+        raise
+    except Exception as error:  # the HTTP client and Xet share no base class with the hub's own errors
+        raise CheckpointError(_explain(repo_id, error)) from error
+    finally:
+        logger.setLevel(level)
+
+
+def _explain(repo_id: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__  # the hub's wrapper hides why it had to look in the cache
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"The repo {repo_id} is gated. Accept its terms at {constants.ENDPOINT}/{repo_id}, "
+            "then sign in with `hf auth login` or set HF_TOKEN."
+        )
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return (
+            f"{repo_id} is neither a folder nor a Hugging Face repo that you can read. Check the spelling; "
+            "for a private repo, sign in with `hf auth login` or set HF_TOKEN."
+        )
+    if status is not None:
+        return f"Cannot download {repo_id}: the Hugging Face Hub answered with HTTP {status}. Try again later."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repo_id} is neither a folder nor fully downloaded, and HF_HUB_OFFLINE forbids a download."
+    detail = " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
+        return f"Cannot save {repo_id} in {constants.HF_HUB_CACHE}: {detail}. HF_HUB_CACHE chooses another folder."
+    return (
+        f"{repo_id} is neither a folder nor fully downloaded, and the Hugging Face Hub cannot be reached "
+        f"({detail}). Check the network and try again."
+    )

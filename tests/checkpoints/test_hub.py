@@ -1,0 +1,231 @@
+"""Downloads, through the real huggingface_hub, from a small stand-in for the Hub."""
+
+import hashlib
+import json
+import logging
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from safetensors.numpy import save
+
+from outrider.checkpoints import open_checkpoint
+from outrider.errors import CheckpointError
+
+REPO = "owner/model"
+COMMIT = "c0ffee" + "0" * 34
+SMALL = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"top_k": 5}',
+    "tokenizer.json": b'{"model": {}}',
+    "tokenizer_config.json": b"{}",
+    "chat_template.jinja": b"plain",
+    "additional_chat_templates/tool_use.jinja": b"tools",
+    "model.safetensors.index.json": b'{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}',
+}
+SHARDS = {f"{name}.safetensors": save({name: np.ones(1000, np.float32)}) for name in "ab"}
+UNWANTED = dict.fromkeys(["consolidated.safetensors", "onnx/model.onnx", "pytorch_model.bin", "original/x.json"], b"x")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        filename = self.path.partition("/resolve/")[2].partition("/")[2]
+        status, code, body = 200, None, b""
+        if REPO not in self.path:
+            status, code = 404, "RepoNotFound"
+        elif self.path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+        elif filename in hub.refusals:
+            status, code = hub.refusals[filename]
+        else:
+            body = hub.files[filename]
+            if self.command == "GET":
+                hub.downloads.append(filename)
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-HF-Warning", f"{id(hub)}; You are sending unauthenticated requests.")
+        if code:
+            self.send_header("X-Error-Code", code)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = SMALL | SHARDS | UNWANTED
+        self.refusals, self.requests, self.downloads = {}, [], []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = FakeHub()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    yield server
+    server.stop()
+
+
+def tensor_names(checkpoint):
+    with checkpoint.open_tensors() as store:
+        return sorted(store.names)
+
+
+def test_weights_wait_for_open_tensors_and_nothing_else_is_fetched(hub, capfd):
+    logged = []
+    handler = logging.Handler()
+    handler.emit = logged.append
+    huggingface_hub.logging.get_logger().addHandler(handler)
+    try:
+        checkpoint = open_checkpoint(REPO)
+        assert sorted(hub.downloads) == sorted(SMALL)
+        assert (checkpoint.name, checkpoint.generation_config) == (REPO, {"top_k": 5})
+        assert tensor_names(checkpoint) == ["a", "b"]
+    finally:
+        huggingface_hub.logging.get_logger().removeHandler(handler)
+    assert sorted(hub.downloads) == sorted(SMALL | SHARDS)
+    assert capfd.readouterr() == ("", "")
+    assert logged == []
+
+
+def test_progress_runs_from_nothing_to_all_bytes(hub, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    calls = []
+    tensor_names(open_checkpoint(REPO, on_download=lambda *call: calls.append(call)))
+    total = sum(map(len, SHARDS.values()))
+    assert calls == sorted(calls)
+    assert (calls[0], calls[1], calls[-1]) == ((0, total), (1000, total), (total, total))
+
+
+def test_what_is_downloaded_needs_no_request(hub):
+    open_checkpoint(REPO)
+    hub.requests.clear()
+    checkpoint = open_checkpoint(REPO)
+    assert hub.requests == []
+    tensor_names(checkpoint)
+    hub.requests.clear()
+    calls = []
+    assert tensor_names(open_checkpoint(REPO, on_download=lambda *call: calls.append(call))) == ["a", "b"]
+    assert hub.requests == calls == []
+
+
+def test_a_cache_filled_by_another_program_needs_no_request(hub):
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json", *SHARDS]:
+        huggingface_hub.hf_hub_download(REPO, name)
+    hub.requests.clear()
+    assert tensor_names(open_checkpoint(REPO)) == ["a", "b"]
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "cached",
+    [
+        ["config.json"],
+        ["config.json", "tokenizer.json", "tokenizer_config.json"],
+        ["config.json", "model.safetensors.index.json", *SHARDS],
+    ],
+)
+def test_another_programs_partial_download_is_completed(hub, cached):
+    for name in cached:
+        huggingface_hub.hf_hub_download(REPO, name)
+    checkpoint = open_checkpoint(REPO)
+    assert checkpoint.generation_config == {"top_k": 5}
+    assert tensor_names(checkpoint) == ["a", "b"]
+    assert sorted(hub.downloads) == sorted(SMALL | SHARDS)
+
+
+@pytest.mark.parametrize("filename", SMALL | SHARDS)
+def test_an_interrupted_download_is_completed(hub, filename):
+    hub.refusals[filename] = (400, None)
+    with pytest.raises(CheckpointError, match="HTTP 400"):
+        tensor_names(open_checkpoint(REPO))
+    hub.refusals.clear()
+    assert tensor_names(open_checkpoint(REPO)) == ["a", "b"]
+    assert sorted(hub.downloads) == sorted(SMALL | SHARDS)
+
+
+def test_a_single_file_with_no_tokenizer(hub):
+    hub.files = {"config.json": b"{}", "model.safetensors": SHARDS["a.safetensors"]}
+    assert tensor_names(open_checkpoint(REPO)) == ["a"]
+    hub.requests.clear()
+    assert tensor_names(open_checkpoint(REPO)) == ["a"]
+    assert hub.requests == []
+
+
+def test_without_a_network_a_cached_config_still_opens(hub):
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    hub.stop()
+    checkpoint = open_checkpoint(REPO)
+    assert checkpoint.config == {"model_type": "llama"}
+    with pytest.raises(CheckpointError, match="cannot be reached"):
+        checkpoint.open_tensors()
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    with pytest.raises(CheckpointError, match="cannot be reached"):
+        open_checkpoint(REPO)
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(REPO)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("repo", ["owner/absent", "absent", "owner/two--dashes"])
+def test_an_unknown_repo(hub, repo):
+    with pytest.raises(CheckpointError, match=f"{repo} is neither a folder nor a Hugging Face repo"):
+        open_checkpoint(repo)
+
+
+def test_a_gated_repo(hub):
+    hub.refusals = dict.fromkeys(hub.files, (403, "GatedRepo"))
+    with pytest.raises(CheckpointError, match=r"is gated.*HF_TOKEN"):
+        open_checkpoint(REPO)
+
+
+def test_a_cache_that_cannot_be_written(hub, tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.raises(CheckpointError, match=r"Cannot save.*HF_HUB_CACHE"):
+        open_checkpoint(REPO)
+
+
+@pytest.mark.parametrize(
+    ("filenames", "fault"),
+    [
+        (["README.md"], "no config.json"),
+        (["model-q4.gguf"], "GGUF"),
+        (["config.json", "pytorch_model.bin"], "pickled PyTorch weights"),
+        (["config.json", "model.safetensors.index.json", "a.safetensors"], "lacks b.safetensors"),
+    ],
+)
+def test_repos_that_cannot_be_run_cost_no_weights(hub, filenames, fault):
+    hub.files = {name: hub.files.get(name, b"x") for name in filenames}
+    with pytest.raises(CheckpointError, match=fault):
+        tensor_names(open_checkpoint(REPO))
+    assert set(hub.downloads) <= set(SMALL)
