@@ -1,0 +1,83 @@
+"""Text to token ids and back."""
+
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+import tokenizers
+
+from outrider.checkpoints import Checkpoint
+from outrider.errors import CheckpointError, RequestError
+from outrider.text.token_bytes import TokenBytes
+from outrider.text.tokenizer_classes import apply_class
+from outrider.text.tokenizer_config import TokenizerConfig
+
+
+class Tokenizer:
+    """Gives the ids that transformers' AutoTokenizer gives. Several threads may use it at once."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
+        self._backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.size: int = max(backend.get_vocab().values(), default=-1) + 1  # the ids may have gaps
+        self.eos_token_id: int | None = None if eos_token is None else backend.token_to_id(eos_token)
+        self.special_tokens: Mapping[str, int] = {token.content: i for i, token in added.items() if token.special}
+        self.token_bytes = TokenBytes(backend, self.size)
+
+    @staticmethod
+    def exists(checkpoint: Checkpoint) -> bool:
+        return (checkpoint.folder / "tokenizer.json").is_file()
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> Self:
+        text = checkpoint.read_text("tokenizer.json")
+        if text is None:
+            raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, so it can run only on token ids.")
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{checkpoint.folder / 'tokenizer.json'} is damaged: {error}.") from None
+        config = TokenizerConfig.load(checkpoint)
+        # Left over from training, these would cut or pad a prompt without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        apply_class(backend, config.kind, config.settings)
+        _add_tokens(backend, config)
+        # add_bos_token is ignored, as in transformers: the post-processor in tokenizer.json decides.
+        backend.encode_special_tokens = bool(config.settings.get("split_special_tokens"))
+        eos = config.named_tokens.get("eos_token")
+        return cls(backend, None if eos is None else eos.content)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """A rendered chat already has its special tokens, so it needs `add_special_tokens=False`."""
+        if not isinstance(text, str):
+            raise RequestError(f"Text to tokenize must be a string, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X} "
+                f"at index {error.start}."
+            ) from None
+        # The batch form releases the GIL, so a long prompt does not stall other requests.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are kept, ids that name no token give nothing, and invalid bytes give U+FFFD."""
+        pieces: list[bytes] = []
+        for token_id in ids:
+            piece = self.token_bytes.get(token_id, opens_text=not pieces)
+            if piece is not None:
+                pieces.append(piece)
+        return b"".join(pieces).decode(errors="replace")
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """Adds the tokens that only the config names."""
+    stored = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    listed = {token.content: token for token in config.added_tokens}
+    # Where both files describe a token, the config wins; the older added_tokens.json only fills gaps.
+    tokens = stored | listed if "added_tokens_decoder" in config.settings else listed | stored
+    for token in (*config.named_tokens.values(), *config.extra_tokens):
+        tokens.setdefault(token.content, token)
+    backend.add_tokens(list(tokens.values()))
