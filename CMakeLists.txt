@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.20)
+project(outrider LANGUAGES CXX)
+
+option(OUTRIDER_WERROR "Treat compiler warnings as errors" OFF)
+option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(OUTRIDER_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on an AVX2 machine" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE native)
+# A contraction chosen by the compiler could differ between two tile shapes, and so break exactness.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow
+                       $<$<BOOL:${OUTRIDER_WERROR}>:-Werror>)
+if(OUTRIDER_SANITIZE)
+  set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(settings INTERFACE ${sanitize} -O1 -g1)
+  target_link_options(settings INTERFACE ${sanitize})
+endif()
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/binding.cpp native/bind_program.cpp native/dispatch.cpp native/program.cpp native/sampler.cpp native/team.cpp)
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+
+# Add sets from the plainest up: of an inline library function, the linker keeps the first copy.
+function(add_kernel_set isa)
+  add_library(kernels_${isa} STATIC native/kernels/kernel_set.cpp)
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_compile_definitions(kernels_${isa} PRIVATE OUTRIDER_ISA=${isa} OUTRIDER_ISA_HEADER="simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2 ${avx2})
+  if(OUTRIDER_EMULATE_AVX512)
+    target_compile_definitions(settings INTERFACE OUTRIDER_EMULATE_AVX512)
+    add_kernel_set(avx512 ${avx2} -Wno-psabi)
+  else()
+    add_kernel_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION outrider/backends/native)

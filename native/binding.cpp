@@ -1,0 +1,122 @@
+// The Python module. Its interface is typed in src/outrider/backends/native/_native.pyi.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+#include "sampler.h"
+
+namespace outrider {
+namespace {
+
+using namespace nb::literals;
+
+void bind_formats(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("F32", Format::kF32)
+      .value("F16", Format::kF16)
+      .value("BF16", Format::kBf16)
+      .value("Q8", Format::kQ8)
+      .value("Q6", Format::kQ6)
+      .value("Q4", Format::kQ4);
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("COLUMN_GROUP") = kColumnGroup;
+  module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("SPAN_TOKENS") = kSpanTokens;
+  module.def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "depth"_a);
+  module.def("staged_row_bytes", staged_row_bytes, "format"_a, "depth"_a);
+}
+
+void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int outputs, int depth,
+                 const std::optional<FloatVector>& scales) {
+  require(format != Format::kF16 && outputs > 0 && depth > 0, "bad matrix");
+  require(static_cast<int64_t>(data.size()) == matrix_bytes(format, outputs, depth) && is_aligned(data.data()),
+          "a matrix has the wrong size");
+  require(!scales || static_cast<int64_t>(scales->size()) == depth, "a matrix needs a scale per input");
+  new (self) BoundMatrix{
+      {data.data(), format, outputs, depth, scales ? scales->data() : nullptr}, data, scales.value_or(FloatVector{})};
+}
+
+void pack(Device& device, const BoundMatrix& bound, const FloatRows& weights, int first_output) {
+  const Matrix& matrix = bound.matrix;
+  const Rows rows = to_rows(weights);
+  const int64_t end = first_output + static_cast<int64_t>(weights.shape(0));
+  require(rows.width == matrix.depth, "the weights have the wrong depth");
+  require(first_output >= 0 && first_output % kColumnGroup == 0 &&
+              (end == matrix.outputs || (end < matrix.outputs && end % kColumnGroup == 0)),
+          "weights are packed in whole column groups");
+  nb::gil_scoped_release release;
+  device.team.run([&](Worker& worker) { device.kernels.pack(rows, end - first_output, matrix, first_output, worker); });
+}
+
+void bind_device(nb::module_& module) {
+  module.def("usable_isas", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : usable_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+  nb::class_<BoundMatrix>(module, "Matrix")
+      .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "outputs"_a, "depth"_a,
+           "input_scales"_a.noconvert().none());
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
+      .def("pack", pack, "matrix"_a, "weights"_a.noconvert(), "first_output"_a)
+      .def("halt", [](Device& device) { device.team.halt(); });
+}
+
+constexpr size_t kScratchBytesPerToken = sizeof(float) + sizeof(Candidate);
+
+SamplerScratch checked_scratch(const Sampler& sampler, const FloatVector& logits, const ByteVector& scratch) {
+  const size_t tokens = sampler.num_tokens();
+  require(logits.size() >= tokens, "too few logits");
+  require(scratch.size() >= tokens * kScratchBytesPerToken && is_aligned(scratch.data()), "too little scratch");
+  float* scores = reinterpret_cast<float*>(scratch.data());
+  return {scores, reinterpret_cast<Candidate*>(scores + tokens)};
+}
+
+void init_sampler(Sampler* self, const Device& device, int num_tokens, const std::vector<int>& prompt,
+                  double temperature, int top_k, double top_p, double min_p, uint64_t seed, float presence_penalty,
+                  float frequency_penalty, float repetition_penalty, const std::vector<std::pair<int, float>>& bias) {
+  new (self) Sampler(
+      device.kernels, num_tokens,
+      {temperature, top_k, top_p, min_p, seed, presence_penalty, frequency_penalty, repetition_penalty, bias}, prompt);
+}
+
+void bind_sampler(nb::module_& module) {
+  module.attr("SAMPLER_BYTES_PER_TOKEN") = kScratchBytesPerToken;
+  nb::class_<Sampler>(module, "Sampler")
+      .def("__init__", init_sampler, "device"_a, "num_tokens"_a, "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a,
+           "min_p"_a, "seed"_a, "presence_penalty"_a, "frequency_penalty"_a, "repetition_penalty"_a, "bias"_a)
+      .def("observe", &Sampler::observe, "token"_a)
+      .def(
+          "pick",
+          [](const Sampler& sampler, const FloatVector& logits, int64_t position, const ByteVector& scratch) {
+            return sampler.pick(logits.data(), position, checked_scratch(sampler, logits, scratch));
+          },
+          "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert())
+      .def(
+          "likeliest",
+          [](const Sampler& sampler, const FloatVector& logits, int count, const ByteVector& scratch) {
+            return sampler.likeliest(logits.data(), count, checked_scratch(sampler, logits, scratch));
+          },
+          "logits"_a.noconvert(), "count"_a, "scratch"_a.noconvert())
+      .def(
+          "log_sum_exp",
+          [](const Sampler& sampler, const FloatVector& logits) {
+            require(logits.size() > 0 && logits.size() <= INT_MAX, "bad logits");
+            return sampler.log_sum_exp(logits.data(), static_cast<int>(logits.size()));
+          },
+          "logits"_a.noconvert());
+}
+
+}  // namespace
+}  // namespace outrider
+
+NB_MODULE(_native, module) {
+  outrider::bind_formats(module);
+  outrider::bind_device(module);
+  outrider::bind_sampler(module);
+  outrider::bind_program(module);
+}

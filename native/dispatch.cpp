@@ -1,0 +1,31 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+#include "cpu.h"
+
+namespace outrider {
+
+extern const KernelSet portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+std::vector<const KernelSet*> usable_kernel_sets() {
+  std::vector<const KernelSet*> sets;
+#if defined(__x86_64__)
+  if (cpu::has_avx512_vnni()) sets.push_back(&avx512_kernels);
+  if (cpu::has_avx2()) sets.push_back(&avx2_kernels);
+#elif defined(__aarch64__)
+  if (cpu::has_dot_product()) sets.push_back(&neon_kernels);
+#endif
+  sets.push_back(&portable_kernels);
+  return sets;
+}
+
+static const KernelSet& find_kernel_set(const std::string& isa) {
+  for (const KernelSet* set : usable_kernel_sets())
+    if (isa == set->name) return *set;
+  throw std::invalid_argument("this processor cannot run the kernel set " + isa);
+}
+
+Device::Device(const std::string& isa, int threads) : kernels(find_kernel_set(isa)), team(threads) {}
+
+}  // namespace outrider

@@ -1,0 +1,35 @@
+// The kernels, compiled once per instruction set and chosen at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "instructions.h"
+#include "step.h"
+#include "team.h"
+
+namespace outrider {
+
+struct KernelSet {
+  const char* name;
+  void (*execute)(const Instruction&, const Step&, Worker&);
+  // Packs `count` rows of weights as the matrix's outputs from `first_output` on.
+  void (*pack)(const Rows& weights, int count, const Matrix& matrix, int first_output, Worker&);
+  // The lowest index of the largest value; -1 if one is NaN.
+  int (*argmax)(const float* values, int count);
+  // The sum of exp((value - top) * scale).
+  double (*sum_exp)(const float* values, int count, float top, float scale);
+};
+
+// The sets that this processor runs, the fastest first.
+std::vector<const KernelSet*> usable_kernel_sets();
+
+// A kernel set and the threads that run it.
+struct Device {
+  Device(const std::string& isa, int threads);
+
+  const KernelSet& kernels;
+  Team team;
+};
+
+}  // namespace outrider

@@ -1,0 +1,143 @@
+// What a program is made of. Instructions point into memory that the caller owns.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "formats.h"
+
+namespace outrider {
+
+// Activations, [rows][width]. A stride of 0 repeats one row; null data is an absent operand.
+struct Rows {
+  float* data = nullptr;
+  int64_t stride = 0;
+  int width = 0;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct Matrix {
+  uint8_t* data = nullptr;
+  Format format = Format::kF32;
+  int outputs = 0, depth = 0;
+  const float* input_scales = nullptr;  // [depth], if the stored columns were divided by them
+};
+
+// A matrix, and where its input is put in the form that it multiplies. Equal forms may share one place.
+struct StagedMatrix : Matrix {
+  uint8_t* staged = nullptr;
+};
+
+// One layer's part of each block or slot of a pool.
+struct Pool {
+  uint8_t* data = nullptr;
+  int64_t stride = 0;
+
+  template <class T>
+  T* at(int64_t index) const {
+    return reinterpret_cast<T*>(data + index * stride);
+  }
+};
+
+// Per slot, a ring of rows filed under their position.
+struct Log {
+  Pool pool;
+  int rows = 0;
+  int64_t row_floats = 0;
+
+  float* row(int slot, int position) const { return pool.at<float>(slot) + position % rows * row_floats; }
+};
+
+struct KvLayer {
+  Pool pool;
+  Format format;
+  int heads, head_dim;
+};
+
+struct Embed {
+  Matrix table;
+  Rows out;
+};
+
+// out = silu(x gate) * (x weight) + addend, less what is absent.
+struct Projection {
+  StagedMatrix weight, gate;
+  Rows addend, out;
+};
+
+// Projections of one input.
+struct Matmul {
+  Rows x;
+  std::vector<StagedMatrix> stagings;  // one matrix for each staged form
+  std::vector<Projection> projections;
+};
+
+// Over each `group` values: out = x / sqrt(mean(x^2) + eps) * gain * weight.
+struct Norm {
+  Rows x, weight, out;
+  int group;
+  float eps, gain;
+};
+
+enum class Function {
+  kCopy,           // a
+  kAdd,            // a + b
+  kSigmoid,        // sigmoid(a)
+  kSigmoidGate,    // sigmoid(a) * b
+  kSiluGate,       // silu(a) * b
+  kSoftplusDecay,  // exp(softplus(a) * b)
+};
+
+struct Pointwise {
+  Function function;
+  Rows a, b, out;
+};
+
+// out = gain * [cos | sin](position * frequencies)
+struct RopeAngles {
+  std::vector<float> frequencies;
+  Rows out;
+  float gain;
+};
+
+struct Rope {
+  Rows x, angles, out;
+  int head_dim;
+};
+
+struct StoreKv {
+  Rows k, v;
+  KvLayer cache;
+};
+
+struct Attention {
+  Rows q, out;
+  KvLayer cache;
+  float scale;
+  int first_position;  // keys before it do not exist; it lies in the first block
+  float* partials;     // room for the results of single spans, so that threads can share one query
+  int64_t partial_floats;
+};
+
+// A depthwise convolution over positions, then SiLU.
+struct CausalConv {
+  Rows x, taps, out;  // taps is [num_taps][channels], the oldest first
+  int num_taps;
+  Pool window;
+  Log log;
+};
+
+struct DeltaRule {
+  Rows q, k, v, decay, beta, out;
+  int key_heads, value_heads, key_dim, value_dim;
+  Pool state;
+  Format format;
+  Log log;  // per value head: k, the correction, the decay
+};
+
+using Instruction =
+    std::variant<Embed, Matmul, Norm, Pointwise, RopeAngles, Rope, StoreKv, Attention, CausalConv, DeltaRule>;
+
+}  // namespace outrider

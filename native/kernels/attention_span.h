@@ -1,0 +1,152 @@
+// Attention of a tile of queries over one span of keys.
+//
+// A query's arithmetic is the same in any tile: scores sum over the dimensions in order, outputs over the keys in
+// order, and keys beyond its position are skipped.
+#pragma once
+
+#include "kernels/kv_page.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+constexpr int kTileQueries = 48;
+constexpr int kRegisterQueries = 6;
+// Not powers of two, which would put all rows in one cache set.
+constexpr int kHeadPitch = kMaxHeadDim + 16, kScorePitch = kSpanTokens + 16;
+
+// Queries that share a KV head, ordered by position.
+struct QueryTile {
+  int size;
+  int ends[kTileQueries];  // one past each query's last key
+  alignas(64) float q[kTileQueries][kHeadPitch];
+};
+
+// A softmax over some of the keys, not yet normalised: head_dim outputs, then the top score and the sum of weights.
+using Partial = float[kHeadPitch];
+constexpr int partial_floats(int head_dim) { return head_dim + 2; }
+
+// sums[r][v] += a[r][i] * b[i][v], for each i from `from` to `to`.
+template <int kRows, int kVectors, int kPitch, class T, class Lanes>
+OUTRIDER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* a, const T* b, int b_pitch, int from,
+                                int to, Lanes lanes, Prefetcher& ahead) {
+  for (int64_t i = from; i < to; ++i) {
+    ahead.step();
+    Floats wide[kVectors];
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) wide[v] = lanes.load(b + i * b_pitch + v * kLanes);
+    OUTRIDER_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat(a[r * kPitch + i]);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(factor, wide[v], sums[r][v]);
+    }
+  }
+}
+
+// Few rows take more vectors, to keep enough sums in flight.
+constexpr int vectors_for(int rows) { return rows <= 3 && kLanes < 16 ? 4 : 2; }
+
+template <int kRows, class T>
+void score_block(const float* q, const KvPage<T>& page, int dim, float scale, float* scores, Prefetcher& shared) {
+  constexpr int kVectors = vectors_for(kRows);
+  Prefetcher ahead = shared;
+  for (int token = 0; token < kBlockTokens; token += kVectors * kLanes) {
+    Floats sums[kRows][kVectors] = {};
+    accumulate<kRows, kVectors, kHeadPitch>(sums, q, page.keys + token, kBlockTokens, 0, dim, Whole{}, ahead);
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int first = token + v * kLanes;
+      const Floats factor = KvPage<T>::kScaled ? load(page.key_scales + first) * scale : splat(scale);
+      OUTRIDER_UNROLL
+      for (int r = 0; r < kRows; ++r) store(scores + r * kScorePitch + first, sums[r][v] * factor);
+    }
+  }
+  shared = ahead;
+}
+
+template <int kRows, class T>
+void add_values(const float* weights, const T* values, int dim, int from, int to, Partial* out, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  for_strips<vectors_for(kRows)>(dim, [&](int first, auto vectors, auto lanes) OUTRIDER_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    Floats sums[kRows][kVectors];
+    OUTRIDER_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = lanes.load(out[i / kVectors] + first + i % kVectors * kLanes);
+    accumulate<kRows, kVectors, kScorePitch>(sums, weights, values + first, dim, from, to, lanes, ahead);
+    OUTRIDER_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i)
+      lanes.store(out[i / kVectors] + first + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  });
+  shared = ahead;
+}
+
+// Turns `count` scores into weights, and starts their partial result.
+inline void weigh_scores(float* scores, int count, int dim, float* partial) {
+  const int padded = ceil_div(count, kLanes) * kLanes;
+  std::fill(scores + count, scores + padded, -kInfinity);
+  Floats tops = splat(-kInfinity), sums{};
+  for (int i = 0; i < padded; i += kLanes) tops = larger(load(scores + i), tops);
+  const float top = largest_lane(tops);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Floats weights = exponential(load(scores + i) - top);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  std::memset(partial, 0, dim * sizeof(float));
+  partial[dim] = top;
+  partial[dim + 1] = sum_lanes(sums);
+}
+
+// Fills out[i] for each query that reaches into the span.
+template <class T>
+void attend_span(const Attention& op, const int32_t* blocks, int head, const QueryTile& tile, int span, Partial* out) {
+  const int dim = op.cache.head_dim, span_start = span * kSpanTokens, tile_end = tile.ends[tile.size - 1];
+  const int span_end = std::min(span_start + kSpanTokens, tile_end);
+  const int64_t half_page_bytes = kv_page_bytes(op.cache.format, dim) / 2;
+  const auto page_at = [&](int position) { return KvPage<T>(op.cache, blocks[position / kBlockTokens], head); };
+  // body(first query, count) over the queries that see this position.
+  const auto for_queries = [&](int position, auto body) {
+    int first = 0;
+    while (tile.ends[first] <= position) ++first;
+    for (; first < tile.size; first += kRegisterQueries)
+      with_constant<kRegisterQueries>(tile.size - first, [&](auto rows) { body(first, rows); });
+  };
+
+  alignas(64) float scores[kTileQueries][kScorePitch];
+  for (int start = span_start; start < span_end; start += kBlockTokens) {
+    const KvPage<T> page = page_at(start);
+    Prefetcher ahead(page.values, half_page_bytes);
+    for_queries(start, [&](int first, auto rows) {
+      score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, ahead);
+    });
+    ahead.finish();
+  }
+
+  for (int i = 0; i < tile.size; ++i) {
+    if (tile.ends[i] <= span_start) continue;
+    if (span == 0) std::fill_n(scores[i], op.first_position, -kInfinity);
+    weigh_scores(scores[i], std::min(tile.ends[i], span_end) - span_start, dim, out[i]);
+  }
+
+  for (int start = span_start; start < span_end; start += kBlockTokens) {
+    const KvPage<T> page = page_at(start);
+    Prefetcher ahead;
+    if (start + kSpanTokens < tile_end) ahead = Prefetcher(page_at(start + kSpanTokens).keys, half_page_bytes);
+    const auto keys_of = [&](int query) { return std::min(tile.ends[query] - start, kBlockTokens); };
+    const auto weights_of = [&](int query) { return scores[query] + start - span_start; };
+    for_queries(start, [&](int first, auto rows) {
+      if constexpr (KvPage<T>::kScaled) {
+        for (int i = first; i < first + rows.value; ++i)
+          for (int t = 0; t < keys_of(i); t += kLanes)
+            store(weights_of(i) + t, load(weights_of(i) + t) * load(page.value_scales() + t));
+      }
+      const int skipped = start == 0 ? op.first_position : 0, common = keys_of(first);
+      add_values<rows.value>(weights_of(first), page.values, dim, skipped, common, out + first, ahead);
+      for (int i = first + 1; i < first + rows.value; ++i)
+        if (keys_of(i) > common) add_values<1>(weights_of(i), page.values, dim, common, keys_of(i), out + i, ahead);
+    });
+    ahead.finish();
+  }
+}
+
+}  // namespace outrider::OUTRIDER_ISA

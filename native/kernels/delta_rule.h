@@ -1,0 +1,160 @@
+// The gated delta rule, token by token:
+//
+//   correction = beta * (v - decay * (k h));   h = decay * h + k (x) correction;   out = q h
+//
+// The value columns of h are independent, so a strip of them goes through a whole chunk while it is in L1.
+// A head's h is stored as panels of kStateColumns value columns, each [key_dim][columns].
+#pragma once
+
+#include "kernels/rowwise.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+constexpr int kStateColumns = 32;
+
+// kVectors vectors of value columns, over all key rows.
+template <class T, int kVectors, class Lanes>
+struct Strip {
+  Lanes lanes;
+  int key_dim, pitch;
+
+  struct Row {
+    Floats at[kVectors];
+  };
+
+  template <class U>
+  OUTRIDER_INLINE Row load_row(const U* from) const {
+    Row row;
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) row.at[v] = lanes.load(from + v * kLanes);
+    return row;
+  }
+
+  template <class U>
+  OUTRIDER_INLINE void store_row(U* to, const Row& row) const {
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) lanes.store(to + v * kLanes, row.at[v]);
+  }
+
+  OUTRIDER_INLINE static void add_scaled(Row& sum, float factor, const Row& row) {
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) sum.at[v] = multiply_add(splat(factor), row.at[v], sum.at[v]);
+  }
+
+  OUTRIDER_INLINE Row recall(const T* h, const float* k, Prefetcher& ahead) const {
+    Row recalled{};
+    for (int64_t i = 0; i < key_dim; ++i) {
+      ahead.step();
+      add_scaled(recalled, k[i], load_row(h + i * pitch));
+    }
+    return recalled;
+  }
+
+  // One pass over h: applies an update, and shows each new row to `use`.
+  template <class Use>
+  OUTRIDER_INLINE void update(const T* from, T* to, const float* k, float decay, Row correction, Prefetcher& ahead,
+                              Use use) const {
+    for (int64_t i = 0; i < key_dim; ++i) {
+      ahead.step();
+      Row row = load_row(from + i * pitch);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        row.at[v] = multiply_add(splat(k[i]), correction.at[v], row.at[v] * decay);
+        if constexpr (std::is_same_v<T, Bf16>) row.at[v] = nearest_bf16(row.at[v]);
+      }
+      store_row(to + i * pitch, row);
+      use(i, row);
+    }
+  }
+};
+
+// One value head of one chunk.
+struct DeltaHead {
+  const DeltaRule& op;
+  const Chunk& chunk;
+  int head;
+
+  int row(int position) const { return chunk.first_row + position - chunk.start; }
+  int key_offset() const { return head / (op.value_heads / op.key_heads) * op.key_dim; }
+  const float* query(int position) const { return op.q[row(position)] + key_offset(); }
+  const float* key(int position) const { return op.k[row(position)] + key_offset(); }
+  float decay(int position) const { return op.decay[row(position)][head]; }
+
+  float* logged_key(int position) const {
+    return op.log.row(chunk.slot, position) + head * (op.key_dim + op.value_dim + 1);
+  }
+  float* logged_correction(int position) const { return logged_key(position) + op.key_dim; }
+  float& logged_decay(int position) const { return logged_correction(position)[op.value_dim]; }
+};
+
+template <class T, int kVectors, class Lanes>
+void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, T* slot, int column,
+                   Prefetcher& shared) {
+  using Row = typename Strip<T, kVectors, Lanes>::Row;
+  const DeltaRule& op = head.op;
+  const Chunk chunk = head.chunk;
+  Prefetcher ahead = shared;
+  alignas(64) T tentative[kMaxHeadDim * kStateColumns];  // h beyond settle_to
+  const auto h_after = [&](int position) { return position < chunk.settle_to ? slot : tentative; };
+
+  const T* h = slot;
+  if (chunk.settled == 0) {
+    std::memset(tentative, 0, strip.key_dim * strip.pitch * sizeof(T));
+    h = tentative;
+  }
+  for (int position = chunk.settled; position < chunk.start; h = h_after(position++)) {
+    strip.update(h, h_after(position), head.logged_key(position), head.logged_decay(position),
+                 strip.load_row(head.logged_correction(position) + column), ahead, [](int64_t, const Row&) {});
+  }
+
+  Row recalled = chunk.rows ? strip.recall(h, head.key(chunk.start), ahead) : Row{};
+  for (int position = chunk.start; position < chunk.end(); h = h_after(position++)) {
+    const int row = head.row(position), offset = head.head * op.value_dim + column;
+    const float decay = head.decay(position), beta = op.beta[row][head.head];
+    Row correction = strip.load_row(op.v[row] + offset);
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) correction.at[v] = (correction.at[v] - recalled.at[v] * decay) * beta;
+    if (position >= chunk.settle_to) strip.store_row(head.logged_correction(position) + column, correction);
+
+    // The same pass recalls the next token's key.
+    const float *q = head.query(position), *next_k = head.key(std::min(position + 1, chunk.end() - 1));
+    Row out{};
+    recalled = Row{};
+    strip.update(h, h_after(position), head.key(position), decay, correction, ahead,
+                 [&](int64_t i, const Row& updated) OUTRIDER_LAMBDA {
+                   strip.add_scaled(out, q[i], updated);
+                   strip.add_scaled(recalled, next_k[i], updated);
+                 });
+    strip.store_row(op.out[row] + offset, out);
+  }
+  shared = ahead;
+}
+
+template <class T>
+void advance_head(const DeltaHead& head) {
+  const DeltaRule& op = head.op;
+  T* h = op.state.at<T>(head.chunk.slot) + int64_t{head.head} * op.key_dim * op.value_dim;
+  for (int first = 0; first < op.value_dim; first += kStateColumns) {
+    const int columns = std::min(kStateColumns, op.value_dim - first);
+    T* panel = h + first * op.key_dim;
+    Prefetcher ahead(panel + columns * op.key_dim, columns * op.key_dim * sizeof(T));
+    for_strips<kLanes == 4 ? 4 : 2>(columns, [&](int i, auto vectors, auto lanes) {
+      const Strip<T, decltype(vectors)::value, decltype(lanes)> strip{lanes, op.key_dim, columns};
+      advance_strip(head, strip, panel + i, first + i, ahead);
+    });
+  }
+  // Only now: every strip has replayed the rows that these overwrite.
+  for (int position = std::max(head.chunk.start, head.chunk.settle_to); position < head.chunk.end(); ++position) {
+    std::memcpy(head.logged_key(position), head.key(position), op.key_dim * sizeof(float));
+    head.logged_decay(position) = head.decay(position);
+  }
+}
+
+inline void execute(const DeltaRule& op, const Step& step, Worker& worker) {
+  worker.share(step.chunks.size() * op.value_heads, [&](int task) {
+    const DeltaHead head{op, step.chunks[task / op.value_heads], task % op.value_heads};
+    op.format == Format::kF32 ? advance_head<float>(head) : advance_head<Bf16>(head);
+  });
+}
+
+}  // namespace outrider::OUTRIDER_ISA

@@ -1,0 +1,43 @@
+// Reads embeddings out of a packed matrix, so that a tied LM head needs no second copy.
+#pragma once
+
+#include "kernels/panels.h"
+#include "kernels/rowwise.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+template <class L>
+void unpack_block(const uint8_t* block, int output, float (&out)[kDepthBlock]) {
+  const int vector = output / kLanes, lane = output % kLanes;
+  if constexpr (L::kQuantised) {
+    const float scale = L::load_scales(block, vector)[lane] / kDepthBlock;
+    for (int group = 0; group < kGroups; ++group) {
+      const uint32_t bytes = L::load_group(block, group, vector)[lane];
+      for (int i = 0; i < 4; ++i) out[4 * group + i] = static_cast<int8_t>((bytes >> 8 * i) - L::kOffset) * scale;
+    }
+    Floats x[kBlockVectors];
+    std::memcpy(x, out, sizeof x);
+    rotate_block(x);
+    std::memcpy(out, x, sizeof x);
+  } else {
+    const auto* elements = reinterpret_cast<const typename L::Element*>(block) + vector * kLanes;
+    for (int i = 0; i < kDepthBlock; ++i) out[i] = load(elements + i * kPanelOutputs)[lane];
+  }
+}
+
+inline void execute(const Embed& op, const Step& step, Worker& worker) {
+  const Matrix& table = op.table;
+  with_layout(table.format, [&](auto layout) {
+    using L = decltype(layout);
+    share_rows(worker, step.rows, table.depth, [&](int row) {
+      const int token = step.tokens[row];
+      for (int first = 0; first < table.depth; first += kDepthBlock) {
+        float values[kDepthBlock];
+        unpack_block<L>(L::block(table, token / kPanelOutputs, first / kDepthBlock), token % kPanelOutputs, values);
+        std::copy_n(values, std::min(kDepthBlock, table.depth - first), op.out[row] + first);
+      }
+    });
+  });
+}
+
+}  // namespace outrider::OUTRIDER_ISA

@@ -1,0 +1,26 @@
+// Compiled once per instruction set.
+#include "dispatch.h"
+#include "kernels/attention.h"
+#include "kernels/causal_conv.h"
+#include "kernels/delta_rule.h"
+#include "kernels/embed.h"
+#include "kernels/logits.h"
+#include "kernels/matmul.h"
+#include "kernels/pack.h"
+#include "kernels/rowwise.h"
+
+#define OUTRIDER_JOIN(a, b) a##b
+#define OUTRIDER_SET(isa) OUTRIDER_JOIN(isa, _kernels)
+#define OUTRIDER_QUOTE(text) #text
+#define OUTRIDER_NAME(isa) OUTRIDER_QUOTE(isa)
+
+namespace outrider {
+
+static void execute_any(const Instruction& instruction, const Step& step, Worker& worker) {
+  std::visit([&](const auto& op) { OUTRIDER_ISA::execute(op, step, worker); }, instruction);
+}
+
+extern const KernelSet OUTRIDER_SET(OUTRIDER_ISA) = {OUTRIDER_NAME(OUTRIDER_ISA), execute_any, OUTRIDER_ISA::pack,
+                                                     OUTRIDER_ISA::argmax, OUTRIDER_ISA::sum_exp};
+
+}  // namespace outrider

@@ -1,0 +1,73 @@
+// The layout of paged K and V, and the kernel that writes them.
+#pragma once
+
+#include "kernels/rowwise.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+// One head's share of one block. K is transposed, so that a lane is a token and a score needs no horizontal sum.
+template <class T>
+struct KvPage {
+  static constexpr bool kScaled = std::is_same_v<T, int8_t>;
+
+  KvPage(const KvLayer& cache, int block, int head)
+      : keys(reinterpret_cast<T*>(cache.pool.at<uint8_t>(block) + head * kv_page_bytes(cache.format, cache.head_dim))),
+        values(keys + cache.head_dim * kBlockTokens),
+        key_scales(reinterpret_cast<float*>(values + cache.head_dim * kBlockTokens)) {}
+
+  float* value_scales() const { return key_scales + kBlockTokens; }
+
+  T* keys;    // [head_dim][kBlockTokens]
+  T* values;  // [kBlockTokens][head_dim]
+  float* key_scales;
+};
+
+// body(T{}), for the type that holds this format's K and V.
+template <class Body>
+void with_kv_type(Format format, Body&& body) {
+  if (format == Format::kF32) return body(float{});
+  if (format == Format::kF16) return body(F16{});
+  body(int8_t{});
+}
+
+// Returns the scale of what it stored.
+template <class T>
+float narrow_head(const float* x, int dim, T* out) {
+  float scale = 1, inverse = 1;
+  if constexpr (KvPage<T>::kScaled) {
+    Floats top{}, poison{};
+    for_vectors(dim, [&](int i, auto lanes) {
+      const Floats value = lanes.load(x + i);
+      top = larger(top, magnitude(value));
+      poison += value * 0.f;  // keeps a NaN from turning into an ordinary byte
+    });
+    scale = largest_lane(top) / 127 + sum_lanes(poison);
+    inverse = scale > 0 ? 1 / scale : 0;
+  }
+  for_vectors(dim, [&](int i, auto lanes) { lanes.store(out + i, lanes.load(x + i) * inverse); });
+  return scale;
+}
+
+template <class T>
+void store_kv_row(const StoreKv& op, const Step& step, int row, int head) {
+  const int dim = op.cache.head_dim, position = step.positions[row], token = position % kBlockTokens;
+  const KvPage<T> page(op.cache, step.block_at(step.chunks[step.chunk_of_row[row]], position), head);
+  T key[kMaxHeadDim];
+  const float key_scale = narrow_head(op.k[row] + head * dim, dim, key);
+  for (int i = 0; i < dim; ++i) page.keys[i * kBlockTokens + token] = key[i];
+  const float value_scale = narrow_head(op.v[row] + head * dim, dim, page.values + token * dim);
+  if constexpr (KvPage<T>::kScaled) page.key_scales[token] = key_scale, page.value_scales()[token] = value_scale;
+}
+
+inline void execute(const StoreKv& op, const Step& step, Worker& worker) {
+  const int groups = ceil_div(step.rows, kBlockTokens);
+  with_kv_type(op.cache.format, [&](auto type) {
+    worker.share(op.cache.heads * groups, [&](int task) {
+      const int first = task % groups * kBlockTokens;
+      for (int row = first; row < std::min(step.rows, first + kBlockTokens); ++row)
+        store_kv_row<decltype(type)>(op, step, row, task / groups);
+    });
+  });
+}
+
+}  // namespace outrider::OUTRIDER_ISA

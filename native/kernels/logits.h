@@ -1,0 +1,45 @@
+// The sampler's passes over a whole vocabulary.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "simd/vector.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+constexpr int kLogitRun = 1024;
+
+inline int argmax(const float* values, int count) {
+  float top = -kInfinity;
+  int top_run = 0;
+  Ints unordered{};
+  for (int first = 0; first < count; first += kLogitRun) {
+    const int size = std::min(kLogitRun, count - first);
+    Floats tops = splat(-kInfinity);
+    for_vectors(size, [&](int i, auto lanes) {
+      const Floats x = lanes.load(values + first + i);
+      unordered |= x != x;
+      tops = larger(lane_numbers() < size - i ? x : splat(-kInfinity), tops);
+    });
+    if (const float run_top = largest_lane(tops); run_top > top) top = run_top, top_run = first;
+  }
+  if (sum_lanes(to_floats(unordered)) != 0) return -1;
+  return static_cast<int>(std::find(values + top_run, values + count, top) - values);
+}
+
+inline double sum_exp(const float* values, int count, float top, float scale) {
+  double total = 0;
+  for (int first = 0; first < count; first += kLogitRun) {
+    const int size = std::min(kLogitRun, count - first);
+    Floats sums{};
+    for_vectors(size, [&](int i, auto lanes) {
+      const Floats terms = exponential((lanes.load(values + first + i) - top) * scale);
+      sums += lane_numbers() < size - i ? terms : Floats{};
+    });
+    total += sum_lanes(sums);
+  }
+  return total;
+}
+
+}  // namespace outrider::OUTRIDER_ISA

@@ -1,0 +1,77 @@
+// The inner loop: a few rows of staged activations times one panel.
+#pragma once
+
+#include "kernels/stage.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+constexpr int kTileRows = 4;
+
+// Weights to ask for while a tile computes: `bytes` more for each block.
+struct Lookahead {
+  const uint8_t* next;
+  int bytes;
+};
+
+template <class L, int kRows>
+OUTRIDER_INLINE void multiply_block(const uint8_t* block, const FloatBlock* x, int64_t x_stride,
+                                    Floats (&totals)[kRows][kPanelVectors]) {
+  const auto* w = reinterpret_cast<const typename L::Element*>(block);
+  Floats sums[kRows][kPanelVectors] = {};
+  _Pragma("GCC unroll 4") for (int i = 0; i < kDepthBlock; ++i) {
+    const Floats w0 = load(w + i * kPanelOutputs), w1 = load(w + i * kPanelOutputs + kLanes);
+    OUTRIDER_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat(x[r * x_stride].values[i]);
+      sums[r][0] = multiply_add(factor, w0, sums[r][0]);
+      sums[r][1] = multiply_add(factor, w1, sums[r][1]);
+    }
+  }
+  OUTRIDER_UNROLL
+  for (int r = 0; r < kRows; ++r) totals[r][0] += sums[r][0], totals[r][1] += sums[r][1];
+}
+
+template <class L, int kRows>
+OUTRIDER_INLINE void multiply_block(const uint8_t* block, const ByteBlock* x, int64_t x_stride,
+                                    Floats (&totals)[kRows][kPanelVectors]) {
+  constexpr bool kNibbles = L::kBits == 4;
+  Ints sums[kRows][kPanelVectors] = {};
+  OUTRIDER_UNROLL
+  for (int group = 0; group < kGroups; group += 2) {
+    Words w[kPanelVectors][2];
+    OUTRIDER_UNROLL
+    for (int i = 0; i < 4; ++i) w[i / 2][i % 2] = L::load_group(block, group + i % 2, i / 2);
+    OUTRIDER_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const int8_t* bytes = x[r * x_stride].values + 4 * group;
+      const Words x0 = Words{} + read<uint32_t>(bytes), x1 = Words{} + read<uint32_t>(bytes + 4);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kNibbles>(sums[r][v], w[v][0], w[v][1], x0, x1);
+    }
+  }
+  const Floats scales[kPanelVectors] = {L::load_scales(block, 0), L::load_scales(block, 1)};
+  OUTRIDER_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const ByteBlock& row = x[r * x_stride];
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Ints exact = dot_total<kNibbles>(sums[r][v]) + (L::kOffset ? row.correction : 0);
+      totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
+    }
+  }
+}
+
+// out[row] = x[row] panel, for kRows rows.
+template <class L, int kRows>
+__attribute__((noinline)) void multiply_tile(const uint8_t* panel, const StagedBlock<L>* x, int blocks, Lookahead ahead,
+                                             Floats (*out)[kPanelVectors]) {
+  Floats totals[kRows][kPanelVectors] = {};
+  for (int b = 0; b < blocks; ++b, panel += L::kBlockBytes, ahead.next += ahead.bytes) {
+    for (int line = 0; line < ahead.bytes; line += 64) __builtin_prefetch(ahead.next + line);
+    multiply_block<L, kRows>(panel, x + b, blocks, totals);
+  }
+  OUTRIDER_UNROLL
+  for (int r = 0; r < kRows; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
+}
+
+}  // namespace outrider::OUTRIDER_ISA

@@ -1,0 +1,43 @@
+// A list of instructions, run over a step in one call.
+#pragma once
+
+#include <climits>
+#include <vector>
+
+#include "dispatch.h"
+
+namespace outrider {
+
+// The indices that a program's buffers can take. A step is checked against them before it touches memory.
+struct Limits {
+  int rows;
+  int tokens = INT_MAX, blocks = INT_MAX, slots = INT_MAX, log_rows = INT_MAX;
+  bool needs_chunks = false, needs_blocks = false, needs_slots = false;
+};
+
+class Program {
+ public:
+  Program(Device& device, int max_rows) : limits{max_rows}, device_(device) {}
+
+  void add(Instruction instruction) { instructions_.push_back(std::move(instruction)); }
+
+  // Throws std::invalid_argument, before anything is written, if the step does not fit the buffers.
+  void run(const Step& step);
+
+  // Per instruction, the seconds spent in it since the last call. The first call starts the clock.
+  std::vector<double> take_seconds();
+
+  Limits limits;
+
+ private:
+  void check(const Step& step) const;
+
+  Device& device_;
+  std::vector<Instruction> instructions_;
+  std::vector<double> seconds_;
+};
+
+// Throws std::invalid_argument unless the condition holds.
+void require(bool condition, const char* what);
+
+}  // namespace outrider

@@ -1,0 +1,179 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu.h"
+#include "program.h"
+
+namespace outrider {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr float kLargestFloat = std::numeric_limits<float>::max();
+
+// Ties go to the lowest id.
+bool ranks_before(const Candidate& a, const Candidate& b) {
+  return a.score > b.score || (a.score == b.score && a.token < b.token);
+}
+
+// Collects, in no order, the best `limit` of the tokens that score at least `floor`.
+int collect_best(const float* scores, int count, double floor, int limit, Candidate* best) {
+  int size = 0;
+  const auto prune = [&] {
+    std::nth_element(best, best + limit - 1, best + size, ranks_before);
+    size = limit;
+    floor = std::nextafter(double{best[limit - 1].score}, kInfinity);
+  };
+  for (int token = 0; token < count; ++token) {
+    if (scores[token] < floor) continue;
+    best[size++] = {scores[token], token};
+    if (size / 2 > limit) prune();
+  }
+  if (size > limit) prune();
+  return size;
+}
+
+// Moves to the front the fewest best candidates whose weights reach `mass`, in linear time.
+template <class Weigh>
+int keep_mass(Candidate* candidates, int count, double mass, Weigh weigh) {
+  int kept = 0, end = count;  // the answer is in (kept, end]
+  while (end - kept > 1) {
+    const int middle = (kept + end) / 2;
+    std::nth_element(candidates + kept, candidates + middle, candidates + end, ranks_before);
+    const double better = weigh(candidates + kept, candidates + middle);
+    if (better >= mass) end = middle;
+    else kept = middle, mass -= better;
+  }
+  return end;
+}
+
+// The finaliser of SplitMix64.
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Keeps the entrant with the highest score plus noise.
+class GumbelRace {
+ public:
+  GumbelRace(uint64_t seed, int64_t position) : key_(mix(mix(seed + kStride) + position * kStride)) {}
+
+  void enter(int token, double score) {
+    const uint64_t bits = mix(key_ + (token + uint64_t{1}) * kStride) >> 11;
+    // The noise is at most -ln(1 - u), which the leading ones of u bound: most tokens need no logarithm.
+    const int leading_ones = __builtin_clzll(~(bits << 11));
+    if (score + (leading_ones + 1) * 0.6932 < best_) return;
+    const double uniform = std::max(bits, uint64_t{1}) * 0x1p-53;
+    const double total = score - std::log(-std::log(uniform));
+    if (total > best_ || (total == best_ && token < winner_)) best_ = total, winner_ = token;
+  }
+
+  int winner() const { return winner_; }
+
+ private:
+  static constexpr uint64_t kStride = 0x9e3779b97f4a7c15;
+  uint64_t key_;
+  double best_ = -kInfinity;
+  int winner_ = -1;
+};
+
+}  // namespace
+
+Sampler::Sampler(const KernelSet& kernels, int num_tokens, SamplingRule rule, const std::vector<int>& prompt)
+    : kernels_(kernels), num_tokens_(num_tokens), rule_(std::move(rule)) {
+  require(num_tokens > 0, "a sampler needs a token to pick");
+  require(rule_.temperature >= 0 && rule_.top_k >= 0, "temperature and top_k cannot be negative");
+  for (const auto& [token, bias] : rule_.bias) require(token >= 0 && token < num_tokens, "a bias is out of range");
+  if (rule_.temperature > 0) rule_.temperature = std::clamp(rule_.temperature, 1e-30, 1e30);
+  if (rule_.top_k >= num_tokens) rule_.top_k = 0;
+  penalised_ = rule_.presence_penalty != 0 || rule_.frequency_penalty != 0 || rule_.repetition_penalty != 1;
+  if (rule_.repetition_penalty == 1) return;
+  for (const int token : prompt)
+    if (token >= 0 && token < num_tokens) times_generated_[token];
+}
+
+void Sampler::observe(int token) {
+  require(token >= 0 && token < num_tokens_, "a token is out of range");
+  if (penalised_) ++times_generated_[token];
+}
+
+const float* Sampler::adjust(const float* logits, float* scores) const {
+  if (rule_.bias.empty() && times_generated_.empty()) return logits;
+  std::copy_n(logits, num_tokens_, scores);
+  for (const auto& [token, bias] : rule_.bias) scores[token] += bias;
+  for (const auto& [token, times] : times_generated_) {
+    float& score = scores[token];
+    score = score > 0 ? std::min(score / rule_.repetition_penalty, kLargestFloat) : score * rule_.repetition_penalty;
+    if (times > 0) score -= rule_.presence_penalty + rule_.frequency_penalty * times;
+  }
+  return scores;
+}
+
+// Applies top-k, top-p and min-p, and returns how many candidates are left.
+int Sampler::filter(const float* scores, float top, Candidate* candidates) const {
+  const double temperature = rule_.temperature;
+  const auto score_of = [&](double weight) { return top + temperature * std::log(weight); };
+  const auto weigh = [&](const Candidate* first, const Candidate* end) {
+    double sum = 0;
+    for (; first < end; ++first) sum += std::exp((double{first->score} - top) / temperature);
+    return sum;
+  };
+  const double min_p_floor = score_of(rule_.min_p);
+  const int limit = rule_.top_k ? rule_.top_k : num_tokens_;
+  if (rule_.top_p >= 1) return collect_best(scores, num_tokens_, min_p_floor, limit, candidates);
+
+  int count;
+  double total;
+  if (rule_.top_k) {
+    count = collect_best(scores, num_tokens_, -kInfinity, limit, candidates);
+    total = weigh(candidates, candidates + count);
+  } else {
+    total = kernels_.sum_exp(scores, num_tokens_, top, static_cast<float>(1 / temperature));
+    // Tokens below this floor weigh, all together, less than top-p cuts.
+    const double floor = std::min<double>(top, score_of((1 - rule_.top_p) * total / num_tokens_));
+    count = collect_best(scores, num_tokens_, floor, limit, candidates);
+  }
+  count = keep_mass(candidates, count, rule_.top_p * total, weigh);
+  const auto too_rare = [&](const Candidate& candidate) { return candidate.score < min_p_floor; };
+  return static_cast<int>(std::remove_if(candidates, candidates + count, too_rare) - candidates);
+}
+
+int Sampler::pick(const float* logits, int64_t position, SamplerScratch scratch) const {
+  cpu::FloatModeGuard guard;
+  const float* scores = adjust(logits, scratch.scores);
+  const int greedy = kernels_.argmax(scores, num_tokens_);
+  if (greedy < 0 || !std::isfinite(scores[greedy])) return -1;
+  if (rule_.temperature == 0) return greedy;
+
+  const double top = scores[greedy], inverse = 1 / rule_.temperature;
+  GumbelRace race(rule_.seed, position);
+  race.enter(greedy, 0);  // it passes every filter, and sets a bar that most tokens miss
+  if (rule_.top_k == 0 && rule_.top_p >= 1 && rule_.min_p <= 0) {
+    for (int token = 0; token < num_tokens_; ++token) race.enter(token, (scores[token] - top) * inverse);
+  } else {
+    const Candidate* end = scratch.candidates + filter(scores, scores[greedy], scratch.candidates);
+    for (const Candidate* c = scratch.candidates; c < end; ++c) race.enter(c->token, (c->score - top) * inverse);
+  }
+  return race.winner();
+}
+
+std::vector<int> Sampler::likeliest(const float* logits, int count, SamplerScratch scratch) const {
+  if (count <= 0 || kernels_.argmax(logits, num_tokens_) < 0) return {};
+  count = collect_best(logits, num_tokens_, -kInfinity, count, scratch.candidates);
+  std::sort(scratch.candidates, scratch.candidates + count, ranks_before);
+  std::vector<int> tokens(count);
+  for (int i = 0; i < count; ++i) tokens[i] = scratch.candidates[i].token;
+  return tokens;
+}
+
+double Sampler::log_sum_exp(const float* logits, int count) const {
+  cpu::FloatModeGuard guard;
+  const int best = kernels_.argmax(logits, count);
+  if (best < 0) return std::numeric_limits<double>::quiet_NaN();
+  return logits[best] + std::log(kernels_.sum_exp(logits, count, logits[best], 1));
+}
+
+}  // namespace outrider

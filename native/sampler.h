@@ -1,0 +1,65 @@
+// Picks one sequence's tokens.
+//
+// A token is argmax(logit / temperature + g) over the tokens that pass the filters, where g is Gumbel noise from a
+// hash of (seed, position, token). That is an exact sample of the softmax, and there is no generator state to lose.
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "dispatch.h"
+
+namespace outrider {
+
+struct SamplingRule {
+  double temperature;  // 0 is greedy
+  int top_k;           // 0 keeps all
+  double top_p, min_p;
+  uint64_t seed;
+  float presence_penalty, frequency_penalty, repetition_penalty;
+  std::vector<std::pair<int, float>> bias;
+};
+
+struct Candidate {
+  float score;
+  int32_t token;
+};
+
+// Memory for one call, with an element of each kind per token.
+struct SamplerScratch {
+  float* scores;
+  Candidate* candidates;
+};
+
+class Sampler {
+ public:
+  // Only tokens below `num_tokens` can be picked.
+  Sampler(const KernelSet& kernels, int num_tokens, SamplingRule rule, const std::vector<int>& prompt);
+
+  // Counts a generated token toward the penalties.
+  void observe(int token);
+
+  // The token for this position, or -1 if the logits are not finite.
+  int pick(const float* logits, int64_t position, SamplerScratch scratch) const;
+
+  // The `count` likeliest tokens by the raw logits, the best first.
+  std::vector<int> likeliest(const float* logits, int count, SamplerScratch scratch) const;
+
+  double log_sum_exp(const float* logits, int count) const;
+
+  int num_tokens() const { return num_tokens_; }
+
+ private:
+  const float* adjust(const float* logits, float* scores) const;
+  int filter(const float* scores, float top, Candidate* candidates) const;
+
+  const KernelSet& kernels_;
+  int num_tokens_;
+  SamplingRule rule_;
+  bool penalised_;
+  std::unordered_map<int, int> times_generated_;  // 0 for a token that only the prompt has
+};
+
+}  // namespace outrider

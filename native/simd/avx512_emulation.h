@@ -1,0 +1,50 @@
+// For tests only: the AVX-512 intrinsics that we use, on an AVX2 processor.
+// SIMDe supplies the arithmetic. It lacks the conversions, which are done here as two halves.
+#pragma once
+
+#include <immintrin.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
+
+#include <cstring>
+
+namespace outrider::emulation {
+
+template <class Whole, class Half>
+inline Whole join(Half low, Half high) {
+  const Half halves[2] = {low, high};
+  Whole whole;
+  std::memcpy(&whole, halves, sizeof whole);
+  return whole;
+}
+
+template <class Half, class Whole>
+inline Half half(Whole whole, int index) {
+  Half halves[2];
+  std::memcpy(halves, &whole, sizeof whole);
+  return halves[index];
+}
+
+inline __m512 widen_f16(__m256i x) {
+  return join<__m512>(_mm256_cvtph_ps(half<__m128i>(x, 0)), _mm256_cvtph_ps(half<__m128i>(x, 1)));
+}
+inline __m512i widen_u16(__m256i x) {
+  return join<__m512i>(_mm256_cvtepu16_epi32(half<__m128i>(x, 0)), _mm256_cvtepu16_epi32(half<__m128i>(x, 1)));
+}
+inline __m512i widen_i8(__m128i x) {
+  return join<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)));
+}
+template <int kRounding>
+inline __m256i narrow_f16(__m512 x) {
+  return join<__m256i>(_mm256_cvtps_ph(half<__m256>(x, 0), kRounding), _mm256_cvtps_ph(half<__m256>(x, 1), kRounding));
+}
+
+}  // namespace outrider::emulation
+
+#undef _mm512_maskz_cvtps_ph
+#define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_maskz_cvtph_ps(mask, x) emulation::widen_f16(x)
+#define _mm512_maskz_cvtepu16_epi32(mask, x) emulation::widen_u16(x)
+#define _mm512_maskz_cvtepi8_epi32(mask, x) emulation::widen_i8(x)
+#define _mm512_maskz_cvtps_ph(mask, x, rounding) emulation::narrow_f16<rounding>(x)

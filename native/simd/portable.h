@@ -1,0 +1,69 @@
+// No intrinsics: the compiler maps these vectors to what every processor of the architecture has.
+#pragma once
+
+namespace outrider::portable {
+constexpr int kLanes = 4;
+}
+
+#include "simd/types.h"
+
+namespace outrider::portable {
+
+constexpr int kQ8Offset = 128;
+constexpr bool kShortSums = true;
+
+OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+OUTRIDER_INLINE Words load_halfwords(const void* from) {
+  return __builtin_convertvector(read<Vector<uint16_t>>(from), Words);
+}
+
+constexpr uint32_t kExponentGap = (127 - 15) << 23;  // between the biases of f32 and f16
+
+OUTRIDER_INLINE Floats load(const F16* from) {
+  const Words bits = load_halfwords(from), size = bits & 0x7fff;
+  const Words normal = (size << 13) + kExponentGap;
+  const Words subnormal = Words(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f);
+  const Words wide = Ints(size) < 0x400 ? subnormal : Ints(size) < 0x7c00 ? normal : normal + kExponentGap;
+  return Floats(wide | (bits & 0x8000) << 16);
+}
+
+OUTRIDER_INLINE Floats load(const Bf16* from) { return Floats(load_halfwords(from) << 16); }
+
+OUTRIDER_INLINE Floats load(const int8_t* from) { return __builtin_convertvector(read<Vector<int8_t>>(from), Floats); }
+
+OUTRIDER_INLINE void store(F16* to, Floats x) {
+  const Words size = Words(x) & 0x7fffffff;
+  const Floats value = Floats(size);
+  const Words normal = (size - kExponentGap + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words subnormal = Words(value + 0.5f) & 0x7ff;  // the last bit of a half is worth 2^-24, as a subnormal's is
+  const Words infinite = Words{} + 0x7c00, not_a_number = Words{} + 0x7e00;
+  const Words narrow = value < 0x1p-14f   ? subnormal
+                       : value < 65536.f  ? normal
+                       : value >= 65536.f ? infinite
+                                          : not_a_number;
+  write(to, __builtin_convertvector(narrow | (Words(x) >> 16 & 0x8000), Vector<uint16_t>));
+}
+
+typedef uint16_t Shorts __attribute__((vector_size(16)));
+typedef int16_t SignedShorts __attribute__((vector_size(16)));
+
+OUTRIDER_INLINE Shorts byte_products(Words w, Words x) {
+  const Shorts even = Shorts(SignedShorts(Shorts(x) << 8) >> 8), odd = Shorts(SignedShorts(x) >> 8);
+  return (Shorts(w) & 0xff) * even + (Shorts(w) >> 8) * odd;
+}
+
+OUTRIDER_INLINE Ints add_pairs(Shorts shorts) { return (Ints(Words(shorts) << 16) >> 16) + (Ints(shorts) >> 16); }
+
+template <bool kNibbles>
+OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
+  const Shorts shorts = byte_products(w0, x0) + byte_products(w1, x1);
+  return kNibbles ? Ints(Shorts(sums) + shorts) : sums + add_pairs(shorts);
+}
+
+template <bool kNibbles>
+OUTRIDER_INLINE Ints dot_total(Ints sums) {
+  return kNibbles ? add_pairs(Shorts(sums)) : sums;
+}
+
+}  // namespace outrider::portable

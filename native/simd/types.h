@@ -1,0 +1,50 @@
+// The vector types of one instruction set. Its header defines kLanes, includes this file, and adds:
+//
+//   multiply_add(a, b, c)     a * b + c, fused where the processor can
+//   load(F16*), load(Bf16*), load(int8_t*), store(F16*, x)
+//   dot8<kNibbles>(sums, w0, w1, x0, x1)
+//                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
+//   dot_total<kNibbles>(sums) the int32 value of such sums, after at most one depth block
+//   kQ8Offset                 what is added to a signed 8-bit weight to store it
+//   kShortSums                whether dot8 adds in 16 bits, and so needs activations with headroom
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define OUTRIDER_INLINE inline __attribute__((always_inline))
+#define OUTRIDER_LAMBDA __attribute__((always_inline))
+#define OUTRIDER_UNROLL _Pragma("GCC unroll 16")
+
+namespace outrider::OUTRIDER_ISA {
+
+template <class T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kLanes * sizeof(T))));
+};
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+
+enum class F16 : uint16_t {};
+enum class Bf16 : uint16_t {};
+
+template <class V>
+OUTRIDER_INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+OUTRIDER_INLINE void write(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero, unlike adding it, changes no value, so the compiler drops it.
+OUTRIDER_INLINE Floats splat(float value) { return value - Floats{}; }
+
+}  // namespace outrider::OUTRIDER_ISA

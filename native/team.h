@@ -1,0 +1,83 @@
+// The thread pool. Every thread runs the same job, and shares out its tasks phase by phase.
+//
+// A phase ends when its tasks are done, not when every thread has arrived: on a busy machine, a thread that has lost
+// its core holds up no one, and skips ahead when it is back.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace outrider {
+
+class Team;
+
+class alignas(128) Worker {
+ public:
+  // Runs body(task) once for each task, on some thread, and waits for all. Every worker must make the same calls.
+  template <class Body>
+  void share(int64_t tasks, Body&& body) {
+    begin_phase(tasks);
+    int64_t done = 0;
+    for (int64_t task; (task = claim(tasks)) >= 0; ++done)
+      if (!is_halted()) body(task);
+    end_phase(done);
+  }
+
+  bool is_leader() const { return index_ == 0; }
+
+ private:
+  friend class Team;
+  void begin_phase(int64_t tasks);
+  int64_t claim(int64_t tasks);
+  void end_phase(int64_t done);
+  bool is_halted() const;
+
+  Team* team_ = nullptr;
+  int index_ = 0, drained_ = 0;
+  int64_t phase_start_ = 0, phase_end_ = 0;    // a job's tasks are numbered through all its phases
+  alignas(128) std::atomic<int64_t> next_{0};  // in this worker's share, the tasks before it are claimed
+};
+
+class Team {
+ public:
+  explicit Team(int threads);
+  ~Team();
+
+  // Runs job(worker) on the caller's thread, and on each other one that gets to it in time.
+  template <class Job>
+  void run(Job job) {
+    run(&job, [](void* closure, Worker& worker) { (*static_cast<Job*>(closure))(worker); });
+  }
+
+  // From now on tasks are dropped, so that a long step ends at once, and `run` throws.
+  void halt() { halted_.store(true); }
+
+ private:
+  friend class Worker;
+  using Call = void (*)(void*, Worker&);
+  static constexpr int kClosed = 1 << 30;
+  void run(void* closure, Call call);
+  void work(Worker& worker);
+  void serve(Worker& worker);
+  void wake();
+  void stop();
+
+  std::vector<Worker> workers_;
+  std::vector<std::thread> threads_;
+  std::mutex caller_mutex_, sleep_mutex_;
+  std::condition_variable sleepers_;
+  void* closure_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> halted_{false}, stopping_{false};
+  alignas(128) std::atomic<uint64_t> jobs_{0};
+  alignas(128) std::atomic<int> helpers_{kClosed};  // the threads inside the job, plus kClosed once no more may join
+  alignas(128) std::atomic<int64_t> done_{0};
+};
+
+inline bool Worker::is_halted() const { return team_->halted_.load(std::memory_order_relaxed); }
+
+}  // namespace outrider
