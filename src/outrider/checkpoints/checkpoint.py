@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -34,11 +34,11 @@ class Checkpoint:
         """The file's text with no BOM and with Unix line ends, or None if there is no such file."""
         return files.read_text(self.folder / filename)
 
-    def open_tensors(self) -> TensorStore:
+    def open_tensors(self, aliases: Sequence[tuple[str, str]] = ()) -> TensorStore:
         """Downloads any weights that are not here yet, and checks every header. The caller closes the store."""
         if self.fetch_weights is not None:
             self.fetch_weights()
-        return TensorStore(self.folder)
+        return TensorStore(self.folder, aliases)
 
 
 def open_checkpoint(

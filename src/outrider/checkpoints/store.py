@@ -22,9 +22,11 @@ class TensorStore:
     """The weights in a folder. Several threads may read at once.
 
     Files are read, never mapped: mapped pages would count as a second resident copy of the model.
+    A tensor that is not stored under a name with an alias's first prefix is sought under its second.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, aliases: Sequence[tuple[str, str]] = ()) -> None:
+        self._aliases = aliases
         self._folder = folder
         self._files: dict[Path, FileIO] = {}
         self._entries: dict[str, TensorEntry] = {}
@@ -49,7 +51,7 @@ class TensorStore:
             file.close()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return isinstance(name, str) and self._lookup(name) is not None
 
     @property
     def names(self) -> KeysView[str]:
@@ -106,8 +108,12 @@ class TensorStore:
             if first is not entry:
                 raise CheckpointError(f"Tensor {entry.name!r} is stored twice, in {first.path} and in {path}.")
 
+    def _lookup(self, name: str) -> TensorEntry | None:
+        others = (other + name.removeprefix(prefix) for prefix, other in self._aliases if name.startswith(prefix))
+        return next(filter(None, map(self._entries.get, (name, *others))), None)
+
     def _find(self, name: str) -> TensorEntry:
-        entry = self._entries.get(name)
+        entry = self._lookup(name)
         if entry is None:
             raise CheckpointError(f"Tensor {name!r} is missing from the weights in {self._folder}.")
         if entry.dtype not in _STORED_AS:

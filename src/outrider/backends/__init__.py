@@ -1,0 +1,57 @@
+"""Backends run a circuit's entry points. This is what the layers above may assume of one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.circuit import Entry
+from outrider.state import StateDtype
+
+Floats = NDArray[np.float32]
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of one sequence, in a step.
+
+    The slot holds the recurrent state after `settled` tokens, and the verify pool logs the updates from there up to
+    `start`. The step moves the slot on to `settle_to` and logs its own rows from that position on, so that they can
+    still be dropped. With no speculation, `settled` is `start` and `settle_to` is the chunk's end.
+    """
+
+    tokens: Sequence[int]
+    start: int  # the position of the first token
+    slot: int
+    blocks: Sequence[int]  # covers every position up to the chunk's end
+    settled: int
+    settle_to: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a backend must know to size itself."""
+
+    entries: Mapping[str, tuple[Entry, int]]  # by name: an entry point, and the most rows that it takes at once
+    weights: str
+    formats: Mapping[str, StateDtype]
+    max_context: int
+
+
+@dataclass(frozen=True)
+class StateMemory:
+    """By a state's name: its bytes in each block or slot, [count, bytes]."""
+
+    kept: Mapping[str, NDArray[np.uint8]]
+    logs: Mapping[str, NDArray[np.uint8]]
+
+
+class Routine(Protocol):
+    """An entry point, ready to run."""
+
+    max_rows: int
+
+    def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
+        """The output, [rows, width], good until this routine runs again. `hidden` has a row for each row."""
+        ...

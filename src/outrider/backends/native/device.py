@@ -1,0 +1,21 @@
+"""Chooses a kernel set, and starts the threads that run it."""
+
+import os
+
+from outrider.backends.native._native import Device, usable_isas
+from outrider.errors import OptionError
+
+
+def choose_isa() -> str:
+    usable = usable_isas()
+    isa = os.environ.get("OUTRIDER_ISA") or usable[0]
+    if isa not in usable:
+        raise OptionError(f"OUTRIDER_ISA is {isa!r}, but this processor runs only: {', '.join(usable)}.")
+    return isa
+
+
+def open_device(isa: str, threads: int) -> Device:
+    try:
+        return Device(isa, threads)
+    except RuntimeError as error:
+        raise OptionError(f"The system refused {threads} threads ({error}). Set threads lower.") from None

@@ -1,0 +1,67 @@
+"""Where everything goes. It is worked out from the circuit alone, so the plan and the allocation cannot differ."""
+
+from dataclasses import dataclass
+
+from outrider.backends import Workload
+from outrider.backends.native._native import MAX_CONV_TAPS, MAX_HEAD_DIM, SPAN_TOKENS
+from outrider.backends.native.buffers import Buffers, assign_buffers, row_bytes
+from outrider.backends.native.fusion import Instruction, fuse
+from outrider.backends.native.storage import aligned, place_weights
+from outrider.circuit import ConvWindow, Entry, KvCache, RecurrentMatrix, State, ops
+from outrider.errors import CheckpointError
+
+# Room for the threads to share the keys of this many rows. Rows beyond it get the same result, from one thread each.
+_SPLIT_ROWS = 8
+_MOST_PARTIAL_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Lowered:
+    entry: Entry
+    max_rows: int
+    instructions: list[Instruction]
+    buffers: Buffers
+    output: slice  # of the scratch memory
+
+
+class Layout:
+    """Scratch memory holds the temporaries, which all entries share, then each entry's output, then attention's."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        entries = [entry for entry, _ in workload.entries.values()]
+        for entry in entries:
+            for state in entry.states:
+                _check_limits(state)
+        self.weights = place_weights(entries, workload.weights)
+        self.weights_bytes = max(stored.end for stored in self.weights.values())
+
+        programs = []
+        for name, (entry, rows) in workload.entries.items():
+            instructions = fuse(entry)
+            programs.append((name, entry, rows, instructions, assign_buffers(entry, instructions, self.weights)))
+        end = max(rows * buffers.row_bytes for _, _, rows, _, buffers in programs)
+        self.entries: dict[str, Lowered] = {}
+        for name, entry, rows, instructions, buffers in programs:
+            start, end = end, end + rows * row_bytes(entry.output)
+            self.entries[name] = Lowered(entry, rows, instructions, buffers, slice(start, end))
+        self.partials = slice(end, end + _partial_bytes(entries, workload.max_context))
+        self.scratch_bytes: int = self.partials.stop
+
+
+def _partial_bytes(entries: list[Entry], max_context: int) -> int:
+    attentions = [
+        (value.width, value.op) for entry in entries for value in entry.values if isinstance(value.op, ops.Attend)
+    ]
+    row_floats = max((width + 2 * width // op.cache.head_dim for width, op in attentions), default=0)
+    return aligned(min(4 * row_floats * _SPLIT_ROWS * -(-max_context // SPAN_TOKENS), _MOST_PARTIAL_BYTES))
+
+
+def _check_limits(state: State) -> None:
+    match state:
+        case KvCache(head_dim=size) | RecurrentMatrix(key_dim=size):
+            what, most = "dimensions per head", MAX_HEAD_DIM
+        case ConvWindow(taps=size):
+            what, most = "taps", MAX_CONV_TAPS
+    if size > most:
+        raise CheckpointError(f"{state.name} has {size} {what}, and the native kernels take at most {most}.")

@@ -1,0 +1,92 @@
+"""Reads weights into their places, a slab at a time, so that no second copy of the model is ever held."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends import Floats
+from outrider.backends.native._native import COLUMN_GROUP, Device, Matrix
+from outrider.backends.native.storage import Stored
+from outrider.checkpoints import TensorStore
+from outrider.circuit import Transform, Weight
+
+_SLAB_VALUES = 1 << 20
+_WIDEST_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class LoadedWeights:
+    matrices: dict[Weight, Matrix]
+    small: dict[Weight, Floats]  # a vector as [1, width], and a convolution as [taps, channels]
+
+
+def load_weights(
+    device: Device,
+    store: TensorStore,
+    places: Mapping[Weight, Stored],
+    memory: NDArray[np.uint8],
+    on_loaded: Callable[[int], None],
+) -> LoadedWeights:
+    """Checks every tensor before it reads one. Reports each weight's bytes to `on_loaded`."""
+    for weight in places:
+        store.check(weight.name, weight.shape)
+    loaded = LoadedWeights({}, {})
+    with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
+        for weight, place in places.items():
+            if place.format is None:
+                values = _read_small(store, weight)
+                loaded.small[weight] = memory[place.data].view(np.float32).reshape(values.shape)
+                loaded.small[weight][...] = values
+            else:
+                scales = None
+                if place.input_scales:
+                    scales = memory[place.input_scales].view(np.float32)
+                    scales[...] = _input_scales(store, weight)
+                matrix = Matrix(memory[place.data], place.format, weight.num_rows, weight.shape[1], scales)
+                for first_row, slab in _slabs(store, weight):
+                    device.pack(matrix, slab, first_row)
+                loaded.matrices[weight] = matrix
+            on_loaded(place.end - place.data.start)
+    return loaded
+
+
+def _read_small(store: TensorStore, weight: Weight) -> Floats:
+    values = _read_rows(store, weight, 0, weight.num_rows)
+    if weight.transform is Transform.ONE_PLUS:
+        values = 1 + values
+    elif weight.transform is Transform.NEGATIVE_EXP:
+        values = -np.exp(values)
+    return values.reshape(weight.num_rows, -1).T
+
+
+def _input_scales(store: TensorStore, weight: Weight) -> Floats:
+    """Each input's typical weight, with every row counted at the same length.
+
+    Training leaves small weights on the inputs that are large. Dividing a column by its scale, and multiplying its
+    input instead, keeps rounding errors small where they would be amplified most. It needs no sample text.
+    """
+    energy = np.zeros(weight.shape[1], np.float64)
+    for _, slab in _slabs(store, weight):
+        squares = np.square(slab, out=slab)
+        squares /= squares.sum(axis=1, keepdims=True) + np.float32(1e-30)
+        energy += squares.sum(axis=0)
+    scales = np.sqrt(energy / (energy.mean() + 1e-30)).clip(1 / _WIDEST_SCALE, _WIDEST_SCALE)
+    return np.asarray(scales, np.float32)
+
+
+def _slabs(store: TensorStore, weight: Weight) -> Iterator[tuple[int, Floats]]:
+    rows = max(1, _SLAB_VALUES // weight.shape[1] // COLUMN_GROUP) * COLUMN_GROUP
+    for first in range(0, weight.num_rows, rows):
+        yield first, _read_rows(store, weight, first, first + rows)
+
+
+def _read_rows(store: TensorStore, weight: Weight, first: int, end: int) -> Floats:
+    """`first` and `end` count the rows that the weight uses."""
+    parts = []
+    for stored in weight.row_ranges:
+        if wanted := stored[max(first, 0) : max(end, 0)]:
+            parts.append(store.read(weight.name, wanted))
+        first, end = first - len(stored), end - len(stored)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

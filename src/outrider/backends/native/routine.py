@@ -1,0 +1,132 @@
+"""One entry point as a native program."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends import Chunk, Floats, StateMemory
+from outrider.backends.native._native import Device, Format, Function, Matrix, Program
+from outrider.backends.native.fusion import Matmul
+from outrider.backends.native.layout import Layout, Lowered
+from outrider.backends.native.loading import LoadedWeights
+from outrider.circuit import KvCache, RecurrentMatrix, Value, Weight, ops
+
+
+@dataclass(frozen=True)
+class Memory:
+    layout: Layout
+    weights: LoadedWeights
+    scratch: NDArray[np.uint8]
+    state: StateMemory
+
+
+class NativeRoutine:
+    def __init__(self, device: Device, lowered: Lowered, memory: Memory) -> None:
+        self.max_rows = lowered.max_rows
+        self._lowered, self._memory = lowered, memory
+        self._program = Program(device, self.max_rows)
+        self._labels: list[str] = []  # of the program's instructions
+        for instruction in lowered.instructions:
+            if isinstance(instruction, Matmul):
+                self._add_matmul(instruction)
+            else:
+                self._add(instruction)
+        self._output = self._rows(lowered.entry.output)
+        self._inputs = [self._rows(value) for value in lowered.entry.values if isinstance(value.op, ops.Hidden)]
+
+    def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
+        if hidden is None:
+            rows = sum(len(chunk.tokens) for chunk in chunks)
+        else:
+            rows = len(hidden)
+            self._inputs[0][:rows] = hidden
+        self._program.run(chunks, rows)
+        return self._output[:rows]
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call. The first call starts the clock."""
+        totals: dict[str, float] = defaultdict(float)
+        for label, seconds in zip(self._labels, self._program.take_seconds(), strict=False):
+            totals[label] += seconds
+        return totals
+
+    def _add_matmul(self, matmul: Matmul) -> None:
+        def staged(weight: Weight) -> tuple[Matrix, NDArray[np.uint8]]:
+            return self._memory.weights.matrices[weight], self._place(self._lowered.buffers.staged[matmul.x, weight])
+
+        projections = [
+            (
+                staged(p.weight),
+                staged(p.gate) if p.gate else None,
+                self._rows(p.addend) if p.addend else None,
+                self._rows(p.out),
+            )
+            for p in matmul.projections
+        ]
+        self._program.matmul(self._rows(matmul.x), projections)
+        self._labels.append("Matmul")
+
+    def _add(self, value: Value) -> None:
+        program, weights, kept, logs = (
+            self._program,
+            self._memory.weights,
+            self._memory.state.kept,
+            self._memory.state.logs,
+        )
+        inputs, out = [self._rows(operand) for operand in value.inputs], self._rows(value)
+        self._labels += [type(value.op).__name__] * (len(inputs) if isinstance(value.op, ops.Concat) else 1)
+        match value.op:
+            case ops.Embed(table):
+                program.embed(weights.matrices[table], out)
+            case ops.Concat():
+                for part in inputs:
+                    program.pointwise(Function.COPY, part, None, out[:, : part.shape[1]])
+                    out = out[:, part.shape[1] :]
+            case ops.RmsNorm(eps):
+                x, weight = inputs
+                program.norm(x, weight, out, weight.shape[1], eps, 1.0)
+            case ops.L2Norm(group, eps, gain):
+                program.norm(inputs[0], None, out, group, eps / group, gain * group**-0.5)
+            case ops.Pointwise() as function:
+                program.pointwise(Function[function.name], inputs[0], inputs[1] if inputs[1:] else None, out)
+            case ops.RopeAngles(frequencies, gain):
+                program.rope_angles(frequencies, gain, out)
+            case ops.Rope(head_dim):
+                program.rope(inputs[0], inputs[1], out, head_dim)
+            case ops.StoreKv(cache):
+                program.store_kv(
+                    inputs[0], inputs[1], kept[cache.name], self._format(cache), cache.heads, cache.head_dim
+                )
+            case ops.Attend(cache, scale, first_position):
+                partials = self._memory.scratch[self._memory.layout.partials].view(np.float32)
+                blocks = kept[cache.name], self._format(cache), cache.heads, cache.head_dim
+                program.attention(inputs[0], out, *blocks, scale, first_position, partials)
+            case ops.CausalConv(taps, window):
+                program.causal_conv(inputs[0], weights.small[taps], out, kept[window.name], logs.get(window.name))
+            case ops.DeltaRule(h):
+                q, k, v, decay, beta = inputs
+                program.delta_rule(
+                    q, k, v, decay, beta, out, h.key_dim, kept[h.name], self._format(h), logs.get(h.name)
+                )
+            case op:
+                raise NotImplementedError(f"No native kernel for {op}.")
+
+    def _format(self, state: KvCache | RecurrentMatrix) -> Format:
+        return Format[self._memory.layout.workload.formats[state.storage].name]
+
+    def _rows(self, value: Value) -> Floats:
+        if isinstance(value.op, ops.Constant):
+            return self._memory.weights.small[value.op.weight]
+        if isinstance(value.op, ops.Slice):
+            return self._rows(value.inputs[0])[:, value.op.start : value.op.start + value.width]
+        if value is self._lowered.entry.output:
+            memory = self._memory.scratch[self._lowered.output]
+        else:
+            memory = self._place(self._lowered.buffers.values[value] if value.width else range(0))
+        return memory.view(np.float32).reshape(self.max_rows, memory.size // 4 // self.max_rows)[:, : value.width]
+
+    def _place(self, row_bytes: range) -> NDArray[np.uint8]:
+        return self._memory.scratch[row_bytes.start * self.max_rows : row_bytes.stop * self.max_rows]

@@ -1,0 +1,64 @@
+"""Decides each weight's format, and its place in one block of memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+from outrider.backends.native._native import Format, matrix_bytes
+from outrider.circuit import Entry, Role, Weight, ops
+
+_LINE_BYTES = 64
+_NARROW_OUTPUTS = 128  # a gate per head: few bytes, and each output steers a whole head
+
+
+def aligned(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % _LINE_BYTES
+
+
+@dataclass(frozen=True)
+class Stored:
+    format: Format | None  # None for a small weight, kept as plain f32
+    data: slice
+    input_scales: slice | None = None
+
+    @property
+    def end(self) -> int:
+        return aligned((self.input_scales or self.data).stop)
+
+
+def place_weights(entries: Iterable[Entry], precision: str) -> dict[Weight, Stored]:
+    """In order of first use, so that a step reads memory from front to back."""
+    places: dict[Weight, Stored] = {}
+    start = 0
+    for entry in entries:
+        for weight, is_matrix in _weights(entry):
+            if weight not in places:
+                places[weight] = _place(weight, _format(weight, precision) if is_matrix else None, start)
+                start = places[weight].end
+    return places
+
+
+def _weights(entry: Entry) -> Iterator[tuple[Weight, bool]]:
+    for value in entry.values:
+        match value.op:
+            case ops.Linear(weight=weight) | ops.Embed(table=weight):
+                yield weight, True
+            case ops.Constant(weight=weight) | ops.CausalConv(taps=weight):
+                yield weight, False
+
+
+def _format(weight: Weight, precision: str) -> Format:
+    if precision == "q4" and weight.role is Role.VOCABULARY:
+        return Format.Q6
+    if precision == "q4" and weight.num_rows < _NARROW_OUTPUTS:
+        return Format.Q8
+    return Format[precision.upper()]
+
+
+def _place(weight: Weight, matrix_format: Format | None, start: int) -> Stored:
+    if matrix_format is None:
+        return Stored(None, slice(start, start + 4 * weight.num_rows * prod(weight.shape[1:])))
+    depth = weight.shape[1]
+    end = start + matrix_bytes(matrix_format, weight.num_rows, depth)
+    is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER
+    return Stored(matrix_format, slice(start, end), slice(end, end + 4 * depth) if is_scaled else None)

@@ -1,0 +1,21 @@
+"""What a model computes and what it keeps, with no word on how."""
+
+from outrider.circuit.builder import CircuitBuilder
+from outrider.circuit.graph import Circuit, Entry, Value
+from outrider.circuit.states import ConvWindow, KvCache, RecurrentMatrix, State
+from outrider.circuit.weights import Role, Transform, Weight, Weights
+
+__all__ = [
+    "Circuit",
+    "CircuitBuilder",
+    "ConvWindow",
+    "Entry",
+    "KvCache",
+    "RecurrentMatrix",
+    "Role",
+    "State",
+    "Transform",
+    "Value",
+    "Weight",
+    "Weights",
+]

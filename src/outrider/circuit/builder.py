@@ -1,0 +1,95 @@
+"""The vocabulary that a family's file is written in."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from outrider.circuit import ops
+from outrider.circuit.graph import Entry, Value
+from outrider.circuit.states import ConvWindow, KvCache, RecurrentMatrix
+from outrider.circuit.weights import Transform, Weight, Weights
+
+
+class CircuitBuilder:
+    def __init__(self) -> None:
+        self._values: list[Value] = []
+
+    def entry(self, output: Value) -> Entry:
+        """An entry point with all that `output` depends on, and nothing else."""
+        return Entry.leading_to(output, self._values)
+
+    def hidden(self, width: int) -> Value:
+        return self._add(ops.Hidden(), width=width)
+
+    def constant(self, weight: Weight) -> Value:
+        return self._add(ops.Constant(weight), width=weight.num_rows)
+
+    def embed(self, table: Weight) -> Value:
+        return self._add(ops.Embed(table), width=table.shape[1])
+
+    def project(self, x: Value, weight: Weight) -> Value:
+        return self._add(ops.Linear(weight), x, width=weight.num_rows)
+
+    def linear(
+        self, x: Value, w: Weights, outputs: int, *, bias: bool = False, rows: tuple[range, ...] | None = None
+    ) -> Value:
+        """With `rows`, only those of the stored `outputs` are computed."""
+        y = self.project(x, w.tensor("weight", outputs, x.width, rows=rows))
+        return self.add(y, self.constant(w.tensor("bias", outputs, rows=rows))) if bias else y
+
+    def split(self, x: Value, *widths: int) -> list[Value]:
+        starts = accumulate(widths, initial=0)
+        return [self._add(ops.Slice(start), x, width=width) for start, width in zip(starts, widths, strict=False)]
+
+    def concat(self, *parts: Value) -> Value:
+        return self._add(ops.Concat(), *parts, width=sum(part.width for part in parts))
+
+    def rms_norm(self, x: Value, w: Weights, eps: float, *, group: int | None = None, one_plus: bool = False) -> Value:
+        weight = w.tensor("weight", group or x.width, transform=Transform.ONE_PLUS if one_plus else Transform.NONE)
+        return self._add(ops.RmsNorm(eps), x, self.constant(weight))
+
+    def l2_norm(self, x: Value, group: int, eps: float, gain: float = 1.0) -> Value:
+        return self._add(ops.L2Norm(group, eps, gain), x)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._add(ops.Pointwise.ADD, a, b)
+
+    def sigmoid(self, x: Value) -> Value:
+        return self._add(ops.Pointwise.SIGMOID, x)
+
+    def sigmoid_gate(self, gate: Value, x: Value) -> Value:
+        return self._add(ops.Pointwise.SIGMOID_GATE, gate, x)
+
+    def silu_gate(self, gate: Value, x: Value) -> Value:
+        return self._add(ops.Pointwise.SILU_GATE, gate, x)
+
+    def softplus_decay(self, x: Value, a_log: Weight, bias: Weight) -> Value:
+        """exp(-exp(a_log) * softplus(x + bias))"""
+        rate = self.constant(Weight(a_log.name, a_log.shape, Transform.NEGATIVE_EXP))
+        return self._add(ops.Pointwise.SOFTPLUS_DECAY, self.add(x, self.constant(bias)), rate)
+
+    def rope_angles(self, frequencies: Sequence[float], gain: float) -> Value:
+        return self._add(ops.RopeAngles(tuple(frequencies), gain), width=2 * len(frequencies))
+
+    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
+        return self._add(ops.Rope(head_dim), x, angles)
+
+    def attention(
+        self, q: Value, k: Value, v: Value, head_dim: int, *, layer: Weights, storage: str, first_position: int = 0
+    ) -> Value:
+        cache = KvCache(layer.path, k.width // head_dim, head_dim, storage)
+        stored = self._add(ops.StoreKv(cache), k, v, width=0)
+        return self._add(ops.Attend(cache, head_dim**-0.5, first_position), q, stored)
+
+    def causal_conv(self, x: Value, w: Weights, taps: int) -> Value:
+        return self._add(ops.CausalConv(w.tensor("weight", x.width, 1, taps), ConvWindow(w.path, x.width, taps)), x)
+
+    def delta_rule(
+        self, q: Value, k: Value, v: Value, decay: Value, beta: Value, key_dim: int, *, layer: Weights, storage: str
+    ) -> Value:
+        """Consecutive value heads share a key head."""
+        state = RecurrentMatrix(layer.path, beta.width, key_dim, v.width // beta.width, storage)
+        return self._add(ops.DeltaRule(state), q, k, v, decay, beta, width=v.width)
+
+    def _add(self, op: ops.Op, *inputs: Value, width: int | None = None) -> Value:
+        self._values.append(Value(op, inputs, inputs[0].width if width is None else width))
+        return self._values[-1]

@@ -1,0 +1,64 @@
+"""A circuit: pure values, computed by ops, behind a few entry points."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from outrider.circuit import ops
+from outrider.circuit.states import State
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """[rows, width]. The rows are those of a step."""
+
+    op: ops.Op
+    inputs: tuple["Value", ...] = field(repr=False)
+    width: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The values that lead to one output, each after its inputs. The output is the last."""
+
+    values: tuple[Value, ...]
+
+    @classmethod
+    def leading_to(cls, output: Value, values: Sequence[Value]) -> "Entry":
+        needed = {output}
+        for value in reversed(values):
+            if value in needed:
+                needed.update(value.inputs)
+        return cls(tuple(value for value in values if value in needed))
+
+    @property
+    def output(self) -> Value:
+        return self.values[-1]
+
+    @cached_property
+    def states(self) -> tuple[State, ...]:
+        states: list[State] = []
+        for value in self.values:
+            match value.op:
+                case ops.StoreKv(cache=state) | ops.CausalConv(window=state) | ops.DeltaRule(state=state):
+                    states.append(state)
+        return tuple(states)
+
+
+@dataclass(frozen=True)
+class Circuit:
+    family: str
+    max_context: int
+    forward: Entry = field(repr=False)  # tokens -> hidden states, after the final norm
+    logits: Entry = field(repr=False)  # hidden states -> logits
+    draft: Entry | None = field(default=None, repr=False)  # tokens and the hidden states before them -> hidden states
+    # A tensor that is not stored under a name that starts with the first prefix is sought under the second.
+    aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    @property
+    def width(self) -> int:
+        return self.forward.output.width
+
+    @property
+    def vocab_size(self) -> int:
+        return self.logits.output.width

@@ -1,0 +1,38 @@
+"""Turns a checkpoint's config into a circuit. One file per family."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from outrider.checkpoints import Checkpoint, open_checkpoint
+from outrider.circuit import Circuit
+from outrider.errors import CheckpointError
+from outrider.models import llama, qwen35
+from outrider.models.config import Config
+
+# By the config's model_type.
+_FAMILIES: Mapping[str, Callable[[Config], Circuit]] = {
+    "llama": llama.build,
+    "qwen3_5": qwen35.build,
+    "qwen3_5_text": qwen35.build,
+}
+
+
+def build_circuit(checkpoint: Checkpoint) -> Circuit:
+    config = Config(checkpoint.config, checkpoint.name)
+    model_type = config.text("model_type")
+    if model_type not in _FAMILIES:
+        raise CheckpointError(
+            f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
+            f"The supported values of model_type are {', '.join(_FAMILIES)}."
+        )
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{checkpoint.name} is already quantised, in a form that Outrider does not read. "
+            "Use the original checkpoint, with weights set to q8 or q4."
+        )
+    return _FAMILIES[model_type](config)
+
+
+def load_circuit(model: str | os.PathLike[str]) -> Circuit:
+    """The circuit of a repo id or a checkpoint folder, from its config alone: no weights are read or downloaded."""
+    return build_circuit(open_checkpoint(model))

@@ -1,0 +1,89 @@
+"""RoPE's frequencies under each scaling. They are computed in f32, as they were in training."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.models.config import Config, is_positive
+
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    gain: float
+    max_context: int
+
+
+def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: float = 1.0) -> Rotary:
+    """`fraction` is the share of a head that turns, unless the config says otherwise."""
+    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    # Older configs keep some of these at the top level.
+    outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL)}
+    rope = Config(outer | {key: value for key, value in section.values.items() if value is not None}, config.model)
+    kind = rope.text("rope_type", rope.get("type", "default"), among=_KINDS)
+    dims = int(head_dim * rope.number("partial_rotary_factor", fraction))
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise rope.bad("partial_rotary_factor", f"a share of head_dim ({head_dim}) that gives an even count")
+    theta = rope.number("rope_theta", 10_000.0)
+    exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims)
+    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: NDArray[np.float32] = np.float32(1) / periods
+    gain = 1.0
+    original = rope.count(_ORIGINAL, max_context, least=2)
+
+    # "dynamic" and "longrope" change their frequencies once a sequence passes a length, which would make a token's
+    # logits depend on what follows it. Both end at that length here.
+    match kind:
+        case "linear":
+            frequencies = frequencies / np.float32(rope.number("factor"))
+        case "llama3":
+            frequencies = _llama3(rope, frequencies, original)
+        case "yarn":
+            factor = rope.number("factor", max_context / original)
+            kept = _yarn_kept(rope, dims, theta, original)
+            frequencies = 1 / (np.float32(factor) * periods) * (1 - kept) + frequencies * kept
+            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+        case "longrope":
+            stretches = rope.get("short_factor")
+            if not isinstance(stretches, list) or len(stretches) != dims // 2 or not all(map(is_positive, stretches)):
+                raise rope.bad("short_factor", f"a list of {dims // 2} positive numbers")
+            frequencies = 1 / (np.array(stretches, np.float32) * periods)
+            factor = max(1.0, rope.number("factor", max_context / original))
+            gain = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+            max_context = min(max_context, original)
+    return Rotary(tuple(frequencies.tolist()), gain, max_context)
+
+
+def _llama3(rope: Config, frequencies: NDArray[np.float32], original: int) -> NDArray[np.float32]:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = original / (2 * math.pi / frequencies)  # within the original context
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return np.asarray((1 - kept) * frequencies / rope.number("factor") + kept * frequencies, np.float32)
+
+
+def _yarn_kept(rope: Config, dims: int, theta: float, original: int) -> NDArray[np.float32]:
+    """Per pair: 1 where it turns so often that it is left alone, 0 where it is slowed in full."""
+    if theta <= 1:
+        raise rope.bad("rope_theta", "above 1")
+
+    def pair_that_turns(times: float) -> float:
+        return dims / 2 * math.log(original / (2 * math.pi * times), theta)
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
+    ramp = (np.arange(dims // 2, dtype=np.float32) - first) / (last - first or 0.001)
+    return np.asarray(1 - np.clip(ramp, 0, 1), np.float32)
+
+
+def _yarn_gain(rope: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1.0))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth
