@@ -1,0 +1,12 @@
+"""A fast, repeatable inference engine for hybrid language models.
+
+The public names are those in the `__all__` of this package and of `outrider.state`. All else may change.
+"""
+
+from outrider.errors import OutriderError
+from outrider.llm import LLM
+from outrider.models import load_circuit
+from outrider.results import Piece, Result, Stats
+from outrider.sampling import SamplingParams
+
+__all__ = ["LLM", "OutriderError", "Piece", "Result", "SamplingParams", "Stats", "load_circuit"]

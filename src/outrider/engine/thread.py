@@ -1,0 +1,71 @@
+"""Runs an engine on a thread of its own, so that requests from any thread share its steps."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+from outrider.errors import OutriderError
+
+_CLOSED = "This LLM has been closed."
+
+
+class EngineThread:
+    """It sleeps while there is no work. `halt` must make a step in progress end at once."""
+
+    def __init__(self, engine: Engine, halt: Callable[[], None]) -> None:
+        self.engine: Engine | None = engine  # None once closed, which frees its memory
+        self._halt = halt
+        self._process = os.getpid()
+        self._inbox: SimpleQueue[Sequence[Request] | None] = SimpleQueue()  # None is the last
+        self._lock = threading.RLock()  # the garbage collector may call `close` from within `submit`
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._serve, name="outrider-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """They reach the scheduler together, in order."""
+        if os.getpid() != self._process:
+            raise OutriderError("An LLM does not survive a fork. Create it in the process that uses it.")
+        with self._lock:
+            if self._is_closed:
+                raise OutriderError(_CLOSED)
+            self._inbox.put(requests)
+
+    def close(self) -> None:
+        """Fails every request that has not ended."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            self._is_closed = True
+            self._inbox.put(None)
+            halt, self._halt = self._halt, lambda: None
+        halt()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        engine = self.engine
+        assert engine
+        while self._receive(engine):
+            try:
+                engine.step()
+            except Exception as error:  # the callers get it; the state of those that ran cannot be trusted
+                engine.fail_all(OutriderError(_CLOSED) if self._is_closed else error, waiting_too=False)
+        engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
+        self.engine = None
+
+    def _receive(self, engine: Engine) -> bool:
+        """False once it is closed."""
+        while engine.is_idle or not self._inbox.empty():
+            requests = self._inbox.get()
+            if requests is None:
+                return False
+            for request in requests:
+                try:
+                    engine.add(request)
+                except Exception as error:
+                    request.listener.fail(error)
+        return True

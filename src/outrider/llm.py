@@ -1,0 +1,131 @@
+"""The Python interface."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.checks import flag
+from outrider.engine import Request
+from outrider.errors import RequestError
+from outrider.options import EngineOptions
+from outrider.results import Piece, Result
+from outrider.sampling import SamplingParams
+from outrider.service import Progress, Service
+from outrider.service.prompts import is_token_id
+
+Prompt = str | Sequence[int]
+Objects = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A loaded model. Any number of threads may call it, and their requests share its steps.
+
+    `model` is a Hugging Face repo id or a checkpoint folder, and `options` are the engine options. `progress` turns
+    the bars for download, loading and batches on or off; by default they show if stderr is a terminal.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
+        self._progress = Progress(None if progress is None else flag("progress", progress))
+        self._service = Service(model, EngineOptions(**options), self._progress)
+        logging.getLogger("outrider").info("%s", self._service.summary)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model's memory. Requests that are still running fail."""
+        self._service.close()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Result]:
+        """A result per prompt, in order. A lone text, or a lone list of token ids, is one prompt.
+
+        Every prompt is checked before any runs.
+        """
+        batch = _as_batch(prompts)
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise RequestError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
+        requests = []
+        for index, (prompt, own_params) in enumerate(zip(batch, each, strict=True)):
+            try:
+                requests.append(self._prepare(self._service.prompts.from_raw(prompt), own_params))
+            except RequestError as error:
+                raise RequestError(f"prompts[{index}]: {error}" if len(batch) > 1 else str(error)) from None
+        return self._run(requests)
+
+    def chat(
+        self,
+        messages: Objects,
+        params: SamplingParams | None = None,
+        *,
+        tools: Objects | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """The assistant's next turn in one conversation."""
+        prompt = self._service.prompts.from_chat(messages, tools, chat_template_kwargs)
+        return self._run([self._prepare(prompt, params)])[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Objects,
+        params: SamplingParams | None = None,
+        *,
+        tools: Objects | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Piece]:
+        """Takes a prompt or a conversation. It starts with the first piece asked for, and dropping it cancels it."""
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            token_ids = self._service.prompts.from_chat(prompt, tools, chat_template_kwargs)
+        elif tools is not None or chat_template_kwargs is not None:
+            raise RequestError("tools and chat_template_kwargs need a conversation, not a raw prompt.")
+        else:
+            token_ids = self._service.prompts.from_raw(prompt)
+        return self._pieces(self._prepare(token_ids, params, streams=True))
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """[tokens, vocab]: row i scores the token after token i."""
+        return self._service.logits(self._service.prompts.from_raw(prompt))
+
+    def tokenize(self, text: str) -> list[int]:
+        """With what the checkpoint's tokenizer adds, such as a BOS, as in a raw prompt."""
+        return self._service.prompts.need_tokenizer().encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        prompts = self._service.prompts
+        return prompts.need_tokenizer().decode(prompts.check_ids(token_ids, "detokenize takes a list of token ids"))
+
+    def _prepare(self, prompt: list[int], params: Any, *, streams: bool = False) -> Request:
+        return self._service.prepare(prompt, SamplingParams() if params is None else params, streams=streams)
+
+    def _pieces(self, request: Request) -> Iterator[Piece]:
+        yield from self._service.start([request])[0].pieces()
+
+    def _run(self, requests: list[Request]) -> list[Result]:
+        generations = self._service.start(requests)
+        results: list[Result] = []
+        try:
+            with (self._progress if len(requests) > 1 else Progress(False)).bar("Generating") as update:
+                for generation in generations:
+                    update(len(results), len(generations))
+                    results.append(generation.result())
+        finally:
+            for generation in generations:
+                generation.cancel()
+        return results
+
+
+def _as_batch(prompts: object) -> Sequence[object]:
+    if isinstance(prompts, np.ndarray):
+        prompts = prompts.tolist()
+    if not isinstance(prompts, list | tuple) or (prompts and is_token_id(prompts[0])):
+        return [prompts]
+    return prompts

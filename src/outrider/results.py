@@ -1,0 +1,36 @@
+"""What a request gives back. The attributes are also the JSON keys."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    prompt_tokens: int
+    cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    drafted_by_depth: list[int]  # entry i counts the drafts that were i + 1 tokens ahead
+    accepted_by_depth: list[int]
+    preemptions: int  # times that the request gave up its blocks to an older one, and was computed again
+    prefill_seconds: float  # from its first step to its first token
+    decode_seconds: float  # from its first token to its last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    token_ids: list[int]  # all that was sampled, the end token included
+    text: str  # without the end token or stop string
+    finish_reason: str  # "stop" or "length"
+    seed: int
+    logprobs: list[float] | None  # per token id, before bias, penalties and temperature
+    top_logprobs: list[list[tuple[int, float]]] | None
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What is new in a stream. Only the last piece has the result."""
+
+    text: str
+    token_ids: list[int]
+    result: Result | None = None

@@ -1,0 +1,45 @@
+"""Runs steps of one model over its own pools."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends import Chunk, Floats, StateMemory
+from outrider.backends.native import Device, NativeModel
+from outrider.checkpoints import TensorStore
+from outrider.host import reserve
+from outrider.runner.plan import RunnerPlan
+
+
+class Runner:
+    """It keeps no books: its caller says which slot and blocks each chunk has."""
+
+    def __init__(self, device: Device, plan: RunnerPlan, store: TensorStore, on_loaded: Callable[[int], None]) -> None:
+        self.plan = plan
+        self.pools: dict[str, NDArray[np.uint8]] = {}  # by name: [blocks or slots, bytes]
+        kept: dict[str, NDArray[np.uint8]] = {}
+        logs: dict[str, NDArray[np.uint8]] = {}
+        for pool in plan.state.items:
+            memory = self.pools[pool.name] = reserve(pool.bytes).reshape(pool.count, pool.entry_bytes)
+            for state, part in pool.parts.items():
+                (logs if pool.name == "verify" else kept)[state] = memory[:, part.start : part.stop]
+        self.routines = NativeModel(device, plan.layout, store, StateMemory(kept, logs), on_loaded).routines
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        """The hidden states of the chunks' rows, good until the next call."""
+        return self.routines["forward"].run(chunks)
+
+    def logits(self, hidden: Floats, rows: Sequence[int]) -> Iterator[Floats]:
+        """The logits of these rows of `hidden`. Each is good until the next is asked for."""
+        routine = self.routines["logits"]
+        for first in range(0, len(rows), routine.max_rows):
+            yield from routine.run(hidden=hidden.take(rows[first : first + routine.max_rows], axis=0))
+
+    def take_kernel_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call. The first call starts the clock."""
+        totals: Counter[str] = Counter()
+        for routine in self.routines.values():
+            totals.update(routine.take_seconds())
+        return dict(totals)

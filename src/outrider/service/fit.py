@@ -1,0 +1,102 @@
+"""Chooses a capacity that fits the memory budget. Defaults shrink; a setting that was given is met or refused."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from outrider import host
+from outrider.backends.native import BLOCK_TOKENS
+from outrider.circuit import Circuit
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.runner import Capacity
+from outrider.service.memory_plan import MemoryPlan
+from outrider.sizes import format_size
+
+# The defaults of max_seqs and prefill_chunk, and what they shrink to.
+_WIDTHS = ((8, 512), (4, 256), (2, 128), (1, 64), (1, 16))
+_ROOMY_CONTEXT = 4096  # below this, a longer context is worth more than a wider step
+_LEAST_CONTEXT = 64
+_LEAST_MARGIN_BYTES = 256 << 20
+
+
+def fit_memory(circuit: Circuit, options: EngineOptions) -> MemoryPlan:
+    _check_context(circuit, options)
+    budget = options.memory
+    if budget is None:
+        available = host.available_memory_bytes()
+        budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
+    plan = _best_plan(circuit, options, budget)
+    if plan.total_bytes > budget:
+        raise _too_small(plan)
+    return plan
+
+
+def _check_context(circuit: Circuit, options: EngineOptions) -> None:
+    context = options.max_context
+    if context and context > circuit.max_context:
+        raise OptionError(f"max_context is {context}, but this model's context is {circuit.max_context} tokens.")
+    if context and options.kv_tokens and _blocks(options.kv_tokens) < _blocks(context):
+        raise OptionError(
+            f"kv_tokens is {options.kv_tokens}, which cannot hold one context of max_context {context}. "
+            "Raise the first, or lower the second."
+        )
+
+
+def _best_plan(circuit: Circuit, options: EngineOptions, budget_bytes: int) -> MemoryPlan:
+    """If nothing fits, the smallest plan that the options allow."""
+    context = options.max_context or min(circuit.max_context, options.kv_tokens or circuit.max_context)
+    for default_seqs, default_chunk in _WIDTHS:
+        max_seqs = options.max_seqs or default_seqs
+        chunk = min(options.prefill_chunk or default_chunk, max_seqs * context)
+        blocks = _blocks(options.kv_tokens) if options.kv_tokens else max_seqs * _blocks(context)
+        plan = _cut_kv(MemoryPlan(circuit, options, Capacity(context, max_seqs, chunk, blocks), budget_bytes))
+        if plan.total_bytes <= budget_bytes and plan.capacity.max_context >= min(context, _ROOMY_CONTEXT):
+            break
+    return plan
+
+
+def _cut_kv(plan: MemoryPlan) -> MemoryPlan:
+    """The plan with as many of its blocks as fit, and a context that they hold."""
+    if plan.options.kv_tokens or plan.total_bytes <= plan.budget_bytes:
+        return plan
+
+    def with_blocks(blocks: int) -> MemoryPlan:
+        context = min(plan.capacity.max_context, blocks * BLOCK_TOKENS)
+        return replace(plan, capacity=replace(plan.capacity, kv_blocks=blocks, max_context=context))
+
+    least = with_blocks(_blocks(plan.options.max_context or min(plan.capacity.max_context, _LEAST_CONTEXT)))
+    if least.total_bytes >= plan.budget_bytes:
+        return least
+    # Bytes grow with blocks almost in a line, so cutting by the slope from `least` takes only a few rounds.
+    while (excess := plan.total_bytes - plan.budget_bytes) > 0:
+        spare_blocks = plan.capacity.kv_blocks - least.capacity.kv_blocks
+        plan = with_blocks(plan.capacity.kv_blocks + -excess * spare_blocks // (plan.total_bytes - least.total_bytes))
+    return plan
+
+
+def _too_small(plan: MemoryPlan) -> OptionError:
+    source = "the memory budget" if plan.options.memory else "the available memory, less a margin,"
+    needed = format_size(plan.total_bytes, round_up=True)
+    fixes = " or ".join([f"memory={needed.replace(' ', '')}", *_what_fits(plan)])
+    return OptionError(
+        f"With these settings the model needs at least {needed}, of which its weights take "
+        f"{format_size(plan.target.layout.weights_bytes)}, but {source} is {format_size(plan.budget_bytes)}. "
+        f"It would fit with {fixes}."
+    )
+
+
+def _what_fits(plan: MemoryPlan) -> Iterator[str]:
+    options = plan.options
+    given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
+    free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
+    for weights in dict.fromkeys([options.weights, "q8", "q4"]):
+        other = _best_plan(plan.circuit, replace(free, weights=weights), plan.budget_bytes)
+        if other.total_bytes <= plan.budget_bytes:
+            values = vars(other.capacity) | {"kv_tokens": other.capacity.kv_blocks * BLOCK_TOKENS}
+            changes = [f"{name}={values[name]}" for name in given if values[name] < getattr(options, name)]
+            yield " and ".join([f"weights={weights}"] * (weights != options.weights) + changes)
+            return
+
+
+def _blocks(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS)

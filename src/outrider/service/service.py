@@ -1,0 +1,132 @@
+"""Loads a model, and takes requests for it from any thread."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+
+from outrider import host
+from outrider.backends import Floats
+from outrider.backends.native import choose_isa, open_device
+from outrider.checkpoints import open_checkpoint
+from outrider.engine import Engine, EngineThread, Request, Sampling
+from outrider.errors import RequestError
+from outrider.models import build_circuit, load_circuit
+from outrider.options import EngineOptions
+from outrider.runner import Runner
+from outrider.sampling import SamplingParams, complete, read_defaults
+from outrider.service.fit import fit_memory
+from outrider.service.generation import Generation
+from outrider.service.memory_plan import MemoryPlan
+from outrider.service.progress import Progress
+from outrider.service.prompts import Prompts
+from outrider.sizes import format_size
+from outrider.text import TextStream, end_token_ids
+
+
+def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> MemoryPlan:
+    """What a service would reserve, from the config alone."""
+    return fit_memory(load_circuit(model), options)
+
+
+class Service:
+    """It closes when it is collected, so keep it while its requests run."""
+
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress) -> None:
+        self.isa, self.threads = choose_isa(), options.threads or host.usable_cores()
+        with progress.bar("Downloading", in_bytes=True) as on_download:
+            checkpoint = open_checkpoint(model, on_download=on_download)
+            circuit = build_circuit(checkpoint)
+            self.plan = fit_memory(circuit, options)
+            self.prompts = Prompts(checkpoint, circuit.vocab_size)
+            store = checkpoint.open_tensors(circuit.aliases)
+        with store, progress.bar("Loading", in_bytes=True) as on_loaded:
+            device = open_device(self.isa, self.threads)
+            runner = Runner(device, self.plan.target, store, _counter(on_loaded, self.plan.target.layout.weights_bytes))
+        tokenizer = self.prompts.tokenizer
+        num_tokens = min(tokenizer.size, circuit.vocab_size) if tokenizer else circuit.vocab_size
+        self.name = checkpoint.name
+        self._end_tokens = end_token_ids(checkpoint, tokenizer)
+        self._defaults = read_defaults(checkpoint.generation_config)
+        self._thread = EngineThread(Engine(runner, Sampling(device, circuit.vocab_size, num_tokens)), device.halt)
+        self._finalizer = weakref.finalize(self, self._thread.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Returns at once, even in the middle of a step."""
+        self._finalizer()
+
+    @property
+    def summary(self) -> str:
+        """The start-up line."""
+        capacity = self.plan.capacity
+        return (
+            f"{self.name}: {self.plan.circuit.family}, {self.plan.target.layout.workload.weights} weights, "
+            f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
+            f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
+            f"up to {format_size(self.plan.total_bytes)}"
+        )
+
+    @property
+    def engine(self) -> Engine:
+        """For benchmarks and tests, while no request runs."""
+        assert self._thread.engine
+        return self._thread.engine
+
+    def prepare(self, prompt: list[int], params: SamplingParams, *, streams: bool = False) -> Request:
+        """Checks a request, and starts nothing. The prompt comes from `prompts`."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
+        self._check_length(prompt, room_for_output=1)
+        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
+        params = complete(params, self._defaults)
+        tokenizer = self.prompts.need_tokenizer() if params.stop else self.prompts.tokenizer
+        text = TextStream(tokenizer, stop=params.stop, prompt_ids=prompt) if tokenizer else None
+        end_tokens = () if params.ignore_eos else self._end_tokens
+        return Request(prompt, params, end_tokens, Generation(params, text, streams=streams))
+
+    def start(self, requests: Sequence[Request]) -> list[Generation]:
+        """Requests from `prepare`, which reach the scheduler together."""
+        self._thread.submit(requests)
+        return [request.listener for request in requests if isinstance(request.listener, Generation)]
+
+    def logits(self, prompt: list[int]) -> Floats:
+        self._check_length(prompt, room_for_output=0)
+        shape = len(prompt), self.plan.circuit.vocab_size
+        try:
+            logits = np.empty(shape, np.float32)
+        except MemoryError:
+            raise RequestError(f"There is no memory for {shape[0]} rows of {shape[1]} logits.") from None
+        params = SamplingParams(seed=0)
+        [generation] = self.start([Request(prompt, params, (), Generation(params, None, streams=False), logits)])
+        try:
+            generation.result()
+        finally:
+            generation.cancel()
+        return logits
+
+    def _check_length(self, prompt: list[int], room_for_output: int) -> None:
+        context, most = self.plan.capacity.max_context, self.plan.circuit.max_context
+        if len(prompt) + room_for_output <= context:
+            return
+        problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
+        fix = f"Shorten it, or raise max_context (the model allows {most})." if context < most else "Shorten it."
+        raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
+
+
+def _counter(update: Callable[[int, int], None], total: int) -> Callable[[int], None]:
+    done = 0
+
+    def add(amount: int) -> None:
+        nonlocal done
+        done += amount
+        update(done, total)
+
+    return add

@@ -1,0 +1,7 @@
+"""What several test folders share."""
+
+from pathlib import Path
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TINY = FIXTURES / "qwen35-tiny"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
