@@ -1,0 +1,72 @@
+"""One answer: its prompt, its text on stdout and its statistics on stderr."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.cli import output
+from outrider.results import Result
+from outrider.sampling import SamplingParams
+from outrider.service import Service
+from outrider.service.prompts import Prompts
+
+Message = Mapping[str, str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Answerer:
+    """What the flags of `run` say about every answer."""
+
+    params: SamplingParams
+    is_raw: bool
+    system: str | None
+    template_kwargs: Mapping[str, Any] | None
+    as_json: bool
+
+    def prompt(self, prompts: Prompts, text: str, history: Sequence[Message] = ()) -> list[int]:
+        if self.is_raw:
+            return prompts.from_raw(text)
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return prompts.from_chat([*system, *history, {"role": "user", "content": text}], None, self.template_kwargs)
+
+    def answer(self, service: Service, prompt: list[int], shown: list[str]) -> None:
+        """Adds the text to `shown` as it is printed, so that the caller has it even after Ctrl-C."""
+        [generation] = service.start([service.prepare(prompt, self.params, streams=not self.as_json)])
+        try:
+            if self.as_json:
+                output.write_json(dataclasses.asdict(generation.result()))
+                shown.append(generation.result().text)
+            else:
+                for piece in generation.pieces():
+                    if piece.text:
+                        shown.append(piece.text)
+                        output.write(piece.text)
+        finally:
+            generation.cancel()
+            if not self.as_json and shown and not shown[-1].endswith("\n"):
+                with contextlib.suppress(output.OutputClosed):  # it would hide the Ctrl-C that ended a whole pipeline
+                    output.write("\n")
+        output.note(describe(generation.result(), self.params))
+
+
+def describe(result: Result, params: SamplingParams) -> str:
+    stats, num_tokens = result.stats, len(result.token_ids)
+    prompt = output.count(stats.prompt_tokens, "token")
+    if stats.cached_tokens:
+        prompt += f" ({stats.cached_tokens:,} cached)"
+    parts = [
+        f"prompt: {prompt}{_speed(stats.prompt_tokens - stats.cached_tokens, stats.prefill_seconds)}",
+        # The first token comes from the prefill.
+        f"output: {output.count(num_tokens, 'token')}{_speed(num_tokens - 1, stats.decode_seconds)}",
+    ]
+    if stats.drafted_tokens:
+        parts.append(f"drafts: {stats.accepted_tokens:,} of {stats.drafted_tokens:,} accepted")
+    parts.append(f"seed {result.seed}")
+    if result.finish_reason == "length":
+        parts.append("cut off by --max-tokens" if num_tokens == params.max_tokens else "cut off: the context is full")
+    return " | ".join(parts)
+
+
+def _speed(num_tokens: int, seconds: float) -> str:
+    return f", {num_tokens / seconds:,.1f} tokens/s" if num_tokens > 0 and seconds > 0 else ""

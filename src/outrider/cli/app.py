@@ -1,0 +1,65 @@
+"""The commands, and how each way of ending becomes an exit status."""
+
+import signal
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from outrider.cli import output
+from outrider.cli.batch import batch
+from outrider.cli.bench import bench
+from outrider.cli.flags import with_flags
+from outrider.cli.plan import plan
+from outrider.cli.run import run
+from outrider.cli.wording import explain
+from outrider.errors import OutriderError
+
+_MISTAKE = 2
+_OUTPUT_CLOSED = 128 + signal.SIGPIPE
+
+
+def execute(args: list[str]) -> int:
+    """Runs one command line, and returns its exit status."""
+    output.prepare_streams()
+    command = typer.main.get_command(_build_app())
+    try:
+        status = command.main(args or ["--help"], prog_name="outrider", standalone_mode=False)
+    except output.OutputClosed:
+        return _OUTPUT_CLOSED
+    except OutriderError as error:
+        output.note(f"Error: {explain(error, args)}")
+        return _MISTAKE
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        problem = error.format_message()
+        stop = "" if problem.endswith((".", "?", ".)")) else "."
+        output.note(f"Error: {problem}{stop} See `{context.command_path if context else 'outrider'} --help`.")
+        return _MISTAKE
+    return int(status or 0) if args else _MISTAKE
+
+
+def _build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback()(_outrider)
+    for command in (run, batch, plan, bench):
+        app.command()(with_flags(command))
+    return app
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        try:
+            version = metadata.version("outrider")
+        except metadata.PackageNotFoundError:
+            version = "(from source, not installed)"
+        output.write(f"outrider {version}\n")
+        raise typer.Exit
+
+
+def _outrider(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """A fast, repeatable CPU inference engine for hybrid language models."""

@@ -1,0 +1,154 @@
+"""`outrider bench`."""
+
+import dataclasses
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from outrider.checks import refuse
+from outrider.cli import output
+from outrider.cli.bench_rows import ROWS, Row, Run
+from outrider.cli.flags import Model
+from outrider.cli.loading import load
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.service import Progress, Service, plan_memory
+
+_ROW_NAMES = ", ".join(row.name for row in ROWS)
+_DEFAULT_ROWS = ",".join(row.name for row in ROWS if row.is_default)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """The attributes are also the JSON keys."""
+
+    name: str
+    work: str
+    tokens: int
+    tokens_per_second: float  # the median of `runs`
+    spread: float  # the fastest less the slowest, over the median
+    runs: list[float]
+    python_share: float | None  # the time outside the kernels, over all the time; the median of the runs
+    kernel_seconds: dict[str, float] | None  # by kind of kernel, the largest first; the mean of the runs
+    seconds: float  # the mean of the runs
+
+
+def bench(
+    model: Model,
+    *,
+    names: Annotated[
+        str,
+        typer.Option("--rows", metavar="NAMES", help=f"all, or some of {_ROW_NAMES}, with commas between."),
+    ] = _DEFAULT_ROWS,
+    repeats: Annotated[int, typer.Option("--repeats", metavar="N", min=1, help="Timed runs, after a warm-up.")] = 5,
+    profile: Annotated[bool, typer.Option("--profile", help="Also print the time in each kind of kernel.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with the profile.")] = False,
+    options: EngineOptions,
+) -> None:
+    """Measure speed, in tokens per second. Speculation and the prefix cache are off unless a row is about them."""
+    rows, skipped = _split_by_fit(model, options, _select(names))
+    measurements: list[Measurement] = []
+    setup: dict[str, Any] = {}
+    for changes, group in itertools.groupby(rows, lambda row: row.options):
+        with load(model, dataclasses.replace(options, **changes)) as service:
+            setup = setup or _describe_setup(service)
+            measurements += [_measure(service, row, repeats) for row in group]
+    if as_json:
+        found = [dataclasses.asdict(measurement) for measurement in measurements]
+        output.write_json({**setup, "repeats": repeats, "rows": found, "skipped": skipped})
+        return
+    _write_speeds(measurements)
+    for name, reason in skipped.items():
+        output.note(f"Skipped: {name} {reason}.")
+    if profile:
+        _write_profile(measurements)
+
+
+def summarise(row: Row, runs: Sequence[Run]) -> Measurement:
+    speeds = [run.num_tokens / run.seconds for run in runs]
+    median = statistics.median(speeds)
+    shares = []
+    kernels: Counter[str] = Counter()
+    for run in runs:
+        if run.kernel_seconds is not None:
+            shares.append(1 - sum(run.kernel_seconds.values()) / run.seconds)
+            kernels.update(run.kernel_seconds)
+    return Measurement(
+        name=row.name,
+        work=row.work,
+        tokens=runs[0].num_tokens,
+        tokens_per_second=median,
+        spread=(max(speeds) - min(speeds)) / median,
+        runs=speeds,
+        python_share=statistics.median(shares) if shares else None,
+        kernel_seconds={kind: seconds / len(runs) for kind, seconds in kernels.most_common()} if shares else None,
+        seconds=statistics.mean(run.seconds for run in runs),
+    )
+
+
+def _select(names: str) -> list[Row]:
+    wanted = {name.strip().replace("_", "-") for name in names.split(",")}
+    if not wanted <= {"all", *(row.name for row in ROWS)}:
+        raise refuse("--rows", f"all, or some of {_ROW_NAMES}", names)
+    return [row for row in ROWS if wanted & {"all", row.name}]
+
+
+def _split_by_fit(model: str, options: EngineOptions, rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
+    """The rows that can run, and why each of the others cannot."""
+    skipped = {}
+    for row in rows:
+        if reason := row.obstacle(plan_memory(model, dataclasses.replace(options, **row.options)).capacity):
+            skipped[row.name] = reason
+    if len(skipped) == len(rows):
+        raise OptionError(f"Nothing can be measured: {'; '.join(f'{name} {why}' for name, why in skipped.items())}.")
+    return [row for row in rows if row.name not in skipped], skipped
+
+
+def _describe_setup(service: Service) -> dict[str, Any]:
+    return {
+        "model": service.name,
+        "weights": service.plan.target.layout.workload.weights,
+        "kv_cache_dtype": service.plan.options.kv_cache_dtype,
+        "threads": service.threads,
+        "isa": service.isa,
+    }
+
+
+def _measure(service: Service, row: Row, repeats: int) -> Measurement:
+    runs: list[Run] = []
+    with Progress().bar(row.name) as update:
+        for index in range(1 + repeats):
+            update(index, 1 + repeats)
+            runs.append(row.run(service))
+    return summarise(row, runs[1:])  # the first run touches the pools' pages
+
+
+def _write_speeds(measurements: Sequence[Measurement]) -> None:
+    rows = [
+        (
+            each.name,
+            each.work,
+            f"{each.tokens_per_second:,.1f}",
+            f"{min(each.runs):,.1f} to {max(each.runs):,.1f}",
+            f"{each.spread:.0%}",
+            "" if each.python_share is None else f"{each.python_share:.1%}",
+        )
+        for each in measurements
+    ]
+    output.write_table(("row", "work", "tokens/s", "range", "spread", "in Python"), rows, numeric=(2, 3, 4, 5))
+
+
+def _write_profile(measurements: Sequence[Measurement]) -> None:
+    for each in measurements:
+        if each.kernel_seconds is not None:
+            times = each.kernel_seconds | {"outside the kernels": each.seconds - sum(each.kernel_seconds.values())}
+            rows = [
+                (kind, f"{1000 * seconds / each.tokens:,.3f}", f"{seconds / each.seconds:.1%}")
+                for kind, seconds in times.items()
+            ]
+            output.write("\n")
+            output.write_table((each.name, "ms/token", "share"), rows, numeric=(1, 2))

@@ -1,0 +1,82 @@
+"""What `outrider bench` measures. A new row is a function that makes one run, and an entry in `ROWS`."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from outrider.results import Result
+from outrider.runner import Capacity
+from outrider.sampling import SamplingParams
+from outrider.service import Service
+
+_PLAIN: Mapping[str, Any] = {"prefix_cache": False, "speculate": "off"}
+
+
+@dataclass(frozen=True)
+class Run:
+    num_tokens: int
+    seconds: float
+    kernel_seconds: Mapping[str, float] | None  # by kind of kernel, within `seconds`; None if that is not known
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str
+    work: str
+    run: Callable[[Service], Run]
+    context_tokens: int
+    num_seqs: int = 1
+    is_default: bool = True
+    # Engine options that replace the user's. Rows that follow each other with equal options share a loaded model.
+    options: Mapping[str, Any] = field(default_factory=lambda: _PLAIN)
+
+    def obstacle(self, capacity: Capacity) -> str | None:
+        if capacity.max_context < self.context_tokens:
+            return f"needs a context of {self.context_tokens:,} tokens, not {capacity.max_context:,}"
+        if capacity.max_seqs < self.num_seqs:
+            return f"needs --max-seqs {self.num_seqs}, not {capacity.max_seqs}"
+        return None
+
+
+def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs: int = 1) -> tuple[Run, list[Result]]:
+    """The run counts the output tokens, over the whole time that a caller waits, sampling included."""
+    rng = random.Random(0)
+    prompts = [rng.choices(range(service.prompts.vocab_size), k=prompt_tokens) for _ in range(num_seqs)]
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)
+    requests = [service.prepare(prompt, params) for prompt in prompts]
+    service.engine.runner.take_kernel_seconds()
+    began = time.perf_counter()
+    results = [generation.result() for generation in service.start(requests)]
+    seconds = time.perf_counter() - began
+    num_tokens = sum(len(result.token_ids) for result in results)
+    return Run(num_tokens, seconds, service.engine.runner.take_kernel_seconds()), results
+
+
+def _prefill(service: Service) -> Run:
+    run, [result] = _generate(service, prompt_tokens=512, max_tokens=1)
+    return Run(result.stats.prompt_tokens, run.seconds, run.kernel_seconds)
+
+
+def _decode(service: Service) -> Run:
+    # After a prompt of one token, every step is a decode step.
+    return _generate(service, prompt_tokens=1, max_tokens=64)[0]
+
+
+def _long_decode(service: Service) -> Run:
+    # The first token belongs to the prefill. So does most of the kernels' time, which can be read only at the end.
+    run, [result] = _generate(service, prompt_tokens=4096, max_tokens=1 + 32)
+    return Run(run.num_tokens - 1, result.stats.decode_seconds, None)
+
+
+def _batch(service: Service) -> Run:
+    return _generate(service, prompt_tokens=1, max_tokens=32, num_seqs=8)[0]
+
+
+ROWS = (
+    Row(name="prefill", work="512 tokens", run=_prefill, context_tokens=513),
+    Row(name="decode", work="64 tokens", run=_decode, context_tokens=65),
+    Row(name="long-decode", work="32 tokens after 4,096", run=_long_decode, context_tokens=4129, is_default=False),
+    Row(name="batch", work="8 x 32 tokens", run=_batch, context_tokens=33, num_seqs=8),
+)

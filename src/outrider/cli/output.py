@@ -1,0 +1,103 @@
+"""Everything that the commands print. Results go to stdout, and all else to stderr."""
+
+import codecs
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from outrider.errors import OutriderError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+# JSON allows these as they are, but a terminal obeys them or a reader splits lines at them.
+_RISKY_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029]")
+
+
+class OutputClosed(Exception):
+    """Whoever read stdout has gone, as `head` does."""
+
+
+def prepare_streams() -> None:
+    """After this, stdout and stderr exist, and take any character whatever the locale."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def write(text: str) -> None:
+    """A pipe or a file gets the text as it is. A terminal gets no control characters, as it would obey them."""
+    try:
+        sys.stdout.write(_defused(text.replace("\r", "")) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise OutputClosed from None
+        raise OutriderError(f"Cannot write the output: {error.strerror}.") from None
+
+
+def write_json(value: Any) -> None:
+    """One line of strict JSON, in which a number that is not finite is null. It is valid UTF-8 in any locale."""
+    is_utf8 = codecs.lookup(getattr(sys.stdout, "encoding", None) or "ascii").name == "utf-8"
+    line = json.dumps(_strict(value), ensure_ascii=not is_utf8, allow_nan=False)
+    write(_RISKY_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+
+
+def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: Sequence[int]) -> None:
+    """The `numeric` columns are set to the right. No cell is cut or wrapped, however narrow the terminal."""
+    table = Table(box=None, pad_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), justify="right" if index in numeric else "left")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    rendered = io.StringIO()
+    Console(file=rendered, width=1000, color_system=None).print(table)
+    write("".join(f"{line.rstrip()}\n" for line in rendered.getvalue().splitlines()))
+
+
+def note(paragraph: str, *, end: str = "\n") -> None:
+    """To stderr. A command does not fail because nobody reads that."""
+    try:
+        sys.stderr.write(_defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
+        sys.stderr.flush()
+    except OSError:
+        _discard(sys.stderr)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _defused(text: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _strict(value: Any) -> Any:
+    match value:
+        case float() if not math.isfinite(value):
+            return None
+        case str():
+            return value.encode(errors="replace").decode()  # an error may quote a lone surrogate
+        case dict():
+            return {key: _strict(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_strict(item) for item in value]
+    return value
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes the stream again as it exits, and would complain of the same failure."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

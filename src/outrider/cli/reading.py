@@ -1,0 +1,121 @@
+"""Everything that the commands read: files, pipes, arguments and JSON, in whatever encoding they come."""
+
+import codecs
+import io
+import json
+import os
+import re
+import select
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from outrider.errors import OutriderError, RequestError
+
+_CHUNK_BYTES = 1 << 16
+_PAUSE_SECONDS = 0.02
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# A byte that cannot be decoded becomes a lone surrogate, which valid text never has, and spoils only its own line.
+_MARK_ERRORS = "outrider.mark"
+_UNDECODED = re.compile("[\ud800-\udfff]")
+codecs.register_error(_MARK_ERRORS, lambda error: ("\udc80", getattr(error, "end", 0)))
+
+
+def open_input(path: str) -> io.FileIO:
+    """`-` is standard input. It has no buffer, so `select` knows whether a read would wait."""
+    try:
+        if path != "-":
+            return io.FileIO(os.path.expanduser(path))  # noqa: PTH111, as Path raises for an unknown user
+        if sys.stdin is None:
+            raise OutriderError("Standard input is closed.")
+        return io.FileIO(sys.stdin.fileno(), closefd=False)
+    except OSError as error:
+        raise OutriderError(f"Cannot read {'standard input' if path == '-' else path}: {error.strerror}.") from None
+
+
+def read_text(file: io.FileIO, what: str) -> str:
+    return check_text("".join(text for text in _decode(file) if text), what)
+
+
+def read_lines(file: io.FileIO) -> Iterator[tuple[int, str] | None]:
+    """Each line that is not blank, with its number, for `check_text` to judge. None whenever a pipe pauses."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    number = 0
+    parts: list[str] = []
+    for text in chain(_decode(file), ["\n"]):
+        if text is None:
+            yield None
+            continue
+        *endings, rest = newlines.decode(text).split("\n")
+        for ending in endings:
+            number += 1
+            line = "".join([*parts, ending]).lstrip("\ufeff")  # files that were joined keep their marks
+            parts.clear()
+            if line.strip():
+                yield number, line
+        parts.append(rest)
+
+
+def check_text(text: str, what: str) -> str:
+    if match := _UNDECODED.search(text):
+        raise RequestError(f"{what} is not valid UTF-8, at character {match.start() + 1}. Save it as UTF-8.")
+    if text.count("\0") * 3 > len(text):
+        raise RequestError(f"{what} is full of NUL bytes, like UTF-16 with no byte-order mark. Save it as UTF-8.")
+    return text
+
+
+def argument_text(what: str, text: str) -> str:
+    """Text that Python decoded by the locale. What the locale could not decode is tried as UTF-8."""
+    if _UNDECODED.search(text):
+        try:
+            return os.fsencode(text).decode()
+        except UnicodeError:
+            raise RequestError(f"{what} must be text in UTF-8 or in the locale's encoding.") from None
+    return text
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RequestError(f"Invalid JSON at character {error.pos + 1}: {error.msg.removesuffix(' at')}.") from None
+    except RecursionError:
+        raise RequestError("The JSON is nested too deeply.") from None
+    except ValueError:
+        raise RequestError("The JSON has a number with too many digits.") from None
+
+
+def _decode(file: io.FileIO) -> Iterator[str | None]:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    decoder = None
+    held = b""
+    for chunk in _chunks(file):
+        if chunk is None:
+            yield None
+            continue
+        held += chunk
+        if decoder is None:
+            if chunk and any(mark.startswith(held) for mark in _ENCODINGS):
+                continue
+            encoding = next((name for mark, name in _ENCODINGS.items() if held.startswith(mark)), "utf-8-sig")
+            decoder = codecs.getincrementaldecoder(encoding)(_MARK_ERRORS)
+        yield decoder.decode(held, final=not chunk)
+        held = b""
+
+
+def _chunks(file: io.FileIO) -> Iterator[bytes | None]:
+    """The last is empty."""
+    chunk = None
+    while chunk != b"":
+        try:
+            chunk = file.read(_CHUNK_BYTES) if select.select([file], [], [], _PAUSE_SECONDS)[0] else None
+        except OSError as error:
+            raise OutriderError(f"Cannot read the input: {error.strerror}.") from None
+        yield chunk

@@ -1,0 +1,64 @@
+"""`outrider run`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from outrider.cli.answer import Answerer
+from outrider.cli.chat import chat
+from outrider.cli.flags import Model, TemplateKwargs, parse_object
+from outrider.cli.loading import Preview, load
+from outrider.cli.reading import argument_text, open_input, read_text
+from outrider.errors import OptionError, RequestError
+from outrider.options import EngineOptions
+from outrider.sampling import SamplingParams
+
+
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="With none, or -, standard input is read.")
+    ] = None,
+    *,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    system: Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")] = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    params: SamplingParams,
+    options: EngineOptions,
+) -> None:
+    """Answer a prompt, or open a chat on a terminal. The answer goes to stdout, and statistics to stderr."""
+    if raw and (system is not None or chat_template_kwargs is not None):
+        raise OptionError("--raw skips the chat template, so it cannot go with --system or --chat-template-kwargs.")
+    answerer = Answerer(
+        params=params,
+        is_raw=raw,
+        system=None if system is None else argument_text("--system", system),
+        template_kwargs=parse_object("chat_template_kwargs", chat_template_kwargs),
+        as_json=as_json,
+    )
+    is_chat = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    # A chat's first message is not known yet, but any will show whether the template and system message are usable.
+    token_ids = _checked_prompt(Preview(model, options), answerer, "Hi" if is_chat else prompt)
+    with load(model, options) as service:
+        if is_chat:
+            chat(service, answerer)
+        else:
+            answerer.answer(service, token_ids, [])
+
+
+def _checked_prompt(preview: Preview, answerer: Answerer, argument: str | None) -> list[int]:
+    preview.check_params(answerer.params)
+    if argument is None or argument == "-":
+        with open_input("-") as file:
+            text = read_text(file, "Standard input")
+        if not answerer.is_raw:  # the newline that `echo` adds is no part of a message
+            text = text.rstrip("\r\n")
+    else:
+        text = argument_text("The prompt", argument)
+    if not (text if answerer.is_raw else text.strip()):
+        raise RequestError("The prompt is empty. Give one after MODEL, or on standard input.")
+    token_ids = answerer.prompt(preview.prompts, text)
+    preview.check_length(token_ids)
+    return token_ids

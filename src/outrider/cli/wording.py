@@ -1,0 +1,44 @@
+"""Puts the engine's messages in the command line's terms: `max_context=64` becomes `--max-context 64`."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+
+from outrider.checks import Options
+from outrider.cli.flags import flag_name
+from outrider.errors import OptionError, OutriderError, RequestError
+from outrider.options import EngineOptions
+from outrider.sampling import SamplingParams
+
+# A repr, which may have been cut short of its closing quote. The apostrophe of "model's" opens nothing.
+_QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)"""
+
+
+def explain(
+    error: OutriderError, typed: Iterable[str] = (), groups: Sequence[type[Options]] = (EngineOptions, SamplingParams)
+) -> str:
+    """Renames the fields of `groups`. Paths, quoted text and the `typed` arguments stay as they are."""
+    if not isinstance(error, OptionError | RequestError):  # a checkpoint's config has keys of the same names
+        return str(error)
+    fields = [field.name for group in groups for field in dataclasses.fields(group)]
+    any_name = "|".join(fields)
+    compound_name = "|".join(name for name in fields if "_" in name)  # "memory" and "stop" are also plain words
+    values = {text.partition("=")[2] if text.startswith("--") else text for text in typed}
+    kept = [re.escape(text) for text in sorted(values, key=len, reverse=True) if re.search(any_name, text)]
+    kept = [text for text in kept if text not in fields or "_" in text]
+    pattern = "|".join(
+        [
+            *kept,
+            _QUOTED,
+            rf"(?<![^\s(])(?P<assigned>{any_name})=(?=\w)",
+            rf"^(?P<subject>{any_name})(?= must )",
+            rf"(?<![^\s(])(?P<named>{compound_name})(?=\[|[.,;:)]*(?:\s|$))",
+        ]
+    )
+
+    def rename(match: re.Match[str]) -> str:
+        if match.lastgroup is None:
+            return match[0]
+        return flag_name(match[match.lastgroup]) + " " * (match.lastgroup == "assigned")
+
+    return re.sub(pattern, rename, str(error))

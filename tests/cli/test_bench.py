@@ -1,0 +1,45 @@
+import pytest
+
+from outrider.cli import bench
+from outrider.cli.bench_rows import ROWS, Row, Run
+from tests.support.random_model import write_random_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("bench"), "qwen35", max_position_embeddings=8192)
+
+
+def test_every_row_does_its_work(cli, model):
+    [report] = cli("bench", model, "--rows", "all", "--repeats", "1", "--threads", "1", "--json").objects
+    rows = {row["name"]: row for row in report["rows"]}
+    tokens = {"prefill": 512, "decode": 64, "long-decode": 32, "batch": 256}
+    assert {name: rows[name]["tokens"] for name in tokens} == tokens
+    for name in ("prefill", "decode", "batch"):
+        assert 0 < rows[name]["python_share"] < 1  # it would be negative if another run's kernels were counted
+        assert rows[name]["kernel_seconds"]["Matmul"] > 0
+
+
+def test_rows_that_do_not_fit_are_skipped(cli, model):
+    flags = "--max-context", "100", "--max-seqs", "2", "--threads", "1", "--repeats", "1", "--profile"
+    status, out, err = cli("bench", model, *flags)
+    speeds, profile = out.split("\n\n")
+    assert (status, [line.split()[0] for line in speeds.splitlines()]) == (0, ["row", "decode"])
+    assert "Matmul" in profile
+    assert "prefill needs a context of 513" in err
+    assert "batch needs --max-seqs 8" in err
+
+
+def test_the_figures_leave_out_the_warm_up_and_a_row_sets_its_own_options(cli, model, monkeypatch):
+    seconds = iter([50.0, 1.0, 4.0, 2.0])
+
+    def run(service):
+        assert service.plan.options.kv_cache_dtype == "f32"
+        return Run(100, next(seconds), {"Matmul": 0.5})
+
+    row = Row(name="new", work="", run=run, context_tokens=2, options={"kv_cache_dtype": "f32"})
+    monkeypatch.setattr(bench, "ROWS", (*ROWS, row))
+    [report] = cli("bench", model, "--rows", "new", "--repeats", "3", "--kv-cache-dtype", "q8", "--json").objects
+    [found] = report["rows"]
+    assert (found["runs"], found["tokens_per_second"], found["spread"]) == ([100, 25, 50], 50, 1.5)
+    assert (found["python_share"], found["kernel_seconds"]) == (0.75, {"Matmul": 0.5})
