@@ -1,0 +1,73 @@
+"""Write a checkpoint with Qwen3.5-0.8B's shape, MTP head included, and random weights.
+
+Usage: python -m benchmarks.make_hybrid FOLDER. Needs torch and transformers.
+It costs what the real model costs per step; its text and its acceptance rates mean nothing.
+The tokenizer is SmolLM2's, under the fixture's chat template.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoTokenizer, Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+TEMPLATE = Path(__file__).parents[1] / "tests/fixtures/qwen35-tiny/chat_template.jinja"
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+
+def main(folder: Path) -> None:
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    plain_tokens = slice(17, len(tokenizer))
+    tokenizer.add_tokens(MARKERS)
+    tokenizer.chat_template = TEMPLATE.read_text()
+    tokenizer.model_max_length = 262144
+    config = Qwen3_5TextConfig(
+        architectures=["Qwen3_5ForCausalLM"],
+        dtype="bfloat16",
+        vocab_size=248320,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        mtp_num_hidden_layers=1,
+        max_position_embeddings=262144,
+        tie_word_embeddings=True,
+        eos_token_id=tokenizer.eos_token_id,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    )
+    weights = {f"model.{name}": t for name, t in Qwen3_5ForCausalLM(config).model.state_dict().items()}
+
+    # Only ordinary tokens that the tokenizer knows can win, so output is text and never ends early.
+    embedding = weights["model.embed_tokens.weight"]
+    embedding *= 0.1
+    embedding[plain_tokens] *= 10
+
+    width = config.hidden_size
+    for name, tensor in list(weights.items()):
+        if name.startswith("model.layers.3."):
+            weights[name.replace("model.layers.3.", "mtp.layers.0.")] = torch.randn_like(tensor) * 0.02
+    weights["mtp.fc.weight"] = torch.randn(width, 2 * width) * 0.02
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        weights[f"mtp.{norm}.weight"] = torch.zeros(width)
+
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    save_file({name: t.bfloat16() for name, t in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))
