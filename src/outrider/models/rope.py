@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from outrider.models.config import Config, is_positive
 
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -19,16 +19,22 @@ class Rotary:
     max_context: int
 
 
-def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: float = 1.0) -> Rotary:
-    """`fraction` is the share of a head that turns, unless the config says otherwise."""
+def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: float | None = None) -> Rotary:
+    """`fraction` is for a family that turns part of a head: the share, unless the config says otherwise."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     # Older configs keep some of these at the top level.
     outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL)}
     rope = Config(outer | {key: value for key, value in section.values.items() if value is not None}, config.model)
-    kind = rope.text("rope_type", rope.get("type", "default"), among=_KINDS)
-    dims = int(head_dim * rope.number("partial_rotary_factor", fraction))
-    if dims % 2 or not 0 < dims <= head_dim:
-        raise rope.bad("partial_rotary_factor", f"a share of head_dim ({head_dim}) that gives an even count")
+    kind = rope.text("rope_type" if rope.get("rope_type") else "type", "default", among=_KINDS)
+    share = rope.number("partial_rotary_factor", fraction or 1.0)
+    if fraction is None or kind == "proportional":
+        dims = head_dim
+        if dims % 2:
+            raise Config({"head_dim": dims}, config.model).bad("head_dim", "even")
+    else:
+        dims = int(head_dim * share)
+        if dims % 2 or not 0 < dims <= head_dim:
+            raise rope.bad("partial_rotary_factor", f"a share of head_dim ({head_dim}) that gives an even count")
     theta = rope.number("rope_theta", 10_000.0)
     exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -41,6 +47,9 @@ def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: fl
     match kind:
         case "linear":
             frequencies = frequencies / np.float32(rope.number("factor"))
+        case "proportional":  # the slowest pairs stand still
+            frequencies[int(share * dims // 2) :] = 0
+            frequencies = frequencies / np.float32(rope.number("factor", 1.0))
         case "llama3":
             frequencies = _llama3(rope, frequencies, original)
         case "yarn":

@@ -1,0 +1,60 @@
+"""What transformers computes, kept in a folder so that a Python without torch can be checked against it too.
+
+`python -m tests.support.oracle` fills the folder that OUTRIDER_ORACLE_CACHE names.
+"""
+
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.oracle_cases import CASES, RandomCheckpoint
+
+NUM_TOKENS = 1100  # ends inside a KV block, an attention span and a third prefill chunk
+NUM_PROMPT_TOKENS, NUM_GREEDY_TOKENS = 21, 24
+
+
+@dataclass(frozen=True)
+class Reference:
+    model: Path
+    tokens: list[int]
+    logits: np.ndarray
+    greedy: list[int]  # follows the first NUM_PROMPT_TOKENS tokens
+
+
+def load_reference(name, cache):
+    folder = cache / _fingerprint() / name
+    if not folder.exists():
+        _fill(folder, CASES[name])
+    with np.load(folder / "reference.npz") as saved:
+        model = folder if isinstance(CASES[name], RandomCheckpoint) else CASES[name]
+        return Reference(model, saved["tokens"].tolist(), saved["logits"], saved["greedy"].tolist())
+
+
+def _fingerprint():
+    sources = sorted(Path(__file__).parent.glob("oracle*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def _fill(folder, case):
+    from tests.support import oracle_torch
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(dir=folder.parent))  # an interrupted run must not leave half an entry
+    if isinstance(case, RandomCheckpoint):
+        oracle_torch.write_checkpoint(partial, case)
+        model = oracle_torch.load_model(partial)
+    else:
+        model = oracle_torch.load_model(case)
+    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=NUM_TOKENS).tolist()
+    greedy = oracle_torch.greedy(model, tokens[:NUM_PROMPT_TOKENS], NUM_GREEDY_TOKENS)
+    np.savez(partial / "reference.npz", tokens=tokens, logits=oracle_torch.logits(model, tokens), greedy=greedy)
+    partial.rename(folder)
+
+
+if __name__ == "__main__":
+    for name in CASES:
+        load_reference(name, Path(os.environ["OUTRIDER_ORACLE_CACHE"]))

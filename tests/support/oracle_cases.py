@@ -1,0 +1,111 @@
+"""The small checkpoints that are compared with transformers. No size is a multiple of a SIMD vector without need."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import TINY
+
+
+@dataclass(frozen=True)
+class RandomCheckpoint:
+    config: dict
+    verbatim: bool = False  # keep this config.json, where transformers would write its newest spelling
+    dtype: str = "float32"
+    shard_bytes: int = 1 << 30
+
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 211,
+    "hidden_size": 72,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-2,  # large enough to show in the logits
+}
+_QWEN = {
+    **_LLAMA,
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 22,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1]},
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+_ORIGINAL = "original_max_position_embeddings"
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 256}
+_YARN = {"rope_type": "yarn", "factor": 8.0, _ORIGINAL: 512}
+_LONGROPE = {"short_factor": [1 + pair / 4 for pair in range(12)], "long_factor": [9.0] * 12}
+
+
+def _nested(tied, **changes):
+    text = _QWEN | changes | {"tie_word_embeddings": tied}
+    return {"model_type": "qwen3_5", "tie_word_embeddings": tied, "text_config": text, "vision_config": _VISION}
+
+
+def _new_rope(**parameters):
+    return RandomCheckpoint(_LLAMA | {"num_hidden_layers": 1, "rope_parameters": {"rope_theta": 5e4, **parameters}})
+
+
+def _old_rope(scaling, **outer):
+    config = _LLAMA | {"num_hidden_layers": 1, "rope_theta": 5e4, "rope_scaling": scaling} | outer
+    return RandomCheckpoint(config, verbatim=True)
+
+
+def _without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+CASES: dict[str, RandomCheckpoint | Path] = {
+    "qwen35-tiny": TINY,
+    "qwen35": RandomCheckpoint(_QWEN),
+    "qwen35-tied-biases": RandomCheckpoint(
+        _QWEN | {"tie_word_embeddings": True, "attention_bias": True, "linear_conv_kernel_dim": 3}
+    ),
+    "qwen35-defaults": RandomCheckpoint(
+        _without(_QWEN, "layer_types", "rope_parameters", "rms_norm_eps", "head_dim")
+        | {"num_hidden_layers": 4, "num_attention_heads": 1, "num_key_value_heads": 1},
+        verbatim=True,
+    ),
+    "qwen35-vision-tied-bf16": RandomCheckpoint(
+        _nested(True, linear_num_key_heads=1, linear_num_value_heads=2, linear_key_head_dim=128), dtype="bfloat16"
+    ),
+    "qwen35-vision-sharded-yarn": RandomCheckpoint(
+        _nested(False, rope_parameters=_QWEN["rope_parameters"] | _YARN), shard_bytes=200_000
+    ),
+    "llama": RandomCheckpoint(_LLAMA),
+    "llama-odd-biases": RandomCheckpoint(
+        _LLAMA
+        | {"hidden_size": 65, "intermediate_size": 97, "num_attention_heads": 5, "head_dim": 18}
+        | {"attention_bias": True, "mlp_bias": True}
+    ),
+    "llama-tied-sharded-bf16": RandomCheckpoint(
+        _LLAMA | {"tie_word_embeddings": True}, dtype="bfloat16", shard_bytes=60_000
+    ),
+    "llama-defaults-f16": RandomCheckpoint(
+        _without(_LLAMA, "num_key_value_heads", "rms_norm_eps", "max_position_embeddings"),
+        verbatim=True,
+        dtype="float16",
+    ),
+    "rope-linear": _new_rope(rope_type="linear", factor=4.0),
+    "rope-dynamic": _new_rope(rope_type="dynamic", factor=4.0),
+    "rope-llama3": _new_rope(rope_type="llama3", **_LLAMA3),
+    "rope-yarn": _new_rope(**_YARN),
+    "rope-yarn-tuned": _new_rope(**_YARN, beta_fast=16, beta_slow=2, truncate=False, mscale=1.0, mscale_all_dim=0.5),
+    "rope-longrope": _new_rope(rope_type="longrope", factor=2.0, **_LONGROPE, **{_ORIGINAL: 2048}),
+    "rope-proportional": _new_rope(rope_type="proportional", factor=2.0, partial_rotary_factor=0.5),
+    "rope-partial-ignored": _new_rope(rope_type="default", partial_rotary_factor=0.5),
+    "rope-old-plain": _old_rope(None),
+    "rope-old-linear": _old_rope({"type": "linear", "factor": 4.0}),
+    "rope-old-llama3": _old_rope({"rope_type": "llama3", **_LLAMA3}),
+    "rope-old-yarn": _old_rope({"type": "yarn", "factor": 8.0, "attention_factor": 1.3, _ORIGINAL: 512}),
+    "rope-old-longrope": _old_rope({"type": "longrope", **_LONGROPE}, **{_ORIGINAL: 2048}),
+}
