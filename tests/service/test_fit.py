@@ -1,0 +1,117 @@
+import re
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider import LLM, OutriderError, host, load_circuit
+from outrider.backends.native import BLOCK_TOKENS
+from outrider.options import EngineOptions
+from outrider.service.fit import fit_memory
+from tests.support import TINY
+
+CIRCUIT = load_circuit(TINY)
+MIB = 1 << 20
+
+
+def spread(least_power, most_power):
+    return st.integers(least_power * 64, most_power * 64).map(lambda power: round(2 ** (power / 64)))
+
+
+@st.composite
+def choices(draw):
+    options = {
+        "memory": draw(spread(21, 25) | spread(20, 29)),
+        "weights": draw(st.sampled_from(["auto", "f32", "bf16", "q8", "q4"])),
+        "kv_cache_dtype": draw(st.sampled_from(["f32", "f16", "q8"])),
+        "max_context": draw(st.none() | spread(1, 15)),
+        "kv_tokens": draw(st.none() | spread(1, 17)),
+        "max_seqs": draw(st.none() | spread(0, 6)),
+        "prefill_chunk": draw(st.none() | spread(0, 12)),
+    }
+    if options["kv_tokens"] and options["max_context"]:
+        options["kv_tokens"] = max(options["kv_tokens"], options["max_context"])
+    return options
+
+
+def fit(**options):
+    return fit_memory(CIRCUIT, EngineOptions(**options))
+
+
+def suggestions(error):
+    """Each way that the error says the model would fit, as options."""
+    ways = re.search(r"would fit with (.*)\.$", str(error))[1].split(" or ")
+    pairs = [re.findall(r"(\w+)=([\w.]+)", way) for way in ways]
+    return [{name: int(value) if value.isdigit() else value for name, value in way} for way in pairs]
+
+
+@settings(max_examples=300)
+@given(choices())
+def test_a_plan_is_within_the_budget_and_meets_what_was_given(options):
+    try:
+        plan = fit(**options)
+    except OutriderError as error:
+        options |= suggestions(error)[0]
+        plan = fit(**options)
+    capacity = plan.capacity
+    assert plan.total_bytes <= EngineOptions(**options).memory
+    assert 2 <= capacity.max_context <= min(CIRCUIT.max_context, capacity.kv_blocks * BLOCK_TOKENS)
+    assert options["max_context"] in (None, capacity.max_context)
+    assert options["max_seqs"] in (None, capacity.max_seqs)
+    if options["kv_tokens"]:
+        assert 0 <= capacity.kv_blocks * BLOCK_TOKENS - options["kv_tokens"] < BLOCK_TOKENS
+    if options["prefill_chunk"]:  # a step can never hold more than every context
+        assert options["prefill_chunk"] >= capacity.prefill_chunk
+        assert capacity.prefill_chunk >= min(options["prefill_chunk"], capacity.max_seqs * capacity.max_context)
+
+
+@settings(max_examples=300)
+@given(choices())
+def test_all_that_an_error_says_would_fit_does(options):
+    try:
+        fit(**options)
+    except OutriderError as error:
+        for changes in suggestions(error):
+            fit(**options | changes)
+
+
+def test_with_room_to_spare_the_defaults_stand():
+    capacity = fit(memory="64GiB").capacity
+    assert (capacity.max_context, capacity.max_seqs, capacity.prefill_chunk) == (32768, 8, 512)
+    assert capacity.kv_blocks * BLOCK_TOKENS >= 8 * 32768
+
+
+@pytest.mark.parametrize("budget_mib", [5, 8, 20, 100])
+def test_defaults_shrink_to_fit_and_no_further(budget_mib):
+    plan = fit(memory=budget_mib * MIB, speculate="off", prefix_cache=False)
+    assert 0.98 * budget_mib * MIB < plan.total_bytes <= budget_mib * MIB
+
+
+def test_the_default_budget_leaves_a_margin(monkeypatch):
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 300 * MIB)
+    assert fit().total_bytes < 100 * MIB
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: MIB)
+    with pytest.raises(OutriderError, match="available memory"):
+        fit()
+
+
+def test_a_share_is_of_the_total_memory(monkeypatch):
+    monkeypatch.setattr(host, "total_memory_bytes", lambda: 40 * MIB)
+    assert fit(memory="50%").budget_bytes == 20 * MIB
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"memory": "1MiB"}, r"budget is 1\.0 MiB.*would fit with memory="),
+        ({"memory": "8MiB", "weights": "f32"}, "would fit with .*weights=q8"),
+        ({"memory": "8MiB", "max_context": 32768}, "would fit with .*max_context="),
+        ({"memory": "8MiB", "max_seqs": 64}, "would fit with .*max_seqs="),
+        ({"kv_tokens": 64, "max_context": 128}, "kv_tokens is 64.*max_context 128"),
+    ],
+)
+def test_a_refusal_comes_before_any_weight_is_read(tmp_path, options, cause):
+    shutil.copy(TINY / "config.json", tmp_path)
+    with pytest.raises(OutriderError, match=cause):
+        LLM(tmp_path, **options)
