@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
@@ -68,12 +69,34 @@ void bind_device(nb::module_& module) {
 
 constexpr size_t kScratchBytesPerToken = sizeof(float) + sizeof(Candidate);
 
-SamplerScratch checked_scratch(const Sampler& sampler, const FloatVector& logits, const ByteVector& scratch) {
+SamplerScratch checked_scratch(const Sampler& sampler, const ByteVector& scratch) {
   const size_t tokens = sampler.num_tokens();
-  require(logits.size() >= tokens, "too few logits");
   require(scratch.size() >= tokens * kScratchBytesPerToken && is_aligned(scratch.data()), "too little scratch");
   float* scores = reinterpret_cast<float*>(scratch.data());
   return {scores, reinterpret_cast<Candidate*>(scores + tokens)};
+}
+
+const float* checked_logits(const Sampler& sampler, const FloatVector& logits) {
+  require(logits.size() >= static_cast<size_t>(sampler.num_tokens()), "too few logits");
+  return logits.data();
+}
+
+using RareArgument = std::tuple<nb::ndarray<int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>,
+                                nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>, FloatVector>;
+
+std::optional<std::pair<int, double>> guess(const Sampler& sampler, const FloatVector& logits, int64_t position,
+                                            const std::vector<int>& earlier, const ByteVector& scratch,
+                                            const std::optional<RareArgument>& argument) {
+  RareTokens rare;
+  if (argument) {
+    const auto& [ids, rows, hidden] = *argument;
+    require(rows.shape(0) == ids.size() && rows.shape(1) == hidden.size() && rows.size() <= INT_MAX / 2,
+            "rare tokens need a row each");
+    rare = {static_cast<int>(ids.size()), static_cast<int>(hidden.size()), ids.data(), rows.data(), hidden.data()};
+  }
+  const int count = static_cast<int>(std::min<size_t>(logits.size(), INT_MAX));
+  const auto result = sampler.guess(logits.data(), count, rare, position, earlier, checked_scratch(sampler, scratch));
+  return result.first < 0 ? std::nullopt : std::optional(result);
 }
 
 void init_sampler(Sampler* self, const Device& device, int num_tokens, const std::vector<int>& prompt,
@@ -89,17 +112,19 @@ void bind_sampler(nb::module_& module) {
   nb::class_<Sampler>(module, "Sampler")
       .def("__init__", init_sampler, "device"_a, "num_tokens"_a, "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "seed"_a, "presence_penalty"_a, "frequency_penalty"_a, "repetition_penalty"_a, "bias"_a)
+      .def("guess", guess, "logits"_a.noconvert(), "position"_a, "earlier"_a, "scratch"_a.noconvert(),
+           "rare"_a.noconvert().none())
       .def("observe", &Sampler::observe, "token"_a)
       .def(
           "pick",
           [](const Sampler& sampler, const FloatVector& logits, int64_t position, const ByteVector& scratch) {
-            return sampler.pick(logits.data(), position, checked_scratch(sampler, logits, scratch));
+            return sampler.pick(checked_logits(sampler, logits), position, checked_scratch(sampler, scratch));
           },
           "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert())
       .def(
           "likeliest",
           [](const Sampler& sampler, const FloatVector& logits, int count, const ByteVector& scratch) {
-            return sampler.likeliest(logits.data(), count, checked_scratch(sampler, logits, scratch));
+            return sampler.likeliest(checked_logits(sampler, logits), count, checked_scratch(sampler, scratch));
           },
           "logits"_a.noconvert(), "count"_a, "scratch"_a.noconvert())
       .def(

@@ -19,6 +19,8 @@ struct KernelSet {
   int (*argmax)(const float* values, int count);
   // The sum of exp((value - top) * scale).
   double (*sum_exp)(const float* values, int count, float top, float scale);
+  // out[i] = rows[i] . x, for rows of bf16.
+  void (*dot_rows)(const uint16_t* rows, int count, int width, const float* x, float* out);
 };
 
 // The sets that this processor runs, the fastest first.

@@ -62,6 +62,7 @@ class GumbelRace {
   GumbelRace(uint64_t seed, int64_t position) : key_(mix(mix(seed + kStride) + position * kStride)) {}
 
   void enter(int token, double score) {
+    if (score + kLargestNoise < best_) return;
     const uint64_t bits = mix(key_ + (token + uint64_t{1}) * kStride) >> 11;
     // The noise is at most -ln(1 - u), which the leading ones of u bound: most tokens need no logarithm.
     const int leading_ones = __builtin_clzll(~(bits << 11));
@@ -75,6 +76,7 @@ class GumbelRace {
 
  private:
   static constexpr uint64_t kStride = 0x9e3779b97f4a7c15;
+  static constexpr double kLargestNoise = 37;  // of a 53-bit uniform
   uint64_t key_;
   double best_ = -kInfinity;
   int winner_ = -1;
@@ -100,20 +102,33 @@ void Sampler::observe(int token) {
   if (penalised_) ++times_generated_[token];
 }
 
-const float* Sampler::adjust(const float* logits, float* scores) const {
-  if (rule_.bias.empty() && times_generated_.empty()) return logits;
-  std::copy_n(logits, num_tokens_, scores);
-  for (const auto& [token, bias] : rule_.bias) scores[token] += bias;
-  for (const auto& [token, times] : times_generated_) {
-    float& score = scores[token];
+// The tokens that a row of scores stands for: the first `low` ids, then the rare ones.
+struct Sampler::Choices {
+  int low;
+  RareTokens rare;
+
+  int size() const { return low + rare.count; }
+  int token_at(int index) const { return index < low ? index : rare.ids[index - low]; }
+  // size(), if the token is not among them.
+  int index_of(int token) const {
+    return token < low ? token : low + static_cast<int>(std::find(rare.ids, rare.ids + rare.count, token) - rare.ids);
+  }
+};
+
+void Sampler::adjust(const Choices& choices, const Counts& times_generated, float* scores) const {
+  for (const auto& [token, bias] : rule_.bias)
+    if (const int index = choices.index_of(token); index < choices.size()) scores[index] += bias;
+  for (const auto& [token, times] : times_generated) {
+    const int index = choices.index_of(token);
+    if (index == choices.size()) continue;
+    float& score = scores[index];
     score = score > 0 ? std::min(score / rule_.repetition_penalty, kLargestFloat) : score * rule_.repetition_penalty;
     if (times > 0) score -= rule_.presence_penalty + rule_.frequency_penalty * times;
   }
-  return scores;
 }
 
 // Applies top-k, top-p and min-p, and returns how many candidates are left.
-int Sampler::filter(const float* scores, float top, Candidate* candidates) const {
+int Sampler::filter(const float* scores, int num_scores, float top, Candidate* candidates) const {
   const double temperature = rule_.temperature;
   const auto score_of = [&](double weight) { return top + temperature * std::log(weight); };
   const auto weigh = [&](const Candidate* first, const Candidate* end) {
@@ -122,42 +137,69 @@ int Sampler::filter(const float* scores, float top, Candidate* candidates) const
     return sum;
   };
   const double min_p_floor = score_of(rule_.min_p);
-  const int limit = rule_.top_k ? rule_.top_k : num_tokens_;
-  if (rule_.top_p >= 1) return collect_best(scores, num_tokens_, min_p_floor, limit, candidates);
+  const int limit = rule_.top_k ? rule_.top_k : num_scores;
+  if (rule_.top_p >= 1) return collect_best(scores, num_scores, min_p_floor, limit, candidates);
 
   int count;
   double total;
   if (rule_.top_k) {
-    count = collect_best(scores, num_tokens_, -kInfinity, limit, candidates);
+    count = collect_best(scores, num_scores, -kInfinity, limit, candidates);
     total = weigh(candidates, candidates + count);
   } else {
-    total = kernels_.sum_exp(scores, num_tokens_, top, static_cast<float>(1 / temperature));
+    total = kernels_.sum_exp(scores, num_scores, top, static_cast<float>(1 / temperature));
     // Tokens below this floor weigh, all together, less than top-p cuts.
-    const double floor = std::min<double>(top, score_of((1 - rule_.top_p) * total / num_tokens_));
-    count = collect_best(scores, num_tokens_, floor, limit, candidates);
+    const double floor = std::min<double>(top, score_of((1 - rule_.top_p) * total / num_scores));
+    count = collect_best(scores, num_scores, floor, limit, candidates);
   }
   count = keep_mass(candidates, count, rule_.top_p * total, weigh);
   const auto too_rare = [&](const Candidate& candidate) { return candidate.score < min_p_floor; };
   return static_cast<int>(std::remove_if(candidates, candidates + count, too_rare) - candidates);
 }
 
-int Sampler::pick(const float* logits, int64_t position, SamplerScratch scratch) const {
-  cpu::FloatModeGuard guard;
-  const float* scores = adjust(logits, scratch.scores);
-  const int greedy = kernels_.argmax(scores, num_tokens_);
+int Sampler::choose(const Choices& choices, const float* scores, int64_t position, Candidate* candidates) const {
+  const int greedy = kernels_.argmax(scores, choices.size());
   if (greedy < 0 || !std::isfinite(scores[greedy])) return -1;
-  if (rule_.temperature == 0) return greedy;
+  if (rule_.temperature == 0) return choices.token_at(greedy);
 
   const double top = scores[greedy], inverse = 1 / rule_.temperature;
   GumbelRace race(rule_.seed, position);
-  race.enter(greedy, 0);  // it passes every filter, and sets a bar that most tokens miss
+  race.enter(choices.token_at(greedy), 0);  // it passes every filter, and sets a bar that most tokens miss
   if (rule_.top_k == 0 && rule_.top_p >= 1 && rule_.min_p <= 0) {
-    for (int token = 0; token < num_tokens_; ++token) race.enter(token, (scores[token] - top) * inverse);
+    for (int i = 0; i < choices.size(); ++i) race.enter(choices.token_at(i), (scores[i] - top) * inverse);
   } else {
-    const Candidate* end = scratch.candidates + filter(scores, scores[greedy], scratch.candidates);
-    for (const Candidate* c = scratch.candidates; c < end; ++c) race.enter(c->token, (c->score - top) * inverse);
+    const Candidate* end = candidates + filter(scores, choices.size(), scores[greedy], candidates);
+    for (const Candidate* c = candidates; c < end; ++c)
+      race.enter(choices.token_at(c->token), (c->score - top) * inverse);
   }
   return race.winner();
+}
+
+int Sampler::pick(const float* logits, int64_t position, SamplerScratch scratch) const {
+  cpu::FloatModeGuard guard;
+  const Choices all{num_tokens_, {}};
+  if (rule_.bias.empty() && times_generated_.empty()) return choose(all, logits, position, scratch.candidates);
+  std::copy_n(logits, num_tokens_, scratch.scores);
+  adjust(all, times_generated_, scratch.scores);
+  return choose(all, scratch.scores, position, scratch.candidates);
+}
+
+std::pair<int, double> Sampler::guess(const float* logits, int count, const RareTokens& rare, int64_t position,
+                                      const std::vector<int>& earlier, SamplerScratch scratch) const {
+  cpu::FloatModeGuard guard;
+  const Choices choices{std::min(count, num_tokens_), rare};
+  const auto is_rare = [&](int32_t token) { return token >= choices.low && token < num_tokens_; };
+  require(count > 0 && choices.size() <= num_tokens_ && std::all_of(rare.ids, rare.ids + rare.count, is_rare),
+          "a draft's tokens are out of range");
+  std::copy_n(logits, choices.low, scratch.scores);
+  kernels_.dot_rows(rare.rows, rare.count, rare.width, rare.hidden, scratch.scores + choices.low);
+  Counts times_generated = times_generated_;
+  for (const int token : earlier)
+    if (penalised_ && token >= 0) ++times_generated[token];
+  adjust(choices, times_generated, scratch.scores);
+  const int token = choose(choices, scratch.scores, position, scratch.candidates);
+  if (token < 0) return {-1, 0};
+  const double logprob = scratch.scores[choices.index_of(token)] - log_sum_exp(scratch.scores, choices.size());
+  return {token, std::min(std::exp(logprob), 1.0)};
 }
 
 std::vector<int> Sampler::likeliest(const float* logits, int count, SamplerScratch scratch) const {

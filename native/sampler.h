@@ -33,6 +33,14 @@ struct SamplerScratch {
   Candidate* candidates;
 };
 
+// Tokens that a draft scores beyond its logits, each with its row of the LM head.
+struct RareTokens {
+  int count = 0, width = 0;
+  const int32_t* ids = nullptr;
+  const uint16_t* rows = nullptr;  // bf16, [count][width]
+  const float* hidden = nullptr;
+};
+
 class Sampler {
  public:
   // Only tokens below `num_tokens` can be picked.
@@ -44,6 +52,11 @@ class Sampler {
   // The token for this position, or -1 if the logits are not finite.
   int pick(const float* logits, int64_t position, SamplerScratch scratch) const;
 
+  // A drafter's token, picked with the same rule and noise, and its probability. The logits are those of the first
+  // `count` ids, and the `earlier` drafts count toward the penalties. The token is -1 if the logits are not finite.
+  std::pair<int, double> guess(const float* logits, int count, const RareTokens& rare, int64_t position,
+                               const std::vector<int>& earlier, SamplerScratch scratch) const;
+
   // The `count` likeliest tokens by the raw logits, the best first.
   std::vector<int> likeliest(const float* logits, int count, SamplerScratch scratch) const;
 
@@ -52,14 +65,17 @@ class Sampler {
   int num_tokens() const { return num_tokens_; }
 
  private:
-  const float* adjust(const float* logits, float* scores) const;
-  int filter(const float* scores, float top, Candidate* candidates) const;
+  struct Choices;
+  using Counts = std::unordered_map<int, int>;
+  void adjust(const Choices& choices, const Counts& times_generated, float* scores) const;
+  int filter(const float* scores, int num_scores, float top, Candidate* candidates) const;
+  int choose(const Choices& choices, const float* scores, int64_t position, Candidate* candidates) const;
 
   const KernelSet& kernels_;
   int num_tokens_;
   SamplingRule rule_;
   bool penalised_;
-  std::unordered_map<int, int> times_generated_;  // 0 for a token that only the prompt has
+  Counts times_generated_;  // 0 for a token that only the prompt has
 };
 
 }  // namespace outrider

@@ -203,7 +203,9 @@ def test_an_idle_engine_never_wakes(model):
         assert len(files) >= 3
 
         def activity():
-            return [line for file in files for line in file.read_text().splitlines() if "ctxt" in line or "State" in line]
+            return [
+                line for file in files for line in file.read_text().splitlines() if "ctxt" in line or "State" in line
+            ]
 
         def slept_through():
             first = activity()

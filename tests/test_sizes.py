@@ -32,7 +32,14 @@ def test_what_is_no_size_is_refused(value):
 
 @pytest.mark.parametrize(
     ("size_bytes", "text"),
-    [(0, "0 B"), (1023, "1023 B"), (1024, "1.0 KiB"), (2**20 - 1, "1.0 MiB"), (3 << 29, "1.5 GiB"), (2**51, "2048.0 TiB")],
+    [
+        (0, "0 B"),
+        (1023, "1023 B"),
+        (1024, "1.0 KiB"),
+        (2**20 - 1, "1.0 MiB"),
+        (3 << 29, "1.5 GiB"),
+        (2**51, "2048.0 TiB"),
+    ],
 )
 def test_format_size(size_bytes, text):
     assert format_size(size_bytes) == text

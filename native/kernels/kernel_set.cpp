@@ -20,7 +20,8 @@ static void execute_any(const Instruction& instruction, const Step& step, Worker
   std::visit([&](const auto& op) { OUTRIDER_ISA::execute(op, step, worker); }, instruction);
 }
 
-extern const KernelSet OUTRIDER_SET(OUTRIDER_ISA) = {OUTRIDER_NAME(OUTRIDER_ISA), execute_any, OUTRIDER_ISA::pack,
-                                                     OUTRIDER_ISA::argmax, OUTRIDER_ISA::sum_exp};
+extern const KernelSet OUTRIDER_SET(OUTRIDER_ISA) = {OUTRIDER_NAME(OUTRIDER_ISA), execute_any,
+                                                     OUTRIDER_ISA::pack,          OUTRIDER_ISA::argmax,
+                                                     OUTRIDER_ISA::sum_exp,       OUTRIDER_ISA::dot_rows};
 
 }  // namespace outrider

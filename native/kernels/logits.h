@@ -42,4 +42,17 @@ inline double sum_exp(const float* values, int count, float top, float scale) {
   return total;
 }
 
+inline void dot_rows(const uint16_t* rows, int count, int width, const float* x, float* out) {
+  for (int64_t row = 0; row < count; ++row) {
+    const auto* w = reinterpret_cast<const Bf16*>(rows) + row * width;
+    Floats sums[4] = {};
+    for_strips<4>(width, [&](int i, auto vectors, auto lanes) {
+      OUTRIDER_UNROLL
+      for (int v = 0; v < vectors.value; ++v)
+        sums[v] = multiply_add(lanes.load(w + i + v * kLanes), lanes.load(x + i + v * kLanes), sums[v]);
+    });
+    out[row] = sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
+  }
+}
+
 }  // namespace outrider::OUTRIDER_ISA

@@ -1,6 +1,7 @@
 """A fast, repeatable inference engine for hybrid language models.
 
-The public names are those in the `__all__` of this package and of `outrider.state`. All else may change.
+The public names are those in the `__all__` of this package, of `outrider.state` and of `outrider.speculation`.
+All else may change.
 """
 
 from outrider.errors import OutriderError

@@ -93,7 +93,16 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """[tokens, vocab]: row i scores the token after token i."""
-        return self._service.logits(self._service.prompts.from_raw(prompt))
+        token_ids = self._service.prompts.from_raw(prompt)
+        return self._service.logits(token_ids, len(token_ids))
+
+    def verify_batch(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[list[tuple[int, float]]]:
+        """Makes this a `speculation.TargetModel`. Its distributions are the plain softmax."""
+        return self._distributions(prefix, draft_tokens, every_position=True)
+
+    def draft_distribution(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[tuple[int, float]]:
+        """Makes this a `speculation.DraftModel`."""
+        return self._distributions(prefix, draft_tokens, every_position=False)[0]
 
     def tokenize(self, text: str) -> list[int]:
         """With what the checkpoint's tokenizer adds, such as a BOS, as in a raw prompt."""
@@ -102,6 +111,16 @@ class LLM:
     def detokenize(self, token_ids: Sequence[int]) -> str:
         prompts = self._service.prompts
         return prompts.need_tokenizer().decode(prompts.check_ids(token_ids, "detokenize takes a list of token ids"))
+
+    def _distributions(
+        self, prefix: Prompt, draft_tokens: Sequence[int], *, every_position: bool
+    ) -> list[list[tuple[int, float]]]:
+        prompts = self._service.prompts
+        drafts = prompts.check_ids(draft_tokens, "draft_tokens must be a list of token ids")
+        logits = self._service.logits(prompts.from_raw(prefix) + drafts, 1 + len(drafts) * every_position)
+        logits = logits[:, : prompts.tokenizer.size if prompts.tokenizer else None]
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
+        return [list(enumerate((row / row.sum()).tolist())) for row in weights]
 
     def _prepare(self, prompt: list[int], params: Any, *, streams: bool = False) -> Request:
         return self._service.prepare(prompt, SamplingParams() if params is None else params, streams=streams)

@@ -1,17 +1,38 @@
 """The engine's options. One definition serves Python and the command line."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from outrider import host
 from outrider.checks import Options, flag, one_of, option, refuse, whole_number
+from outrider.errors import OptionError
 from outrider.sizes import parse_size
+from outrider.speculation import Proposer
 
 _MOST_TOKENS = 1 << 30
+_DEFAULT_DEPTH, _DEEPEST_DRAFT = 16, 64
 
 
 def _memory(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
+
+
+def _drafter(name: str, value: Any) -> Any:
+    if isinstance(value, Proposer) or (isinstance(value, str) and value in ("auto", "off", "mtp", "ngram", "draft")):
+        return value
+    raise refuse(name, "one of auto, off, mtp, ngram, draft (or in Python, a Proposer)", value)
+
+
+def _path(name: str, value: Any) -> Any:
+    if (
+        not isinstance(value, str | os.PathLike)
+        or not isinstance(text := os.fspath(value), str)
+        or not text
+        or "\0" in text
+    ):
+        raise refuse(name, "a name or a path", value)
+    return value
 
 
 def _only_off(name: str, value: Any) -> bool:
@@ -43,5 +64,34 @@ class EngineOptions(Options, kind="engine option"):
     prefill_chunk: int | None = option(
         None, whole_number(1, 1 << 20), "Prompt tokens per step. By default 512, cut to fit."
     )
-    speculate: str = option("off", one_of("off"), "Who drafts tokens: off.")
+    speculate: str | Proposer = option("auto", _drafter, "Who drafts tokens: auto, off, mtp, ngram or draft.")
+    draft_tokens: int | None = option(
+        None, whole_number(0, _DEEPEST_DRAFT), "A fixed depth for drafts. By default it adapts, down to 0."
+    )
+    max_draft_tokens: int | None = option(None, whole_number(0, _DEEPEST_DRAFT), "The deepest draft. By default 16.")
+    draft_model: str | os.PathLike[str] | None = option(
+        None, _path, "A smaller model with the same vocabulary, to draft with."
+    )
+    draft_vocab: int | None = option(
+        None, whole_number(1), "How many of the lowest token ids the MTP head scores. By default 32,768."
+    )
     prefix_cache: bool = option(False, _only_off, "Reuse the state of earlier prompts. Only off is available.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speculate == "draft" and not self.draft_model:
+            raise OptionError("speculate is draft, which needs a draft_model.")
+        if self.draft_model and self.speculate not in ("auto", "draft", "off"):
+            raise OptionError("A draft_model is given, so speculate must be auto or draft.")
+        if self.max_draft_tokens is not None and (self.draft_tokens or 0) > self.max_draft_tokens:
+            raise OptionError(f"draft_tokens is {self.draft_tokens}, above max_draft_tokens, {self.max_draft_tokens}.")
+
+    @property
+    def draft_depth(self) -> int:
+        """The most drafts that a sequence has in a step."""
+        depths = self.draft_tokens, self.max_draft_tokens, _DEFAULT_DEPTH
+        return 0 if self.speculate == "off" else next(depth for depth in depths if depth is not None)
+
+    @property
+    def uses_draft_model(self) -> bool:
+        return bool(self.draft_model and self.draft_depth)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from outrider.circuit import ops
 from outrider.circuit.states import State
+from outrider.circuit.weights import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,18 @@ class Entry:
     @property
     def output(self) -> Value:
         return self.values[-1]
+
+    @cached_property
+    def weights(self) -> dict[Weight, bool]:
+        """In order of first use, each with whether it is a matrix."""
+        weights = {}
+        for value in self.values:
+            match value.op:
+                case ops.Linear(weight=weight) | ops.Embed(table=weight):
+                    weights[weight] = True
+                case ops.Constant(weight=weight) | ops.CausalConv(taps=weight):
+                    weights[weight] = False
+        return weights
 
     @cached_property
     def states(self) -> tuple[State, ...]:

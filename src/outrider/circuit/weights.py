@@ -17,6 +17,7 @@ class Role(Enum):
 
     LAYER = auto()
     VOCABULARY = auto()  # an embedding or LM head, whose errors reach the logits directly
+    DRAFT_VOCABULARY = auto()  # a draft's LM head, whose errors cost only acceptance
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""One step: schedule, run, sample."""
+"""One step: schedule, propose, run, accept. Plain decoding is the same step with no drafts."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 from outrider.backends import Chunk, Floats
 from outrider.backends.native import BLOCK_TOKENS
@@ -13,13 +13,16 @@ from outrider.engine.scheduler import Scheduler
 from outrider.engine.sequence import Sequence
 from outrider.errors import RequestError
 from outrider.runner import Runner
+from outrider.speculation.proposer import Seat
+from outrider.speculation.speculator import Fed, Speculator
 
 
 class Engine:
     """Only one thread may use it at a time."""
 
-    def __init__(self, runner: Runner, sampling: Sampling) -> None:
+    def __init__(self, runner: Runner, sampling: Sampling, speculator: Speculator) -> None:
         self.runner = runner
+        self.speculator = speculator
         self.scheduler = Scheduler(runner.plan.capacity, BLOCK_TOKENS)
         self._sampling = sampling
 
@@ -41,60 +44,84 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch:
             return
-        began = time.perf_counter()
-        chunks = [sequence.chunk(num_tokens, []) for sequence, num_tokens in batch]
+        sequences = [sequence for sequence, _ in batch]
+        self._propose(sequences)
+        chunks = [sequence.chunk(num_tokens) for sequence, num_tokens in batch]
         hidden = self.runner.forward(chunks)
 
-        counts = [_num_logit_rows(sequence, chunk) for (sequence, _), chunk in zip(batch, chunks, strict=True)]
-        rows: list[int] = []
-        end = 0
-        for chunk, count in zip(chunks, counts, strict=True):
-            end += len(chunk.tokens)
-            rows += range(end - count, end)
+        ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
+        counts = [sequence.num_logit_rows(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
+        rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
         logits = self.runner.logits(hidden, rows)
-        for (sequence, _), chunk, count in zip(batch, chunks, counts, strict=True):
-            sequence.first_step_at = sequence.first_step_at or began
+        fed = []
+        for sequence, chunk, end, count in zip(sequences, chunks, ends, counts, strict=True):
             own_logits = islice(logits, count)
-            self._advance(sequence, chunk, own_logits)
-            deque(own_logits, maxlen=0)  # skips the rows that it did not need
+            self._accept(sequence, chunk, own_logits)
+            deque(own_logits, maxlen=0)  # skips the rows after a rejection
+            if sequence.speculating and not sequence.error:
+                kept = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
+                fed.append(Fed(sequence.speculating, chunk.start, kept))
+        self.speculator.after_verify(fed)
+        for sequence in sequences:
+            self._report(sequence)
 
-    def _advance(self, sequence: Sequence, chunk: Chunk, logits: Iterator[Floats]) -> None:
-        listener = sequence.request.listener
+    def _propose(self, sequences: list[Sequence]) -> None:
+        limits = []
+        for sequence in sequences:
+            if sequence.speculating is None:
+                assert sequence.slot is not None
+                sequence.first_step_at = sequence.first_step_at or time.perf_counter()
+                seat = Seat(sequence.slot, sequence.blocks, sequence.sampler)
+                sequence.speculating = self.speculator.start(sequence.tokens, seat)
+            if sequence.is_decoding:
+                limits.append((sequence.speculating, self.scheduler.make_room_for_drafts(sequence)))
+        self.speculator.propose(limits)
+
+    def _accept(self, sequence: Sequence, chunk: Chunk, logits: Iterator[Floats]) -> None:
+        """A draft is accepted exactly when it is the token that would have been picked anyway."""
         sequence.num_fed = sequence.num_settled = chunk.settle_to
-        reason = None
-        if sequence.request.prompt_logits is not None:
-            for position, row in enumerate(logits, chunk.start):
-                sequence.request.prompt_logits[position] = row
-            reason = None if sequence.num_unfed else "length"
+        if (wanted := sequence.request.prompt_logits) is not None:
+            for row, values in enumerate(logits, max(chunk.start - sequence.first_logit_position, 0)):
+                wanted[row] = values
+            sequence.finish_reason = None if sequence.num_unfed else "length"
         elif not sequence.num_unfed:
-            try:
-                reason = self._emit(sequence, next(logits))
-            except RequestError as error:
-                self.scheduler.remove(sequence)
-                listener.fail(error)
-                return
-        if reason:
-            self.scheduler.remove(sequence)
-            listener.finish(reason, sequence.stats(time.perf_counter()))
-        else:
-            listener.flush()
+            drafts = chunk.tokens[chunk.settle_to - chunk.start :]
+            num_accepted = 0
+            for draft, row_logits in zip([*drafts, None], logits, strict=True):
+                is_accepted = self._emit(sequence, row_logits) == draft
+                num_accepted += is_accepted
+                if not is_accepted or sequence.finish_reason:
+                    break
+            sequence.num_fed = len(sequence.tokens) - 1
+            sequence.count_drafts(len(drafts), num_accepted)
 
-    def _emit(self, sequence: Sequence, logits: Floats) -> str | None:
-        """Samples the next token. Returns why the output ends, if it does."""
+    def _emit(self, sequence: Sequence, logits: Floats) -> int:
+        """Picks the next token, and notes whether the output ends there. Returns -1 if there is none to pick."""
         request = sequence.request
-        token = self._sampling.pick(sequence.sampler, logits, len(sequence.tokens))
+        try:
+            token = self._sampling.pick(sequence.sampler, logits, len(sequence.tokens))
+        except RequestError as error:
+            sequence.error = error.with_traceback(None)  # which would keep the logits' memory alive
+            return -1
         sequence.tokens.append(token)
         sequence.first_token_at = sequence.first_token_at or time.perf_counter()
         count = request.params.logprobs
         logprobs = None if count is None else self._sampling.logprobs(sequence.sampler, logits, token, count)
         is_end = token in request.end_tokens
         if request.listener.add(token, logprobs, is_end=is_end) or is_end:
-            return "stop"
-        return "length" if len(sequence.tokens) >= sequence.max_length else None
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) >= sequence.max_length:
+            sequence.finish_reason = "length"
+        return token
 
-
-def _num_logit_rows(sequence: Sequence, chunk: Chunk) -> int:
-    """How many of the chunk's last rows need logits."""
-    if sequence.request.prompt_logits is not None:
-        return len(chunk.tokens)
-    return max(0, chunk.start + len(chunk.tokens) - len(sequence.tokens) + 1)
+    def _report(self, sequence: Sequence) -> None:
+        listener = sequence.request.listener
+        if sequence.error:
+            self.scheduler.remove(sequence)
+            listener.fail(sequence.error)
+        elif sequence.finish_reason:
+            self.scheduler.remove(sequence)
+            listener.finish(sequence.finish_reason, sequence.stats(time.perf_counter()))
+        else:
+            self.scheduler.drop_spare_blocks(sequence)
+            listener.flush()

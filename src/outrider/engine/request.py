@@ -40,5 +40,5 @@ class Request:
     params: SamplingParams
     end_tokens: Collection[int]
     listener: Listener
-    # If given, [len(prompt), vocab] to fill, in place of generating.
+    # If given, [rows, vocab] to fill with the logits of the prompt's last rows, in place of generating.
     prompt_logits: Floats | None = None

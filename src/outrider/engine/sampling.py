@@ -13,7 +13,7 @@ class Sampling:
     def __init__(self, device: Device, vocab_size: int, num_tokens: int) -> None:
         self._device = device
         self._num_tokens = num_tokens
-        self._scratch = reserve(self.scratch_bytes(vocab_size))
+        self.scratch = reserve(self.scratch_bytes(vocab_size))
 
     @staticmethod
     def scratch_bytes(vocab_size: int) -> int:
@@ -39,7 +39,7 @@ class Sampling:
 
     def pick(self, sampler: Sampler, logits: Floats, position: int) -> int:
         """Also counts the token toward the penalties."""
-        token = sampler.pick(logits, position, self._scratch)
+        token = sampler.pick(logits, position, self.scratch)
         if token < 0:
             raise RequestError(
                 f"No token can be picked for position {position}: its logits are not finite. The weights may be "
@@ -50,5 +50,5 @@ class Sampling:
 
     def logprobs(self, sampler: Sampler, logits: Floats, token: int, count: int) -> Logprobs:
         total = sampler.log_sum_exp(logits)
-        top = sampler.likeliest(logits, count, self._scratch)
+        top = sampler.likeliest(logits, count, self.scratch)
         return Logprobs(float(logits[token]) - total, [(rival, float(logits[rival]) - total) for rival in top])

@@ -19,6 +19,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # the oldest first
         self.waiting: deque[Sequence] = deque()
         self._prefill_chunk = capacity.prefill_chunk
+        self._max_draft_tokens = capacity.max_draft_tokens
         self._block_size_tokens = block_size_tokens
 
     def add(self, sequence: Sequence) -> None:
@@ -50,6 +51,19 @@ class Scheduler:
                 batch.append((sequence, num_tokens))
         return batch
 
+    def make_room_for_drafts(self, sequence: Sequence) -> int:
+        """How many drafts it may have. They get free blocks only, and none goes where the last token will."""
+        length = len(sequence.tokens)
+        most = (len(sequence.blocks) + self.blocks.num_free) * self._block_size_tokens
+        end = min(length + self._max_draft_tokens, sequence.max_length - 1, most)
+        self._grow(sequence, end)
+        return end - length
+
+    def drop_spare_blocks(self, sequence: Sequence) -> None:
+        needed = -(-len(sequence.tokens) // self._block_size_tokens)
+        self.blocks.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
     def _admit(self) -> None:
         while self.waiting and self.slots.num_free:
             sequence = self.waiting[0]
@@ -80,3 +94,4 @@ class Scheduler:
         self.slots.release([sequence.slot])
         self.blocks.release(sequence.blocks)
         sequence.slot, sequence.blocks, sequence.num_fed, sequence.num_settled = None, [], 0, 0
+        sequence.speculating = None

@@ -6,6 +6,7 @@ from outrider.backends import Chunk
 from outrider.backends.native import Sampler
 from outrider.engine.request import Request
 from outrider.results import Stats
+from outrider.speculation.speculator import Speculating
 
 
 @dataclass(eq=False)
@@ -19,7 +20,10 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     num_fed: int = 0  # the tokens that its state has seen
     num_settled: int = 0  # those of them that are in its slot; the rest wait in the verify pool
+    speculating: Speculating | None = None  # from its first step in this slot
 
+    finish_reason: str | None = None
+    error: Exception | None = None
     preemptions: int = 0
     drafted_by_depth: list[int] = field(default_factory=list)
     accepted_by_depth: list[int] = field(default_factory=list)
@@ -34,13 +38,25 @@ class Sequence:
     def is_cancelled(self) -> bool:
         return self.request.listener.cancelled
 
-    def chunk(self, num_tokens: int, drafts: list[int]) -> Chunk:
-        """Its next tokens, which are there to stay, and then drafts, which may yet be dropped."""
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_unfed == 1 and len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def first_logit_position(self) -> int:
+        wanted = self.request.prompt_logits
+        return len(self.tokens) - (1 if wanted is None else len(wanted))
+
+    def chunk(self, num_tokens: int) -> Chunk:
+        """Its next tokens, which are there to stay, and then its drafts, which may yet be dropped."""
         assert self.slot is not None
         end = self.num_fed + num_tokens
-        return Chunk(
-            self.tokens[self.num_fed : end] + drafts, self.num_fed, self.slot, self.blocks, self.num_settled, end
-        )
+        tokens = self.tokens[self.num_fed : end] + (self.speculating.drafts if self.speculating else [])
+        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_settled, end)
+
+    def num_logit_rows(self, chunk: Chunk) -> int:
+        """How many of the chunk's last rows need logits."""
+        return max(0, len(chunk.tokens) - max(self.first_logit_position - chunk.start, 0))
 
     def count_drafts(self, num_drafted: int, num_accepted: int) -> None:
         for counts, depth in ((self.drafted_by_depth, num_drafted), (self.accepted_by_depth, num_accepted)):

@@ -1,11 +1,12 @@
 """All the memory that one model takes at a given capacity. A runner reserves exactly this."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from outrider.backends import Workload
 from outrider.backends.native import BLOCK_TOKENS, Layout
-from outrider.circuit import Circuit
-from outrider.options import EngineOptions
+from outrider.circuit import Circuit, Entry
+from outrider.runner.head import head_entries
 from outrider.state import KvInputs, StateDtype, StateInputs, StatePlan, VerifyInputs, plan_state
 from outrider.state.plan import PlanItem
 
@@ -27,32 +28,37 @@ class Capacity:
 
 @dataclass(frozen=True)
 class RunnerPlan:
-    circuit: Circuit
+    circuit: Circuit  # with a draft entry only if the head runs
     capacity: Capacity
+    draft_vocab: int | None
     layout: Layout
     state: StatePlan
 
     @property
     def items(self) -> tuple[PlanItem, ...]:
+        weights = self.layout.workload.weights + (", with the MTP head" if self.draft_vocab else "")
         return (
-            PlanItem("weights", self.layout.weights_bytes, self.layout.workload.weights),
+            PlanItem("weights", self.layout.weights_bytes, weights),
             PlanItem("scratch", self.layout.scratch_bytes, f"{self.capacity.step_rows:,} rows per step"),
             *self.state.items,
         )
 
 
-def plan_runner(circuit: Circuit, options: EngineOptions, capacity: Capacity) -> RunnerPlan:
-    formats = {key: StateDtype(getattr(options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
-    entries = {
+def plan_runner(
+    circuit: Circuit, weights: str, formats: Mapping[str, StateDtype], capacity: Capacity, draft_vocab: int | None
+) -> RunnerPlan:
+    """`draft_vocab` counts the rows that the MTP head scores. None leaves the head out."""
+    entries: dict[str, tuple[Entry, int]] = {
         "forward": (circuit.forward, capacity.step_rows),
         "logits": (circuit.logits, max(capacity.max_seqs, _LEAST_LOGIT_ROWS)),
     }
-    weights = "q8" if options.weights == "auto" else options.weights
-    inputs = StateInputs(
-        formats=formats,
-        slots=capacity.max_seqs,
-        verify=VerifyInputs(capacity.max_seqs, capacity.max_draft_tokens) if capacity.max_draft_tokens else None,
-        kv=KvInputs(capacity.kv_blocks, BLOCK_TOKENS),
-    )
+    if draft_vocab:
+        waiting_rows = capacity.max_seqs * (capacity.max_draft_tokens + 2)
+        entries |= head_entries(circuit, draft_vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
+    else:
+        circuit = replace(circuit, draft=None)
+    kv = KvInputs(capacity.kv_blocks, BLOCK_TOKENS)
+    verify = VerifyInputs(capacity.max_seqs, capacity.max_draft_tokens) if capacity.max_draft_tokens else None
+    state = plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv))
     layout = Layout(Workload(entries, weights, formats, capacity.max_context))
-    return RunnerPlan(circuit, capacity, layout, plan_state(circuit, inputs))
+    return RunnerPlan(circuit, capacity, draft_vocab, layout, state)

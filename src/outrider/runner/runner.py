@@ -37,6 +37,10 @@ class Runner:
         for first in range(0, len(rows), routine.max_rows):
             yield from routine.run(hidden=hidden.take(rows[first : first + routine.max_rows], axis=0))
 
+    def draft_logits(self, hidden: Floats) -> Floats:
+        """The scores of the MTP head's vocabulary, good until the next call."""
+        return self.routines.get("draft_logits", self.routines["logits"]).run(hidden=hidden)
+
     def take_kernel_seconds(self) -> dict[str, float]:
         """The time in each kind of kernel since the last call. The first call starts the clock."""
         totals: Counter[str] = Counter()

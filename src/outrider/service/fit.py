@@ -9,23 +9,24 @@ from outrider.circuit import Circuit
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.runner import Capacity
+from outrider.service.drafters import Drafters
 from outrider.service.memory_plan import MemoryPlan
 from outrider.sizes import format_size
 
-# The defaults of max_seqs and prefill_chunk, and what they shrink to.
-_WIDTHS = ((8, 512), (4, 256), (2, 128), (1, 64), (1, 16))
+# The defaults of max_seqs, prefill_chunk and max_draft_tokens, and what they shrink to.
+_WIDTHS = ((8, 512, 16), (4, 256, 16), (2, 128, 16), (1, 64, 8), (1, 16, 4))
 _ROOMY_CONTEXT = 4096  # below this, a longer context is worth more than a wider step
 _LEAST_CONTEXT = 64
 _LEAST_MARGIN_BYTES = 256 << 20
 
 
-def fit_memory(circuit: Circuit, options: EngineOptions) -> MemoryPlan:
+def fit_memory(circuit: Circuit, options: EngineOptions, drafters: Drafters) -> MemoryPlan:
     _check_context(circuit, options)
     budget = options.memory
     if budget is None:
         available = host.available_memory_bytes()
         budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
-    plan = _best_plan(circuit, options, budget)
+    plan = _best_plan(circuit, options, drafters, budget)
     if plan.total_bytes > budget:
         raise _too_small(plan)
     return plan
@@ -42,14 +43,20 @@ def _check_context(circuit: Circuit, options: EngineOptions) -> None:
         )
 
 
-def _best_plan(circuit: Circuit, options: EngineOptions, budget_bytes: int) -> MemoryPlan:
+def _best_plan(circuit: Circuit, options: EngineOptions, drafters: Drafters, budget_bytes: int) -> MemoryPlan:
     """If nothing fits, the smallest plan that the options allow."""
     context = options.max_context or min(circuit.max_context, options.kv_tokens or circuit.max_context)
-    for default_seqs, default_chunk in _WIDTHS:
+    attempts = [(drafters, *width) for width in _WIDTHS]
+    if options.speculate == "auto" and drafters.head_vocab:
+        attempts.append((replace(drafters, head_vocab=None), *_WIDTHS[-1]))
+    for used, default_seqs, default_chunk, default_depth in attempts:
         max_seqs = options.max_seqs or default_seqs
         chunk = min(options.prefill_chunk or default_chunk, max_seqs * context)
         blocks = _blocks(options.kv_tokens) if options.kv_tokens else max_seqs * _blocks(context)
-        plan = _cut_kv(MemoryPlan(circuit, options, Capacity(context, max_seqs, chunk, blocks), budget_bytes))
+        is_depth_given = options.draft_tokens or options.max_draft_tokens
+        depth = options.draft_depth if is_depth_given else min(options.draft_depth, default_depth)
+        capacity = Capacity(context, max_seqs, chunk, blocks, depth)
+        plan = _cut_kv(MemoryPlan(circuit, options, used, capacity, budget_bytes))
         if plan.total_bytes <= budget_bytes and plan.capacity.max_context >= min(context, _ROOMY_CONTEXT):
             break
     return plan
@@ -90,12 +97,16 @@ def _what_fits(plan: MemoryPlan) -> Iterator[str]:
     given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
     free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
     for weights in dict.fromkeys([options.weights, "q8", "q4"]):
-        other = _best_plan(plan.circuit, replace(free, weights=weights), plan.budget_bytes)
+        other = _best_plan(plan.circuit, replace(free, weights=weights), plan.drafters, plan.budget_bytes)
         if other.total_bytes <= plan.budget_bytes:
             values = vars(other.capacity) | {"kv_tokens": other.capacity.kv_blocks * BLOCK_TOKENS}
             changes = [f"{name}={values[name]}" for name in given if values[name] < getattr(options, name)]
             yield " and ".join([f"weights={weights}"] * (weights != options.weights) + changes)
             return
+    if plan.drafters.names:
+        plain = _best_plan(plan.circuit, replace(options, speculate="off"), Drafters(), plan.budget_bytes)
+        if plain.total_bytes <= plan.budget_bytes:
+            yield "speculate=off"
 
 
 def _blocks(num_tokens: int) -> int:

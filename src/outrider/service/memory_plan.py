@@ -7,6 +7,10 @@ from outrider.circuit import Circuit
 from outrider.engine import Sampling
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
+from outrider.service.drafters import Drafters
+from outrider.speculation import DraftFixed
+from outrider.speculation.ngram import NgramProposer
+from outrider.state import StateDtype
 from outrider.state.plan import PlanItem
 
 
@@ -14,18 +18,36 @@ from outrider.state.plan import PlanItem
 class MemoryPlan:
     circuit: Circuit
     options: EngineOptions
+    drafters: Drafters
     capacity: Capacity
     budget_bytes: int
 
     @cached_property
     def target(self) -> RunnerPlan:
-        return plan_runner(self.circuit, self.options, self.capacity)
+        return self._plan(self.circuit, self.drafters.head_vocab)
+
+    @cached_property
+    def draft_model(self) -> RunnerPlan | None:
+        return self.drafters.model and self._plan(self.drafters.model, None)
 
     @property
     def items(self) -> tuple[PlanItem, ...]:
+        items = list(self.target.items)
+        if self.drafters.head_vocab:
+            items.append(DraftFixed.plan(self.target))
+        if self.drafters.ngram:
+            items.append(NgramProposer.plan(self.capacity))
+        if self.draft_model:
+            items += [PlanItem(f"draft_model_{item.name}", item.bytes, item.detail) for item in self.draft_model.items]
         vocab_size = self.circuit.vocab_size
-        return *self.target.items, PlanItem("sampler", Sampling.scratch_bytes(vocab_size), f"{vocab_size:,} tokens")
+        items.append(PlanItem("sampler", Sampling.scratch_bytes(vocab_size), f"{vocab_size:,} tokens"))
+        return tuple(item for item in items if item.bytes)
 
     @property
     def total_bytes(self) -> int:
         return sum(item.bytes for item in self.items)
+
+    def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
+        formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
+        weights = "q8" if self.options.weights == "auto" else self.options.weights
+        return plan_runner(circuit, weights, formats, self.capacity, draft_vocab)

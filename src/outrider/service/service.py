@@ -2,33 +2,23 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from outrider import host
 from outrider.backends import Floats
-from outrider.backends.native import choose_isa, open_device
-from outrider.checkpoints import open_checkpoint
-from outrider.engine import Engine, EngineThread, Request, Sampling
+from outrider.backends.native import choose_isa
+from outrider.engine import Engine, EngineThread, Request
 from outrider.errors import RequestError
-from outrider.models import build_circuit, load_circuit
 from outrider.options import EngineOptions
-from outrider.runner import Runner
 from outrider.sampling import SamplingParams, complete, read_defaults
-from outrider.service.fit import fit_memory
 from outrider.service.generation import Generation
-from outrider.service.memory_plan import MemoryPlan
+from outrider.service.loading import load
 from outrider.service.progress import Progress
-from outrider.service.prompts import Prompts
 from outrider.sizes import format_size
 from outrider.text import TextStream, end_token_ids
-
-
-def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> MemoryPlan:
-    """What a service would reserve, from the config alone."""
-    return fit_memory(load_circuit(model), options)
 
 
 class Service:
@@ -36,21 +26,11 @@ class Service:
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress) -> None:
         self.isa, self.threads = choose_isa(), options.threads or host.usable_cores()
-        with progress.bar("Downloading", in_bytes=True) as on_download:
-            checkpoint = open_checkpoint(model, on_download=on_download)
-            circuit = build_circuit(checkpoint)
-            self.plan = fit_memory(circuit, options)
-            self.prompts = Prompts(checkpoint, circuit.vocab_size)
-            store = checkpoint.open_tensors(circuit.aliases)
-        with store, progress.bar("Loading", in_bytes=True) as on_loaded:
-            device = open_device(self.isa, self.threads)
-            runner = Runner(device, self.plan.target, store, _counter(on_loaded, self.plan.target.layout.weights_bytes))
-        tokenizer = self.prompts.tokenizer
-        num_tokens = min(tokenizer.size, circuit.vocab_size) if tokenizer else circuit.vocab_size
-        self.name = checkpoint.name
-        self._end_tokens = end_token_ids(checkpoint, tokenizer)
-        self._defaults = read_defaults(checkpoint.generation_config)
-        self._thread = EngineThread(Engine(runner, Sampling(device, circuit.vocab_size, num_tokens)), device.halt)
+        loaded = load(model, options, self.isa, self.threads, progress)
+        self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
+        self._end_tokens = end_token_ids(loaded.checkpoint, self.prompts.tokenizer)
+        self._defaults = read_defaults(loaded.checkpoint.generation_config)
+        self._thread = EngineThread(loaded.engine, loaded.device.halt)
         self._finalizer = weakref.finalize(self, self._thread.close)
 
     def __enter__(self) -> Self:
@@ -71,6 +51,7 @@ class Service:
             f"{self.name}: {self.plan.circuit.family}, {self.plan.target.layout.workload.weights} weights, "
             f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
+            f"speculation {' + '.join(self.plan.drafters.names) or 'off'}, "
             f"up to {format_size(self.plan.total_bytes)}"
         )
 
@@ -97,9 +78,10 @@ class Service:
         self._thread.submit(requests)
         return [request.listener for request in requests if isinstance(request.listener, Generation)]
 
-    def logits(self, prompt: list[int]) -> Floats:
+    def logits(self, prompt: list[int], num_rows: int) -> Floats:
+        """Those of the prompt's last `num_rows` tokens."""
         self._check_length(prompt, room_for_output=0)
-        shape = len(prompt), self.plan.circuit.vocab_size
+        shape = num_rows, self.plan.circuit.vocab_size
         try:
             logits = np.empty(shape, np.float32)
         except MemoryError:
@@ -119,14 +101,3 @@ class Service:
         problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
         fix = f"Shorten it, or raise max_context (the model allows {most})." if context < most else "Shorten it."
         raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
-
-
-def _counter(update: Callable[[int, int], None], total: int) -> Callable[[int], None]:
-    done = 0
-
-    def add(amount: int) -> None:
-        nonlocal done
-        done += amount
-        update(done, total)
-
-    return add

@@ -21,6 +21,7 @@ class Tokenizer:
         self.size: int = max(backend.get_vocab().values(), default=-1) + 1  # the ids may have gaps
         self.eos_token_id: int | None = None if eos_token is None else backend.token_to_id(eos_token)
         self.special_tokens: Mapping[str, int] = {token.content: i for i, token in added.items() if token.special}
+        self.added_token_ids = sorted(added)
         self.token_bytes = TokenBytes(backend, self.size)
 
     @staticmethod
@@ -46,6 +47,9 @@ class Tokenizer:
         backend.encode_special_tokens = bool(config.settings.get("split_special_tokens"))
         eos = config.named_tokens.get("eos_token")
         return cls(backend, None if eos is None else eos.content)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat already has its special tokens, so it needs `add_special_tokens=False`."""

@@ -1,11 +1,11 @@
 """Decides each weight's format, and its place in one block of memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
 from outrider.backends.native._native import Format, matrix_bytes
-from outrider.circuit import Entry, Role, Weight, ops
+from outrider.circuit import Entry, Role, Weight
 
 _LINE_BYTES = 64
 _NARROW_OUTPUTS = 128  # a gate per head: few bytes, and each output steers a whole head
@@ -31,23 +31,16 @@ def place_weights(entries: Iterable[Entry], precision: str) -> dict[Weight, Stor
     places: dict[Weight, Stored] = {}
     start = 0
     for entry in entries:
-        for weight, is_matrix in _weights(entry):
+        for weight, is_matrix in entry.weights.items():
             if weight not in places:
                 places[weight] = _place(weight, _format(weight, precision) if is_matrix else None, start)
                 start = places[weight].end
     return places
 
 
-def _weights(entry: Entry) -> Iterator[tuple[Weight, bool]]:
-    for value in entry.values:
-        match value.op:
-            case ops.Linear(weight=weight) | ops.Embed(table=weight):
-                yield weight, True
-            case ops.Constant(weight=weight) | ops.CausalConv(taps=weight):
-                yield weight, False
-
-
 def _format(weight: Weight, precision: str) -> Format:
+    if weight.role is Role.DRAFT_VOCABULARY:
+        return Format.Q4
     if precision == "q4" and weight.role is Role.VOCABULARY:
         return Format.Q6
     if precision == "q4" and weight.num_rows < _NARROW_OUTPUTS:

@@ -1,0 +1,53 @@
+"""Learns what drafts cost at one batch size, in plain steps of that batch. It has no clock of its own."""
+
+import math
+
+_SEGMENTS = 18  # of draft rows: the first, the second, then 2, 4, 8 and so on
+_FIRST_ROW_COST = 0.14  # in a batch of one, before any is measured
+_FIRST_GUESS_COST = 0.02
+_LEARNING_RATE = 0.15
+_LARGEST_SURPRISE = 0.2  # a step can be slow for reasons of its own
+
+
+class StepCosts:
+    """Only the ratio of two consecutive steps is trusted: a machine's speed and a context's length both drift."""
+
+    def __init__(self, num_sequences: int) -> None:
+        self.plain_seconds = 0.0  # by the last step
+        self.guess_costs: dict[int, float] = {}  # by proposer
+        self._slopes = [_FIRST_ROW_COST / (1 + _FIRST_ROW_COST * (num_sequences - 1))] * _SEGMENTS
+
+    def row_cost(self, num_rows_before: int) -> float:
+        return self._slopes[num_rows_before.bit_length()]
+
+    def step_cost(self, num_rows: int) -> float:
+        return 1 + sum(self._parts(num_rows))
+
+    def guess_cost(self, proposer: int) -> float:
+        return self.guess_costs.get(proposer, _FIRST_GUESS_COST)
+
+    def record_step(self, num_rows: int, seconds: float, before: tuple[int, float] | None) -> None:
+        """`before` has the rows and seconds of the previous step, if that was of the same batch."""
+        if before and before[0] != num_rows:
+            cost, earlier_cost = self.step_cost(num_rows), self.step_cost(before[0])
+            surprise = math.log(seconds / before[1] * earlier_cost / cost)
+            surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
+            # A normalised gradient step on the logarithms of the slopes.
+            pairs = zip(self._parts(num_rows), self._parts(before[0]), strict=True)
+            gradient = [part / cost - earlier / earlier_cost for part, earlier in pairs]
+            step = _LEARNING_RATE * surprise / (sum(term * term for term in gradient) + 0.02)
+            self._slopes = [
+                min(max(slope * math.exp(step * term), 1e-3), 2.0)
+                for slope, term in zip(self._slopes, gradient, strict=True)
+            ]
+        self.plain_seconds = seconds / self.step_cost(num_rows)
+
+    def record_guesses(self, proposer: int, seconds_each: float) -> None:
+        cost = seconds_each / self.plain_seconds
+        known = self.guess_costs.setdefault(proposer, cost)
+        self.guess_costs[proposer] += (min(cost, 2 * known) - known) * _LEARNING_RATE
+
+    def _parts(self, num_rows: int) -> list[float]:
+        """What each segment adds to a step with this many draft rows."""
+        ends = [min(num_rows, 1 << segment) for segment in range(_SEGMENTS)]
+        return [slope * (end - start) for slope, start, end in zip(self._slopes, [0, *ends], ends, strict=False)]

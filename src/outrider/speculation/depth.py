@@ -1,0 +1,111 @@
+"""Chooses how many tokens to draft and to verify. It touches no tensor and no clock.
+
+A guess is worth its row if the chance that it is accepted exceeds the tokens that the engine would otherwise make in
+the time that the row takes. That price, in tokens, decides everything here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outrider.speculation.acceptance import Acceptance
+from outrider.speculation.costs import StepCosts
+
+_GAIN_MEMORY_STEPS = 12
+_FIRST_REST_STEPS, _LONGEST_REST_STEPS = 8, 256
+_PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
+
+
+@dataclass(eq=False)
+class Guesses:
+    """The controller's record of one draft."""
+
+    proposer: int
+    limit: int
+    levels: list[int] = field(default_factory=list)
+    survivals: list[float] = field(default_factory=list)  # the chance that a guess and all before it are right
+    num_verified: int = 0
+
+
+class DepthController:
+    """With a `fixed_depth` it learns nothing, so the drafts do not depend on timing."""
+
+    def __init__(self, num_proposers: int, fixed_depth: int | None) -> None:
+        self.acceptance = [Acceptance() for _ in range(num_proposers)]
+        self._is_fixed = fixed_depth is not None
+        self._costs_by_batch: dict[int, StepCosts] = {}
+        self._num_sequences = 1
+        self._costs = StepCosts(1)
+        self._last_step: tuple[int, float] | None = None
+        self._recent_tokens = self._recent_cost = 1.0  # per sequence and step
+        self._rests = [_FIRST_REST_STEPS] * num_proposers
+        self._rested = [0] * num_proposers
+
+    def begin_step(self, num_sequences: int) -> None:
+        if num_sequences != self._num_sequences or not self._costs_by_batch:
+            self._num_sequences, self._last_step = num_sequences, None
+            self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
+
+    def should_ask(self, proposer: int) -> bool:
+        """A proposer that does not pay rests, for longer each time, and is then tried again."""
+        if self._pays(proposer, survival=1.0, depth=0):
+            self._rests[proposer], self._rested[proposer] = _FIRST_REST_STEPS, 0
+            return True
+        self._rested[proposer] += 1
+        is_probe = self._rested[proposer] > self._rests[proposer]
+        if self._rested[proposer] >= self._rests[proposer] + _PROBE_STEPS:
+            self._rests[proposer], self._rested[proposer] = min(2 * self._rests[proposer], _LONGEST_REST_STEPS), 0
+        return is_probe
+
+    def judge(self, guesses: Guesses, confidence: float | None) -> bool:
+        """Records a new guess, and says whether to make another."""
+        level = Acceptance.level(confidence)
+        survival = self.acceptance[guesses.proposer].chances[level] * (guesses.survivals or [1.0])[-1]
+        guesses.levels.append(level)
+        guesses.survivals.append(survival)
+        depth = len(guesses.levels)
+        return depth < guesses.limit and self._pays(guesses.proposer, survival, depth)
+
+    def choose_rows(self, drafts: Sequence[Guesses]) -> None:
+        """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first."""
+        rows = sorted(((chance, draft) for draft in drafts for chance in draft.survivals), key=lambda row: -row[0])
+        best_count, best_profit, profit = 0, 0.0, 0.0
+        for count, (chance, _) in enumerate(rows):
+            profit += chance - self._price(self._costs.row_cost(count))
+            if profit > best_profit or self._is_fixed:
+                best_count, best_profit = count + 1, profit
+        for _, draft in rows[:best_count]:
+            draft.num_verified += 1
+
+    def record_outcome(self, guesses: Guesses, tokens: Sequence[int], emitted: Sequence[int]) -> None:
+        """Every emitted token tests a guess, verified or not, so acceptance is learnt at depth 0 too."""
+        if self._is_fixed:
+            return
+        for level, guess, token in zip(guesses.levels, tokens, emitted, strict=False):
+            self.acceptance[guesses.proposer].record(level, guess == token)
+            if guess != token:
+                break
+
+    def record_step(self, num_rows: int, num_emitted: int, seconds: float, guess_seconds: dict[int, float]) -> None:
+        """For a step that only decoded. `guess_seconds` has, by proposer, the time of one guess."""
+        if self._is_fixed or seconds <= 0:
+            return
+        self._costs.record_step(num_rows, seconds, self._last_step)
+        self._last_step = num_rows, seconds
+        for proposer, seconds_each in guess_seconds.items():
+            self._costs.record_guesses(proposer, seconds_each)
+        cost = self._costs.step_cost(num_rows) + num_rows * max(map(self._costs.guess_cost, guess_seconds), default=0)
+        self._recent_tokens += (num_emitted / self._num_sequences - self._recent_tokens) / _GAIN_MEMORY_STEPS
+        self._recent_cost += (cost - self._recent_cost) / _GAIN_MEMORY_STEPS
+
+    def skip_step(self) -> None:
+        """The step also ran a prompt, so its time says nothing."""
+        self._last_step = None
+
+    def _pays(self, proposer: int, survival: float, depth: int) -> bool:
+        if self._is_fixed:
+            return True
+        worth = self.acceptance[proposer].worth_of_guess(survival, self._price(self._costs.row_cost(depth)))
+        return worth > self._price(self._costs.guess_cost(proposer))
+
+    def _price(self, cost: float) -> float:
+        return cost * self._num_sequences * max(1.0, self._recent_tokens / self._recent_cost)

@@ -1,0 +1,94 @@
+"""Drafts by copying what followed an earlier occurrence of the sequence's last tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outrider.host import reserve
+from outrider.runner import Capacity
+from outrider.speculation.proposer import Context, Draft, Proposer, Verified
+from outrider.state.plan import PlanItem
+
+_SIZES = (8, 4, 2, 1)
+_LONGEST_CHECK = 32
+_MOST_BUCKETS = 1 << 17
+# An edit replaces a few tokens, and the copy then goes on close to where it broke off.
+_LEAST_COPY, _LONGEST_EDIT = 6, 12
+
+
+class NgramIndex:
+    """Follows one growing list of tokens, at a constant cost for each."""
+
+    def __init__(self, tokens: Sequence[int], table: memoryview) -> None:
+        self.source = 0  # the position of the token that is expected next, or 0
+        self.strength = 0  # about how many tokens before it match
+        self._tokens = tokens
+        self._table = table  # zeroed; by an n-gram's hash, where it last ended. A hit is checked against the tokens.
+        self._end = 0
+        self._broke_at, self._broke_from = -_LONGEST_EDIT, 0
+
+    def extend(self, end: int) -> None:
+        for position in range(self._end, end):
+            self._follow(position)
+            self._look_up(position + 1)
+        self._end = max(self._end, end)
+
+    def _follow(self, position: int) -> None:
+        tokens = self._tokens
+        if self.source and tokens[self.source] == tokens[position]:
+            self.source, self.strength = self.source + 1, self.strength + 1
+            return
+        if self.strength >= _LEAST_COPY:
+            self._broke_at, self._broke_from = position, self.source
+        self.source = self.strength = 0
+        if position - self._broke_at < _LONGEST_EDIT:
+            for candidate in range(self._broke_from, min(self._broke_from + _LONGEST_EDIT, position)):
+                if tokens[candidate] == tokens[position]:
+                    self.source, self.strength = candidate + 1, 2 + self._match(candidate + 1, position + 1)
+                    return
+
+    def _look_up(self, end: int) -> None:
+        for size in _SIZES:
+            if size <= end:
+                bucket = hash(tuple(self._tokens[end - size : end])) % len(self._table)
+                earlier, self._table[bucket] = self._table[bucket], end
+                if self.strength < size and earlier < end and (length := self._match(earlier, end)) > self.strength:
+                    self.source, self.strength = earlier, length
+
+    def _match(self, earlier: int, end: int) -> int:
+        length = 0
+        while (
+            length < min(earlier, _LONGEST_CHECK)
+            and self._tokens[earlier - length - 1] == self._tokens[end - length - 1]
+        ):
+            length += 1
+        return length
+
+
+class NgramProposer(Proposer):
+    def __init__(self, capacity: Capacity) -> None:
+        self._tables = reserve(self.plan(capacity).bytes).view(np.int32).reshape(capacity.max_seqs, -1)
+
+    @staticmethod
+    def plan(capacity: Capacity) -> PlanItem:
+        buckets = min(4 * len(_SIZES) * capacity.max_context, _MOST_BUCKETS)
+        return PlanItem("ngram", 4 * buckets * capacity.max_seqs, f"{buckets:,} buckets per slot")
+
+    def new_state(self, context: Context) -> NgramIndex:
+        table = self._tables[context._seat.slot]
+        table.fill(0)
+        return NgramIndex(context.tokens, table.data)
+
+    def propose(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            tokens, index = draft.context.tokens, draft.context.state
+            index.extend(len(tokens))
+            while index.source and draft.wants_more:
+                # A copy that reaches the end goes on into its own guesses.
+                source, strength = index.source + len(draft.tokens), index.strength + len(draft.tokens)
+                token = tokens[source] if source < len(tokens) else draft.tokens[source - len(tokens)]
+                draft.add(token, strength / (strength + 3))
+
+    def after_verify(self, outcomes: Sequence[Verified]) -> None:
+        for outcome in outcomes:
+            outcome.context.state.extend(outcome.start + len(outcome.hidden))

@@ -1,0 +1,74 @@
+"""How a drafter plugs into the engine. A draft can cost time, but it cannot change a token."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from outrider.backends import Floats
+from outrider.backends.native import Sampler
+from outrider.errors import RequestError
+
+
+class Seat(NamedTuple):
+    """Where the engine keeps a sequence. The built-in drafters file their own state under the same numbers."""
+
+    slot: int
+    blocks: Sequence[int]
+    sampler: Sampler
+
+
+@dataclass(eq=False)
+class Context:
+    """A running sequence, as one proposer sees it. It lasts until the sequence ends or is preempted."""
+
+    tokens: Sequence[int]  # the prompt, then the output. The engine adds to it; a proposer only reads it.
+    _seat: Seat
+    state: Any = None  # from `Proposer.new_state`
+
+
+class Draft:
+    """One sequence's guesses for this step, which a proposer adds."""
+
+    def __init__(self, context: Context, vocab_size: int, judge: Callable[[float | None], bool]) -> None:
+        self.context = context
+        self.tokens: list[int] = []
+        self.wants_more = True  # False once the depth is reached, or another guess is unlikely to pay
+        self._vocab_size = vocab_size
+        self._judge = judge
+
+    def add(self, token: int, confidence: float | None = None) -> None:
+        """Does nothing unless `wants_more`. The engine learns what each level of `confidence`, 0 to 1, is worth."""
+        if not isinstance(token, int | numbers.Integral) or not 0 <= int(token) < self._vocab_size:
+            raise RequestError(f"The proposer drafted {token!r:.40}, but token ids are 0 to {self._vocab_size - 1}.")
+        if confidence is not None and not 0 <= confidence <= 1:
+            raise RequestError(f"The proposer gave a confidence of {confidence}, but it must be from 0 to 1.")
+        if self.wants_more:
+            self.tokens.append(int(token))
+            self.wants_more = self._judge(confidence)
+
+
+class Verified(NamedTuple):
+    """What a step did for one sequence. `context.tokens` already has its new tokens."""
+
+    context: Context
+    start: int  # the position of the first token that the step fed
+    hidden: Floats  # the target's last hidden state for each fed token that stays, good only during the call
+    num_drafted: int  # of this proposer's guesses, how many were verified
+    num_accepted: int
+
+
+class Proposer(ABC):
+    """Its methods are called on the engine's thread. An error in one fails the requests that are running."""
+
+    def new_state(self, context: Context) -> Any:
+        """What to keep for a sequence that starts to run."""
+        return None
+
+    @abstractmethod
+    def propose(self, drafts: Sequence[Draft]) -> None:
+        """Adds to each draft the tokens that it expects after `draft.context.tokens`: none, or any number."""
+
+    def after_verify(self, outcomes: Sequence[Verified]) -> None:  # noqa: B027
+        """Called after every step: also after a prompt's chunks, and when this proposer was not asked."""

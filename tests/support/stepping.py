@@ -1,0 +1,60 @@
+"""Steps an engine from the test's own thread, so that each request arrives at a known step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider import SamplingParams
+from outrider.engine import Request
+from outrider.options import EngineOptions
+from outrider.service import Generation, Progress, Service
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: list[int]
+    params: SamplingParams | None = None  # None asks for the prompt's logits
+    arrival: int = 0  # in steps
+
+
+def open_service(model, **options):
+    return Service(model, EngineOptions(**{"threads": 1, "memory": "1GiB"} | options), Progress(False))
+
+
+def run_jobs(service, jobs):
+    """A result, or an array of logits, for each job."""
+    engine, requests = service.engine, [_request(service, job) for job in jobs]
+    step = 0
+    while step <= max(job.arrival for job in jobs) or not engine.is_idle:
+        for job, request in zip(jobs, requests, strict=True):
+            if job.arrival == step:
+                engine.add(request)
+        engine.step()
+        step += 1
+    assert_nothing_is_held(engine)
+    return [r.listener.result() if r.prompt_logits is None else r.prompt_logits for r in requests]
+
+
+def assert_nothing_is_held(engine):
+    scheduler = engine.scheduler
+    assert scheduler.slots.num_free == scheduler.slots.size
+    assert scheduler.blocks.num_free == scheduler.blocks.size
+
+
+def output_of(result):
+    """All of a result that the promise covers."""
+    return result.token_ids, result.text, result.finish_reason, result.logprobs, result.top_logprobs
+
+
+def poison(service):
+    """Fills every pool with NaN, so that reading what was never written shows."""
+    for pool in service.engine.runner.pools.values():
+        pool.fill(0xFF)
+
+
+def _request(service, job):
+    if job.params:
+        return service.prepare(job.prompt, job.params)
+    params = SamplingParams(seed=0)
+    logits = np.empty((len(job.prompt), service.plan.circuit.vocab_size), np.float32)
+    return Request(job.prompt, params, (), Generation(params, None, streams=False), logits)
