@@ -91,6 +91,7 @@ Sampler::Sampler(const KernelSet& kernels, int num_tokens, SamplingRule rule, co
   for (const auto& [token, bias] : rule_.bias) require(token >= 0 && token < num_tokens, "a bias is out of range");
   if (rule_.temperature > 0) rule_.temperature = std::clamp(rule_.temperature, 1e-30, 1e30);
   if (rule_.top_k >= num_tokens) rule_.top_k = 0;
+  rule_.repetition_penalty = std::max(rule_.repetition_penalty, 1e-30f);  // zero times a ban would be NaN
   penalised_ = rule_.presence_penalty != 0 || rule_.frequency_penalty != 0 || rule_.repetition_penalty != 1;
   if (rule_.repetition_penalty == 1) return;
   for (const int token : prompt)

@@ -12,10 +12,15 @@ Check = Callable[[str, Any], Any]
 
 
 def refuse(name: str, expected: str, value: object) -> OptionError:
-    too_long_to_print = isinstance(value, int) and value.bit_length() > 256
-    return OptionError(
-        f"{name} must be {expected}, not {'a number that large' if too_long_to_print else f'{value!r:.80}'}."
-    )
+    return OptionError(f"{name} must be {expected}, not {shown(value)}.")
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    try:
+        return f"{value!r:.80}"
+    except (ValueError, RecursionError):  # an integer of thousands of digits, or lists in lists without end
+        return "a value too large to print"
 
 
 def whole_number(least: int, most: int | None = None) -> Check:
@@ -40,7 +45,10 @@ def number(least: float, most: float, *, above_least: bool = False) -> Check:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not is_number or not least <= value <= most or (above_least and value == least):
             raise refuse(name, expected, value)
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise refuse(name, expected, value) from None
 
     return check
 

@@ -36,14 +36,16 @@ def total_memory_bytes(root: Path = _ROOT) -> int:
 
 
 def available_memory_bytes(root: Path = _ROOT) -> int:
-    free = _table(root / "proc/meminfo").get("MemAvailable:", 0) * 1024 or total_memory_bytes(root) // 2
+    free = 1024 * _table(root / "proc/meminfo").get("MemAvailable:", total_memory_bytes(root) // 2048)
     return max(0, min([free, *(limit - used for limit, used in _memory_limits(root))]))
 
 
 def reserve(size_bytes: int) -> NDArray[np.uint8]:
     """Zeroed memory that takes no room until it is touched, and goes back to the system with its last view."""
+    if not size_bytes:
+        return np.empty(0, np.uint8)
     try:
-        pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     except (OSError, OverflowError) as error:
         raise OptionError(f"The system refused {format_size(size_bytes)} ({error}). Set a smaller memory.") from None
     with contextlib.suppress(AttributeError, OSError):  # huge pages only make it faster
@@ -68,7 +70,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+            for mount in {controllers, controllers and controller}:  # version 1 may have either name
+                yield from (root / "sys/fs/cgroup" / mount / folder for folder in (group, *group.parents))
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -78,6 +81,6 @@ def _table(path: Path) -> dict[str, int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""

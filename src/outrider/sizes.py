@@ -33,5 +33,7 @@ def format_size(size_bytes: int, *, round_up: bool = False) -> str:
     power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     if power == 0:
         return f"{size_bytes} B"
-    tenths = size_bytes * 10 / 1024**power
-    return f"{(math.ceil(tenths) if round_up else round(tenths)) / 10:.1f} {_UNITS[power]}"
+    tenths = (math.ceil if round_up else round)(size_bytes * 10 / 1024**power)
+    if tenths == 10240 and power + 1 < len(_UNITS):
+        tenths, power = 10, power + 1
+    return f"{tenths / 10:.1f} {_UNITS[power]}"

@@ -29,9 +29,9 @@ def as_given(name, value):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Later(Options):
-    drafter: str | Callable[[], int] = option("auto", as_given, "[/not markup]")  # noqa: RUF009
-    quoted: "int | NotImported" = option(None, as_given, "")  # noqa: F821, RUF009
-    folder: str | os.PathLike[str] | None = option(None, as_given, "")  # noqa: RUF009
+    drafter: str | Callable[[], int] = option("auto", as_given, "[/not markup]")
+    quoted: "int | NotImported" = option(None, as_given, "")  # noqa: F821
+    folder: str | os.PathLike[str] | None = option(None, as_given, "")
     salt: str | None = option(None, as_given, "")
     size: int | str | None = option(None, as_given, "")
     cached: bool = option(True, flag, "")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from outrider import LLM, OutriderError, host, load_circuit
 from outrider.backends.native import BLOCK_TOKENS
 from outrider.options import EngineOptions
+from outrider.service.drafters import choose_drafters
 from outrider.service.fit import fit_memory
 from tests.support import TINY
 
@@ -35,8 +36,9 @@ def choices(draw):
     return options
 
 
-def fit(**options):
-    return fit_memory(CIRCUIT, EngineOptions(**options))
+def fit(**values):
+    options = EngineOptions(**values)
+    return fit_memory(CIRCUIT, options, choose_drafters("tiny", CIRCUIT, None, options))
 
 
 def suggestions(error):

@@ -12,6 +12,11 @@ from outrider.errors import OutriderError
 _CLOSED = "This LLM has been closed."
 
 
+def check_not_forked(process: int) -> None:
+    if os.getpid() != process:
+        raise OutriderError("An LLM does not survive a fork. Create it in the process that uses it.")
+
+
 class EngineThread:
     """It sleeps while there is no work. `halt` must make a step in progress end at once."""
 
@@ -27,8 +32,7 @@ class EngineThread:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """They reach the scheduler together, in order."""
-        if os.getpid() != self._process:
-            raise OutriderError("An LLM does not survive a fork. Create it in the process that uses it.")
+        check_not_forked(self._process)
         with self._lock:
             if self._is_closed:
                 raise OutriderError(_CLOSED)

@@ -1,10 +1,11 @@
 """One request's output, between the engine's thread and its caller's."""
 
+import os
 import threading
 from collections.abc import Iterator
 from queue import SimpleQueue
 
-from outrider.engine import Logprobs
+from outrider.engine import Logprobs, check_not_forked
 from outrider.errors import RequestError
 from outrider.results import Piece, Result, Stats
 from outrider.sampling import SamplingParams
@@ -19,6 +20,7 @@ class Generation:
 
     def __init__(self, params: SamplingParams, text: TextStream | None, *, streams: bool) -> None:
         self.cancelled = False
+        self._process = os.getpid()
         self._params, self._text, self._streams = params, text, streams
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -43,7 +45,9 @@ class Generation:
     def pieces(self) -> Iterator[Piece]:
         """For one reader. Leaving it early cancels the request."""
         try:
-            yield from iter(self._pieces.get, None)
+            for piece in iter(self._pieces.get, None):
+                yield piece
+                check_not_forked(self._process)
             self.result()
         finally:
             self.cancel()

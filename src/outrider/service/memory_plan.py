@@ -28,7 +28,7 @@ class MemoryPlan:
 
     @cached_property
     def draft_model(self) -> RunnerPlan | None:
-        return self.drafters.model and self._plan(self.drafters.model, None)
+        return self._plan(self.drafters.model, None) if self.drafters.model else None
 
     @property
     def items(self) -> tuple[PlanItem, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints import Checkpoint
+from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.text import ChatTemplate, Tokenizer
 
@@ -53,11 +54,11 @@ class Prompts:
             raise RequestError(f"{expected}, not {type(token_ids).__name__}.")
         for index, token in enumerate(token_ids):
             if not is_token_id(token):
-                raise RequestError(f"{expected}, but item {index} is {token!r:.60}.")
+                raise RequestError(f"{expected}, but item {index} is {shown(token)}.")
             if not 0 <= token < self.vocab_size:
-                shown = token if abs(token) < 2**64 else "too large to print"
                 raise RequestError(
-                    f"Token id {shown}, at index {index}, is out of range: this model's are 0 to {self.vocab_size - 1}."
+                    f"{expected}, but {shown(int(token))}, at index {index}, is out of range: "
+                    f"this model's ids are 0 to {self.vocab_size - 1}."
                 )
         return [int(token) for token in token_ids]
 

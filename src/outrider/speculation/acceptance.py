@@ -15,6 +15,10 @@ class Acceptance:
         self._seen = [0] * len(self.chances)
         self._shares = [1 / len(self.chances)] * len(self.chances)  # of recent guesses, at each level
 
+    @property
+    def is_untried(self) -> bool:
+        return sum(self._seen) < _MEMORY_GUESSES // 4
+
     @staticmethod
     def level(confidence: float | None) -> int:
         return _LEVELS if confidence is None else min(int(confidence * _LEVELS), _LEVELS - 1)
@@ -26,6 +30,10 @@ class Acceptance:
         self.mean += (was_right - self.mean) * weight
         self._shares = [share * (1 - weight) for share in self._shares]
         self._shares[level] += weight
+
+    def doubt(self) -> None:
+        """What it has seen is old, so that what comes next counts for more."""
+        self._seen = [min(seen, _MEMORY_GUESSES // 4) for seen in self._seen]
 
     def worth_of_guess(self, survival: float, row_price: float) -> float:
         """The tokens that one more guess is expected to win, as it is verified only if it looks worth its row."""

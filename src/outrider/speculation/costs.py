@@ -5,8 +5,9 @@ import math
 _SEGMENTS = 18  # of draft rows: the first, the second, then 2, 4, 8 and so on
 _FIRST_ROW_COST = 0.14  # in a batch of one, before any is measured
 _FIRST_GUESS_COST = 0.02
-_LEARNING_RATE = 0.15
-_LARGEST_SURPRISE = 0.2  # a step can be slow for reasons of its own
+_LEARNING_RATE = 0.12  # higher at first
+_LARGEST_SURPRISE = 0.3  # a step can be slow for reasons of its own
+_LONGEST_HABIT_STEPS = 128
 
 
 class StepCosts:
@@ -16,6 +17,13 @@ class StepCosts:
         self.plain_seconds = 0.0  # by the last step
         self.guess_costs: dict[int, float] = {}  # by proposer
         self._slopes = [_FIRST_ROW_COST / (1 + _FIRST_ROW_COST * (num_sequences - 1))] * _SEGMENTS
+        self._evidence = 0.0
+        self._habit_steps, self._longest_habit_steps = 0, 4  # in a row, all with drafts or all without
+
+    @property
+    def needs_contrast(self) -> bool:
+        """Whether it is time for a plain step among those with drafts, or the reverse. Nothing else shows the ratio."""
+        return self._habit_steps >= self._longest_habit_steps
 
     def row_cost(self, num_rows_before: int) -> float:
         return self._slopes[num_rows_before.bit_length()]
@@ -28,24 +36,33 @@ class StepCosts:
 
     def record_step(self, num_rows: int, seconds: float, before: tuple[int, float] | None) -> None:
         """`before` has the rows and seconds of the previous step, if that was of the same batch."""
+        self._habit_steps += 1
+        if before and bool(before[0]) != bool(num_rows):
+            self._habit_steps = 0
+            self._longest_habit_steps = min(self._longest_habit_steps * 3 // 2, _LONGEST_HABIT_STEPS)
         if before and before[0] != num_rows:
-            cost, earlier_cost = self.step_cost(num_rows), self.step_cost(before[0])
-            surprise = math.log(seconds / before[1] * earlier_cost / cost)
-            surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
-            # A normalised gradient step on the logarithms of the slopes.
-            pairs = zip(self._parts(num_rows), self._parts(before[0]), strict=True)
-            gradient = [part / cost - earlier / earlier_cost for part, earlier in pairs]
-            step = _LEARNING_RATE * surprise / (sum(term * term for term in gradient) + 0.02)
-            self._slopes = [
-                min(max(slope * math.exp(step * term), 1e-3), 2.0)
-                for slope, term in zip(self._slopes, gradient, strict=True)
-            ]
+            self._learn(num_rows, before[0], seconds / before[1])
         self.plain_seconds = seconds / self.step_cost(num_rows)
 
     def record_guesses(self, proposer: int, seconds_each: float) -> None:
         cost = seconds_each / self.plain_seconds
         known = self.guess_costs.setdefault(proposer, cost)
         self.guess_costs[proposer] += (min(cost, 2 * known) - known) * _LEARNING_RATE
+
+    def _learn(self, num_rows: int, earlier_rows: int, ratio: float) -> None:
+        """A normalised gradient step on the logarithms of the slopes. They also move together, as they are alike."""
+        cost, earlier_cost = self.step_cost(num_rows), self.step_cost(earlier_rows)
+        surprise = max(-_LARGEST_SURPRISE, min(math.log(ratio * earlier_cost / cost), _LARGEST_SURPRISE))
+        pairs = zip(self._parts(num_rows), self._parts(earlier_rows), strict=True)
+        gradient = [part / cost - earlier / earlier_cost for part, earlier in pairs]
+        shared = sum(gradient)
+        length = sum(term * term for term in gradient) + shared * shared
+        step = max(_LEARNING_RATE, 1 / (1.5 + self._evidence)) * surprise / (length + 0.02)
+        self._evidence += 0.5 * length / (length + 0.02)
+        self._slopes = [
+            min(max(slope * math.exp(step * (term + shared)), 1e-3), 2.0)
+            for slope, term in zip(self._slopes, gradient, strict=True)
+        ]
 
     def _parts(self, num_rows: int) -> list[float]:
         """What each segment adds to a step with this many draft rows."""

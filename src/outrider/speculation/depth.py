@@ -11,7 +11,7 @@ from outrider.speculation.acceptance import Acceptance
 from outrider.speculation.costs import StepCosts
 
 _GAIN_MEMORY_STEPS = 12
-_FIRST_REST_STEPS, _LONGEST_REST_STEPS = 8, 256
+_PROBE_SHARE = 0.008  # of the time, for trying a proposer that does not pay
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
 
 
@@ -37,8 +37,7 @@ class DepthController:
         self._costs = StepCosts(1)
         self._last_step: tuple[int, float] | None = None
         self._recent_tokens = self._recent_cost = 1.0  # per sequence and step
-        self._rests = [_FIRST_REST_STEPS] * num_proposers
-        self._rested = [0] * num_proposers
+        self._rested = [0] * num_proposers  # steps; below 0 during a probe
 
     def begin_step(self, num_sequences: int) -> None:
         if num_sequences != self._num_sequences or not self._costs_by_batch:
@@ -46,15 +45,17 @@ class DepthController:
             self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
 
     def should_ask(self, proposer: int) -> bool:
-        """A proposer that does not pay rests, for longer each time, and is then tried again."""
-        if self._pays(proposer, survival=1.0, depth=0):
-            self._rests[proposer], self._rested[proposer] = _FIRST_REST_STEPS, 0
+        """A proposer that does not pay rests, and is then tried again."""
+        if self.acceptance[proposer].is_untried or self._pays(proposer, survival=1.0, depth=0):
+            self._rested[proposer] = 0
             return True
         self._rested[proposer] += 1
-        is_probe = self._rested[proposer] > self._rests[proposer]
-        if self._rested[proposer] >= self._rests[proposer] + _PROBE_STEPS:
-            self._rests[proposer], self._rested[proposer] = min(2 * self._rests[proposer], _LONGEST_REST_STEPS), 0
-        return is_probe
+        if self._rested[proposer] * _PROBE_SHARE > _PROBE_STEPS * self._num_sequences * self._costs.guess_cost(
+            proposer
+        ):
+            self._rested[proposer] = 1 - _PROBE_STEPS
+            self.acceptance[proposer].doubt()
+        return self._rested[proposer] <= 0
 
     def judge(self, guesses: Guesses, confidence: float | None) -> bool:
         """Records a new guess, and says whether to make another."""
@@ -73,6 +74,8 @@ class DepthController:
             profit += chance - self._price(self._costs.row_cost(count))
             if profit > best_profit or self._is_fixed:
                 best_count, best_profit = count + 1, profit
+        if self._costs.needs_contrast and self._last_step:
+            best_count = 0 if self._last_step[0] else best_count or self._num_sequences
         for _, draft in rows[:best_count]:
             draft.num_verified += 1
 
@@ -104,7 +107,8 @@ class DepthController:
     def _pays(self, proposer: int, survival: float, depth: int) -> bool:
         if self._is_fixed:
             return True
-        worth = self.acceptance[proposer].worth_of_guess(survival, self._price(self._costs.row_cost(depth)))
+        row_price = self._price(self._costs.row_cost(depth * self._num_sequences))
+        worth = self.acceptance[proposer].worth_of_guess(survival, row_price)
         return worth > self._price(self._costs.guess_cost(proposer))
 
     def _price(self, cost: float) -> float:

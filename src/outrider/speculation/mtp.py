@@ -94,7 +94,8 @@ class MtpProposer(Proposer):
         """Returns whether to go on."""
         context, rare = draft.context, None
         if context.state._rare_tokens:
-            rare = *context.state._rare_tokens.update(context.tokens, self._runner.routines["head_rows"]), hidden
+            ids, rows = context.state._rare_tokens.update(context.tokens, self._runner.routines["head_rows"])
+            rare = ids, rows, hidden
         position = len(context.tokens) + len(draft.tokens)
         guess = context._seat.sampler.guess(logits, position, draft.tokens, self._scratch, rare)
         if guess:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from outrider.backends import Floats
 from outrider.backends.native import Sampler
+from outrider.checks import shown
 from outrider.errors import RequestError
 
 
@@ -41,7 +42,7 @@ class Draft:
     def add(self, token: int, confidence: float | None = None) -> None:
         """Does nothing unless `wants_more`. The engine learns what each level of `confidence`, 0 to 1, is worth."""
         if not isinstance(token, int | numbers.Integral) or not 0 <= int(token) < self._vocab_size:
-            raise RequestError(f"The proposer drafted {token!r:.40}, but token ids are 0 to {self._vocab_size - 1}.")
+            raise RequestError(f"The proposer drafted {shown(token)}, but token ids are 0 to {self._vocab_size - 1}.")
         if confidence is not None and not 0 <= confidence <= 1:
             raise RequestError(f"The proposer gave a confidence of {confidence}, but it must be from 0 to 1.")
         if self.wants_more:
