@@ -140,6 +140,7 @@ void bind_sampler(nb::module_& module) {
 }  // namespace outrider
 
 NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // a forked child can never free what its parent's engine thread held
   outrider::bind_formats(module);
   outrider::bind_device(module);
   outrider::bind_sampler(module);

@@ -45,14 +45,13 @@ class DepthController:
             self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
 
     def should_ask(self, proposer: int) -> bool:
-        """A proposer that does not pay rests, and is then tried again."""
-        if self.acceptance[proposer].is_untried or self._pays(proposer, survival=1.0, depth=0):
+        """A proposer that does not pay rests, for longer the more it loses, and is then tried again."""
+        profit = self._profit(proposer, survival=1.0, depth=0)
+        if profit > 0 or self.acceptance[proposer].is_untried:
             self._rested[proposer] = 0
             return True
         self._rested[proposer] += 1
-        if self._rested[proposer] * _PROBE_SHARE > _PROBE_STEPS * self._num_sequences * self._costs.guess_cost(
-            proposer
-        ):
+        if self._rested[proposer] * _PROBE_SHARE > _PROBE_STEPS * -profit:
             self._rested[proposer] = 1 - _PROBE_STEPS
             self.acceptance[proposer].doubt()
         return self._rested[proposer] <= 0
@@ -64,7 +63,7 @@ class DepthController:
         guesses.levels.append(level)
         guesses.survivals.append(survival)
         depth = len(guesses.levels)
-        return depth < guesses.limit and self._pays(guesses.proposer, survival, depth)
+        return depth < guesses.limit and self._profit(guesses.proposer, survival, depth) > 0
 
     def choose_rows(self, drafts: Sequence[Guesses]) -> None:
         """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first."""
@@ -104,12 +103,13 @@ class DepthController:
         """The step also ran a prompt, so its time says nothing."""
         self._last_step = None
 
-    def _pays(self, proposer: int, survival: float, depth: int) -> bool:
+    def _profit(self, proposer: int, survival: float, depth: int) -> float:
+        """Of one more guess, in tokens."""
         if self._is_fixed:
-            return True
+            return 1
         row_price = self._price(self._costs.row_cost(depth * self._num_sequences))
         worth = self.acceptance[proposer].worth_of_guess(survival, row_price)
-        return worth > self._price(self._costs.guess_cost(proposer))
+        return worth - self._price(self._costs.guess_cost(proposer))
 
     def _price(self, cost: float) -> float:
         return cost * self._num_sequences * max(1.0, self._recent_tokens / self._recent_cost)
