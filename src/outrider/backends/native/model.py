@@ -17,6 +17,7 @@ class NativeModel:
     def __init__(
         self, device: Device, layout: Layout, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
     ) -> None:
-        weights = load_weights(device, store, layout.weights, reserve(layout.weights_bytes), on_loaded)
+        self.weights_memory = reserve(layout.weights_bytes)
+        weights = load_weights(device, store, layout.weights, self.weights_memory, on_loaded)
         memory = Memory(layout, weights, reserve(layout.scratch_bytes), state)
         self.routines = {name: NativeRoutine(device, lowered, memory) for name, lowered in layout.entries.items()}
