@@ -1,7 +1,8 @@
 """Names for a checkpoint's tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import prod
 
 
 class Transform(Enum):
@@ -16,25 +17,60 @@ class Role(Enum):
     """Tells a backend how much precision a matrix deserves."""
 
     LAYER = auto()
+    ROUTER = auto()  # its errors send a token to other experts
     VOCABULARY = auto()  # an embedding or LM head, whose errors reach the logits directly
     DRAFT_VOCABULARY = auto()  # a draft's LM head, whose errors cost only acceptance
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor, or a stack of equal matrices: a layer's experts, or a matrix for each head.
+
+    A stack whose name holds `{}` is stored as a tensor per member, with the member's number there. Any other is one
+    tensor, [members, rows, columns] or [members * rows, columns]. Its `rows` count within each member.
+    """
+
     name: str
     shape: tuple[int, ...]  # as stored
     transform: Transform = Transform.NONE
     rows: tuple[range, ...] | None = None  # the stored rows that are used, in order; None is all
     role: Role = Role.LAYER
+    members: int | None = None  # of a stack
+    transposed: bool = False  # of a stack: a member's stored rows are its inputs
+    alternatives: tuple["Weight", ...] = field(default=(), compare=False)  # how other checkpoints store the same values
+
+    @property
+    def names(self) -> list[str]:
+        """Of all its tensors."""
+        return [self.name.format(member) for member in range(self.members or 0)] if self.is_split else [self.name]
+
+    @property
+    def is_split(self) -> bool:
+        return "{}" in self.name
 
     @property
     def row_ranges(self) -> tuple[range, ...]:
-        return self.rows or (range(self.shape[0]),)
+        if self.members is None or self.is_split:
+            return self.rows or (range(self.shape[0]),)
+        return self.rows or (range(prod(self.shape[:-1]) // self.members),)
 
     @property
     def num_rows(self) -> int:
         return sum(map(len, self.row_ranges))
+
+    @property
+    def outputs(self) -> int:
+        """Of a matrix, or of each member."""
+        return self.shape[-1] if self.transposed else self.num_rows
+
+    @property
+    def depth(self) -> int:
+        return self.num_rows if self.transposed else self.shape[-1]
+
+    @property
+    def size(self) -> int:
+        """The number of values that are used."""
+        return self.members * self.outputs * self.depth if self.members else self.num_rows * prod(self.shape[1:])
 
 
 @dataclass(frozen=True)

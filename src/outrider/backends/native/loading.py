@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from outrider.backends import Floats
 from outrider.backends.native._native import COLUMN_GROUP, Device, Matrix
-from outrider.backends.native.storage import Stored
+from outrider.backends.native.storage import Stored, member_pitch, packed_outputs
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Transform, Weight
+from outrider.errors import CheckpointError
 
 _SLAB_VALUES = 1 << 20
 _WIDEST_SCALE = 64.0
@@ -30,26 +31,40 @@ def load_weights(
     on_loaded: Callable[[int], None],
 ) -> LoadedWeights:
     """Checks every tensor before it reads one. Reports each weight's bytes to `on_loaded`."""
-    for weight in places:
-        store.check(weight.name, weight.shape)
+    sources = {weight: _find(store, weight) for weight in places}
     loaded = LoadedWeights({}, {})
     with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
         for weight, place in places.items():
+            source = sources[weight]
             if place.format is None:
-                values = _read_small(store, weight)
+                values = _read_small(store, source)
                 loaded.small[weight] = memory[place.data].view(np.float32).reshape(values.shape)
                 loaded.small[weight][...] = values
             else:
                 scales = None
                 if place.input_scales:
                     scales = memory[place.input_scales].view(np.float32)
-                    scales[...] = _input_scales(store, weight)
-                matrix = Matrix(memory[place.data], place.format, weight.num_rows, weight.shape[1], scales)
-                for first_row, slab in _slabs(store, weight):
+                    scales[...] = _input_scales(store, source)
+                matrix = Matrix(memory[place.data], place.format, packed_outputs(weight), weight.depth, scales)
+                for first_row, slab in _slabs(store, source):
                     device.pack(matrix, slab, first_row)
                 loaded.matrices[weight] = matrix
             on_loaded(place.end - place.data.start)
     return loaded
+
+
+def _find(store: TensorStore, weight: Weight) -> Weight:
+    """The weight, or the alternative to it that this checkpoint holds."""
+    errors = []
+    for source in sorted((weight, *weight.alternatives), key=lambda source: source.name.format(0) not in store):
+        try:
+            for name in source.names:
+                store.check(name, source.shape)
+        except CheckpointError as error:
+            errors.append(error)
+        else:
+            return source
+    raise errors[0]
 
 
 def _read_small(store: TensorStore, weight: Weight) -> Floats:
@@ -58,7 +73,7 @@ def _read_small(store: TensorStore, weight: Weight) -> Floats:
         values = 1 + values
     elif weight.transform is Transform.NEGATIVE_EXP:
         values = -np.exp(values)
-    return values.reshape(weight.num_rows, -1).T
+    return values.reshape(weight.num_rows, -1).T if values.ndim == 3 else values.reshape(1, -1)
 
 
 def _input_scales(store: TensorStore, weight: Weight) -> Floats:
@@ -77,9 +92,28 @@ def _input_scales(store: TensorStore, weight: Weight) -> Floats:
 
 
 def _slabs(store: TensorStore, weight: Weight) -> Iterator[tuple[int, Floats]]:
+    if weight.members:
+        pitch = member_pitch(weight)
+        for member in range(weight.members):
+            values = _read_member(store, weight, member)
+            yield member * pitch, np.pad(values, ((0, pitch - len(values)), (0, 0))) if len(values) < pitch else values
+        return
     rows = max(1, _SLAB_VALUES // weight.shape[1] // COLUMN_GROUP) * COLUMN_GROUP
     for first in range(0, weight.num_rows, rows):
         yield first, _read_rows(store, weight, first, first + rows)
+
+
+def _read_member(store: TensorStore, stack: Weight, member: int) -> Floats:
+    """[outputs, depth]"""
+    assert stack.members
+    if stack.is_split:
+        values = store.read(stack.name.format(member))
+    else:
+        share = stack.shape[0] // stack.members
+        values = store.read(stack.name, range(member * share, (member + 1) * share)).reshape(-1, stack.shape[-1])
+    if stack.rows:
+        values = np.concatenate([values[rows.start : rows.stop] for rows in stack.rows])
+    return np.ascontiguousarray(values.T) if stack.transposed else values
 
 
 def _read_rows(store: TensorStore, weight: Weight, first: int, end: int) -> Floats:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import prod
 
-from outrider.backends.native._native import Format, matrix_bytes
+from outrider.backends.native._native import COLUMN_GROUP, Format, matrix_bytes
 from outrider.circuit import Entry, Role, Weight
 
 _LINE_BYTES = 64
@@ -13,6 +12,15 @@ _NARROW_OUTPUTS = 128  # a gate per head: few bytes, and each output steers a wh
 
 def aligned(size_bytes: int) -> int:
     return size_bytes + -size_bytes % _LINE_BYTES
+
+
+def member_pitch(stack: Weight) -> int:
+    """A stack is packed as one tall matrix, in which each member starts a column group."""
+    return stack.outputs + -stack.outputs % COLUMN_GROUP
+
+
+def packed_outputs(weight: Weight) -> int:
+    return weight.members * member_pitch(weight) if weight.members else weight.outputs
 
 
 @dataclass(frozen=True)
@@ -41,17 +49,19 @@ def place_weights(entries: Iterable[Entry], precision: str) -> dict[Weight, Stor
 def _format(weight: Weight, precision: str) -> Format:
     if weight.role is Role.DRAFT_VOCABULARY:
         return Format.Q4
+    if weight.role is Role.ROUTER:
+        return Format.F32 if precision == "f32" else Format.BF16
     if precision == "q4" and weight.role is Role.VOCABULARY:
         return Format.Q6
-    if precision == "q4" and weight.num_rows < _NARROW_OUTPUTS:
+    if precision == "q4" and packed_outputs(weight) < _NARROW_OUTPUTS:
         return Format.Q8
     return Format[precision.upper()]
 
 
 def _place(weight: Weight, matrix_format: Format | None, start: int) -> Stored:
     if matrix_format is None:
-        return Stored(None, slice(start, start + 4 * weight.num_rows * prod(weight.shape[1:])))
-    depth = weight.shape[1]
-    end = start + matrix_bytes(matrix_format, weight.num_rows, depth)
-    is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER
+        return Stored(None, slice(start, start + 4 * weight.size))
+    depth = weight.depth
+    end = start + matrix_bytes(matrix_format, packed_outputs(weight), depth)
+    is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER and not weight.members
     return Stored(matrix_format, slice(start, end), slice(end, end + 4 * depth) if is_scaled else None)
