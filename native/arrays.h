@@ -12,6 +12,7 @@ namespace nb = nanobind;
 
 using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using FloatVector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using IntVector = nb::ndarray<int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 using ByteVector = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
@@ -28,6 +29,7 @@ struct BoundMatrix {
   Matrix matrix;
   ByteVector data;
   FloatVector input_scales;
+  IntVector input_order;
 };
 
 void bind_program(nb::module_& module);

@@ -23,7 +23,7 @@ class BoundProgram {
   BoundProgram(Device& device, int max_rows) : program_(device, max_rows) { require(max_rows > 0, "no rows"); }
 
   void embed(const BoundMatrix& table, const FloatRows& out) {
-    require(!table.matrix.input_scales, "an embedding cannot have input scales");
+    require(!table.matrix.input_scales && !table.matrix.input_order, "an embedding must have plain columns");
     limits().tokens = std::min(limits().tokens, table.matrix.outputs);
     limits().needs_chunks = true;
     program_.add(Embed{keep(table), output(out, table.matrix.depth)});
@@ -156,7 +156,7 @@ class BoundProgram {
   }
 
   Matrix keep(const BoundMatrix& bound) {
-    keep(bound.data), keep(bound.input_scales);
+    keep(bound.data), keep(bound.input_scales), keep(bound.input_order);
     return bound.matrix;
   }
 
@@ -182,7 +182,10 @@ class BoundProgram {
     const auto twin = std::find_if(op.stagings.begin(), op.stagings.end(),
                                    [&](const StagedMatrix& other) { return other.staged == matrix.staged; });
     if (twin == op.stagings.end()) op.stagings.push_back(matrix);
-    else require(twin->format == matrix.format && twin->input_scales == matrix.input_scales, "unequal staged forms");
+    else
+      require(twin->format == matrix.format && twin->input_scales == matrix.input_scales &&
+                  twin->input_order == matrix.input_order,
+              "unequal staged forms");
     return matrix;
   }
 

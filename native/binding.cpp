@@ -5,6 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "arrays.h"
 #include "sampler.h"
 
@@ -20,7 +22,13 @@ void bind_formats(nb::module_& module) {
       .value("BF16", Format::kBf16)
       .value("Q8", Format::kQ8)
       .value("Q6", Format::kQ6)
-      .value("Q4", Format::kQ4);
+      .value("Q4", Format::kQ4)
+      .value("Q8_0", Format::kQ8_0)
+      .value("Q5_0", Format::kQ5_0)
+      .value("Q4_0", Format::kQ4_0)
+      .value("Q6_K", Format::kQ6_K)
+      .value("Q5_K", Format::kQ5_K)
+      .value("Q4_K", Format::kQ4_K);
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("COLUMN_GROUP") = kColumnGroup;
   module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
@@ -31,25 +39,50 @@ void bind_formats(nb::module_& module) {
 }
 
 void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int outputs, int depth,
-                 const std::optional<FloatVector>& scales) {
-  require(format != Format::kF16 && outputs > 0 && depth > 0, "bad matrix");
+                 const std::optional<FloatVector>& scales, const std::optional<IntVector>& order) {
+  require(outputs > 0 && depth > 0, "bad matrix");
+  require(!is_ggml(format) || (depth % ggml_block_depth(format) == 0 && !scales),
+          "ggml's blocks are whole, and unscaled");
   require(static_cast<int64_t>(data.size()) == matrix_bytes(format, outputs, depth) && is_aligned(data.data()),
           "a matrix has the wrong size");
   require(!scales || static_cast<int64_t>(scales->size()) == depth, "a matrix needs a scale per input");
-  new (self) BoundMatrix{
-      {data.data(), format, outputs, depth, scales ? scales->data() : nullptr}, data, scales.value_or(FloatVector{})};
+  const auto is_input = [&](int32_t index) { return index >= 0 && index < depth; };
+  require(!order || (static_cast<int64_t>(order->size()) == depth &&
+                     std::all_of(order->data(), order->data() + depth, is_input)),
+          "each column must name an input");
+  const Matrix matrix{
+      data.data(), format, outputs, depth, scales ? scales->data() : nullptr, order ? order->data() : nullptr};
+  new (self) BoundMatrix{matrix, data, scales.value_or(FloatVector{}), order.value_or(IntVector{})};
+}
+
+int checked_count(const Matrix& matrix, size_t rows, int first_output) {
+  const int64_t end = first_output + static_cast<int64_t>(rows);
+  require(first_output >= 0 && first_output % kColumnGroup == 0 &&
+              (end == matrix.outputs || (end < matrix.outputs && end % kColumnGroup == 0)),
+          "weights are packed in whole column groups");
+  return static_cast<int>(rows);
 }
 
 void pack(Device& device, const BoundMatrix& bound, const FloatRows& weights, int first_output) {
   const Matrix& matrix = bound.matrix;
   const Rows rows = to_rows(weights);
-  const int64_t end = first_output + static_cast<int64_t>(weights.shape(0));
+  require(!is_ggml(matrix.format), "this format takes quantised blocks");
   require(rows.width == matrix.depth, "the weights have the wrong depth");
-  require(first_output >= 0 && first_output % kColumnGroup == 0 &&
-              (end == matrix.outputs || (end < matrix.outputs && end % kColumnGroup == 0)),
-          "weights are packed in whole column groups");
+  const int count = checked_count(matrix, weights.shape(0), first_output);
   nb::gil_scoped_release release;
-  device.team.run([&](Worker& worker) { device.kernels.pack(rows, end - first_output, matrix, first_output, worker); });
+  device.team.run([&](Worker& worker) { device.kernels.pack(rows, count, matrix, first_output, worker); });
+}
+
+void repack(Device& device, const BoundMatrix& bound, const ByteRows& blocks, int first_output) {
+  const Matrix& matrix = bound.matrix;
+  require(is_ggml(matrix.format), "this format takes floats");
+  const size_t row_blocks = matrix.depth / ggml_block_depth(matrix.format);
+  require(blocks.shape(1) == row_blocks * ggml_block_bytes(matrix.format) && blocks.stride(1) == 1,
+          "the blocks have the wrong depth");
+  const BlockRows rows{blocks.data(), blocks.stride(0)};
+  const int count = checked_count(matrix, blocks.shape(0), first_output);
+  nb::gil_scoped_release release;
+  device.team.run([&](Worker& worker) { device.kernels.repack(rows, count, matrix, first_output, worker); });
 }
 
 void bind_device(nb::module_& module) {
@@ -60,10 +93,12 @@ void bind_device(nb::module_& module) {
   });
   nb::class_<BoundMatrix>(module, "Matrix")
       .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "outputs"_a, "depth"_a,
-           "input_scales"_a.noconvert().none());
+           "input_scales"_a.noconvert().none(), "input_order"_a.noconvert().none() = nb::none());
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def("pack", pack, "matrix"_a, "weights"_a.noconvert(), "first_output"_a)
+      .def("repack", repack, "matrix"_a, "blocks"_a.noconvert(), "first_output"_a)
+      .def_prop_ro("isa", [](const Device& device) { return device.kernels.name; })
       .def("halt", [](Device& device) { device.team.halt(); });
 }
 
@@ -81,8 +116,8 @@ const float* checked_logits(const Sampler& sampler, const FloatVector& logits) {
   return logits.data();
 }
 
-using RareArgument = std::tuple<nb::ndarray<int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>,
-                                nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>, FloatVector>;
+using RareArgument =
+    std::tuple<IntVector, nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>, FloatVector>;
 
 std::optional<std::pair<int, double>> guess(const Sampler& sampler, const FloatVector& logits, int64_t position,
                                             const std::vector<int>& earlier, const ByteVector& scratch,

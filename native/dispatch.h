@@ -10,11 +10,21 @@
 
 namespace outrider {
 
+// Rows of ggml's quantised blocks.
+struct BlockRows {
+  const uint8_t* data;
+  int64_t stride;
+
+  const uint8_t* operator[](int64_t row) const { return data + row * stride; }
+};
+
 struct KernelSet {
   const char* name;
   void (*execute)(const Instruction&, const Step&, Worker&);
   // Packs `count` rows of weights as the matrix's outputs from `first_output` on.
   void (*pack)(const Rows& weights, int count, const Matrix& matrix, int first_output, Worker&);
+  // The same for rows that are already quantised, in the matrix's format.
+  void (*repack)(const BlockRows& rows, int count, const Matrix& matrix, int first_output, Worker&);
   // The lowest index of the largest value; -1 if one is NaN.
   int (*argmax)(const float* values, int count);
   // The sum of exp((value - top) * scale).

@@ -22,7 +22,8 @@ struct Matrix {
   uint8_t* data = nullptr;
   Format format = Format::kF32;
   int outputs = 0, depth = 0;
-  const float* input_scales = nullptr;  // [depth], if the stored columns were divided by them
+  const float* input_scales = nullptr;   // [depth], if the stored columns were divided by them
+  const int32_t* input_order = nullptr;  // [depth], the input that each column takes, if they are stored out of order
 };
 
 // A matrix, and where its input is put in the form that it multiplies. Equal forms may share one place.

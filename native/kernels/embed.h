@@ -7,16 +7,23 @@
 namespace outrider::OUTRIDER_ISA {
 
 template <class L>
-void unpack_block(const uint8_t* block, int output, float (&out)[kDepthBlock]) {
-  const int vector = output / kLanes, lane = output % kLanes;
+void unpack_block(const Matrix& table, int output, int index, float (&out)[kDepthBlock]) {
+  const uint8_t *panel = L::panel(table, output / kPanelOutputs), *block = panel + L::block_at(index);
+  const int vector = output % kPanelOutputs / kLanes, lane = output % kLanes;
   if constexpr (L::kQuantised) {
-    const float scale = L::load_scales(block, vector)[lane] / kDepthBlock;
+    const auto scale_in = [&](int row) {
+      return L::load_scales(block, panel + L::factors_at(index), vector, row)[lane];
+    };
+    const float scales[] = {scale_in(0), scale_in(1)};
     for (int group = 0; group < kGroups; ++group) {
       const uint32_t bytes = L::load_group(block, group, vector)[lane];
-      for (int i = 0; i < 4; ++i) out[4 * group + i] = static_cast<int8_t>((bytes >> 8 * i) - L::kOffset) * scale;
+      const float scale = scales[group * L::kParts / kGroups], minimum = L::kMinima ? scales[1] : 0;
+      for (int i = 0; i < 4; ++i)
+        out[4 * group + i] = static_cast<int8_t>((bytes >> 8 * i) - L::kOffset) * scale - minimum;
     }
+    if (is_ggml(table.format)) return;
     Floats x[kBlockVectors];
-    std::memcpy(x, out, sizeof x);
+    for (int v = 0; v < kBlockVectors; ++v) x[v] = load(out + v * kLanes) * (1.f / kDepthBlock);
     rotate_block(x);
     std::memcpy(out, x, sizeof x);
   } else {
@@ -33,7 +40,7 @@ inline void execute(const Embed& op, const Step& step, Worker& worker) {
       const int token = step.tokens[row];
       for (int first = 0; first < table.depth; first += kDepthBlock) {
         float values[kDepthBlock];
-        unpack_block<L>(L::block(table, token / kPanelOutputs, first / kDepthBlock), token % kPanelOutputs, values);
+        unpack_block<L>(table, token, first / kDepthBlock, values);
         std::copy_n(values, std::min(kDepthBlock, table.depth - first), op.out[row] + first);
       }
     });

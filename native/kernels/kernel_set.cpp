@@ -7,6 +7,7 @@
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
+#include "kernels/repack.h"
 #include "kernels/rowwise.h"
 
 #define OUTRIDER_JOIN(a, b) a##b
@@ -20,8 +21,8 @@ static void execute_any(const Instruction& instruction, const Step& step, Worker
   std::visit([&](const auto& op) { OUTRIDER_ISA::execute(op, step, worker); }, instruction);
 }
 
-extern const KernelSet OUTRIDER_SET(OUTRIDER_ISA) = {OUTRIDER_NAME(OUTRIDER_ISA), execute_any,
-                                                     OUTRIDER_ISA::pack,          OUTRIDER_ISA::argmax,
-                                                     OUTRIDER_ISA::sum_exp,       OUTRIDER_ISA::dot_rows};
+extern const KernelSet OUTRIDER_SET(OUTRIDER_ISA) = {
+    OUTRIDER_NAME(OUTRIDER_ISA), execute_any,           OUTRIDER_ISA::pack,    OUTRIDER_ISA::repack,
+    OUTRIDER_ISA::argmax,        OUTRIDER_ISA::sum_exp, OUTRIDER_ISA::dot_rows};
 
 }  // namespace outrider

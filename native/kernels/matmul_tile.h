@@ -14,7 +14,7 @@ struct Lookahead {
 };
 
 template <class L, int kRows>
-OUTRIDER_INLINE void multiply_block(const uint8_t* block, const FloatBlock* x, int64_t x_stride,
+OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const FloatBlock* x, int64_t x_stride,
                                     Floats (&totals)[kRows][kPanelVectors]) {
   const auto* w = reinterpret_cast<const typename L::Element*>(block);
   Floats sums[kRows][kPanelVectors] = {};
@@ -32,31 +32,46 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const FloatBlock* x, i
 }
 
 template <class L, int kRows>
-OUTRIDER_INLINE void multiply_block(const uint8_t* block, const ByteBlock* x, int64_t x_stride,
-                                    Floats (&totals)[kRows][kPanelVectors]) {
+OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors, const ByteBlock<L>* x,
+                                    int64_t x_stride, Floats (&totals)[kRows][kPanelVectors]) {
   constexpr bool kNibbles = L::kBits == 4;
-  Ints sums[kRows][kPanelVectors] = {};
+  constexpr int kPartGroups = kGroups / L::kParts;
   OUTRIDER_UNROLL
-  for (int group = 0; group < kGroups; group += 2) {
-    Words w[kPanelVectors][2];
+  for (int part = 0; part < L::kParts; ++part) {
+    Ints sums[kRows][kPanelVectors] = {};
     OUTRIDER_UNROLL
-    for (int i = 0; i < 4; ++i) w[i / 2][i % 2] = L::load_group(block, group + i % 2, i / 2);
+    for (int pair = 0; pair < kPartGroups / 2; ++pair) {
+      const int group = part * kPartGroups + 2 * pair;
+      Words w[kPanelVectors][2];
+      OUTRIDER_UNROLL
+      for (int i = 0; i < 4; ++i) w[i / 2][i % 2] = L::load_group(block, group + i % 2, i / 2);
+      OUTRIDER_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const int8_t* bytes = x[r * x_stride].values + 4 * group;
+        const Words x0 = Words{} + read<uint32_t>(bytes), x1 = Words{} + read<uint32_t>(bytes + 4);
+        OUTRIDER_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kNibbles>(sums[r][v], w[v][0], w[v][1], x0, x1);
+      }
+    }
+    const Floats scales[] = {L::load_scales(block, factors, 0, part), L::load_scales(block, factors, 1, part)};
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const int8_t* bytes = x[r * x_stride].values + 4 * group;
-      const Words x0 = Words{} + read<uint32_t>(bytes), x1 = Words{} + read<uint32_t>(bytes + 4);
+      const ByteBlock<L>& row = x[r * x_stride];
       OUTRIDER_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kNibbles>(sums[r][v], w[v][0], w[v][1], x0, x1);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Ints exact = dot_total<kNibbles>(sums[r][v]);
+        if constexpr (L::kOffset != 0) exact += row.corrections[part];
+        totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
+      }
     }
   }
-  const Floats scales[kPanelVectors] = {L::load_scales(block, 0), L::load_scales(block, 1)};
-  OUTRIDER_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    const ByteBlock& row = x[r * x_stride];
+  if constexpr (L::kMinima) {
+    const Floats minima[] = {L::load_scales(block, factors, 0, 1), L::load_scales(block, factors, 1, 1)};
     OUTRIDER_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Ints exact = dot_total<kNibbles>(sums[r][v]) + (L::kOffset ? row.correction : 0);
-      totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
+    for (int r = 0; r < kRows; ++r) {
+      const Floats sum = splat(x[r * x_stride].corrections[0]);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = multiply_add(minima[v], sum, totals[r][v]);
     }
   }
 }
@@ -66,9 +81,9 @@ template <class L, int kRows>
 __attribute__((noinline)) void multiply_tile(const uint8_t* panel, const StagedBlock<L>* x, int blocks, Lookahead ahead,
                                              Floats (*out)[kPanelVectors]) {
   Floats totals[kRows][kPanelVectors] = {};
-  for (int b = 0; b < blocks; ++b, panel += L::kBlockBytes, ahead.next += ahead.bytes) {
+  for (int b = 0; b < blocks; ++b, ahead.next += ahead.bytes) {
     for (int line = 0; line < ahead.bytes; line += 64) __builtin_prefetch(ahead.next + line);
-    multiply_block<L, kRows>(panel, x + b, blocks, totals);
+    multiply_block<L, kRows>(panel + L::block_at(b), panel + L::factors_at(b), x + b, blocks, totals);
   }
   OUTRIDER_UNROLL
   for (int r = 0; r < kRows; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];

@@ -72,22 +72,26 @@ void pack_columns(BlockColumns& w, uint8_t* block, int vector) {
 // Packs kLanes outputs, of which `count` exist.
 template <class L>
 void pack_vector(const Rows& weights, int first_row, int count, const Matrix& matrix, int output) {
+  uint8_t* panel = L::panel(matrix, output / kPanelOutputs);
   for (int first = 0; first < matrix.depth; first += kDepthBlock) {
     const int depth = std::min(kDepthBlock, matrix.depth - first);
     BlockColumns w = {};
     for (int lane = 0; lane < count; ++lane)
       for (int i = 0; i < depth; ++i) w[i][lane] = weights[first_row + lane][first + i];
     for (int i = 0; matrix.input_scales && i < depth; ++i) w[i] /= matrix.input_scales[first + i];
-    pack_columns<L>(w, L::block(matrix, output / kPanelOutputs, first / kDepthBlock), output % kPanelOutputs / kLanes);
+    pack_columns<L>(w, panel + L::block_at(first / kDepthBlock), output % kPanelOutputs / kLanes);
   }
 }
 
 inline void pack(const Rows& weights, int count, const Matrix& matrix, int first_output, Worker& worker) {
   with_layout(matrix.format, [&](auto layout) {
-    worker.share(ceil_div(count, kColumnGroup), [&](int task) {
-      for (int row = task * kColumnGroup; row < (task + 1) * kColumnGroup; row += kLanes)
-        pack_vector<decltype(layout)>(weights, row, std::min(kLanes, count - row), matrix, first_output + row);
-    });
+    using L = decltype(layout);
+    if constexpr (!L::kSuper && L::kBits != 5) {  // the others only ever take ggml's blocks
+      worker.share(ceil_div(count, kColumnGroup), [&](int task) {
+        for (int row = task * kColumnGroup; row < (task + 1) * kColumnGroup; row += kLanes)
+          pack_vector<L>(weights, row, std::min(kLanes, count - row), matrix, first_output + row);
+      });
+    }
   });
 }
 

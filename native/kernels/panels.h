@@ -4,8 +4,12 @@
 // no horizontal add, whatever the rows or threads. A panel is a run of blocks, each kDepthBlock inputs deep.
 //
 // A float block is [input][output]. A quantised block is planes of [output] 32-bit words, then an f16 scale per output.
-// Unpacked, a word holds the bytes of 4 consecutive inputs, and a block has 8 such groups. Quantised blocks and their
-// activations are both rotated by a Hadamard matrix: the products stay the same, and no outlier dominates a scale.
+// Unpacked, a word holds the bytes of 4 consecutive inputs, and a block has 8 such groups. In our own formats, blocks
+// and their activations are both rotated by a Hadamard matrix: the products stay the same, and no outlier dominates a
+// scale.
+//
+// ggml's formats are not rotated. In place of the f16, a K-quant's block has two rows of [output] bytes: a scale and a
+// minimum, or in Q6_K a scale for each half. Every kSuperBlocks blocks are preceded by the f16 factors of those bytes.
 #pragma once
 
 #include "instructions.h"
@@ -19,27 +23,42 @@ constexpr int kBlockVectors = kDepthBlock / kLanes;
 
 template <Format kFormat>
 struct Layout {
-  static constexpr bool kQuantised = is_quantised(kFormat);
+  static constexpr bool kQuantised = is_quantised(kFormat), kSuper = is_k_quant(kFormat), kMinima = has_minima(kFormat);
   static constexpr int kBits = element_bits(kFormat);
-  static constexpr int kBlockBytes = kPanelOutputs * weight_block_bytes(kFormat);
+  static constexpr int kParts = kFormat == Format::kQ6_K ? 2 : 1;  // runs of a block's inputs, each with its own scale
+  static constexpr int kBodyBytes = kPanelOutputs * weight_block_bytes(kFormat);
+  static constexpr int kFactorBytes = kPanelOutputs * factor_bytes(kFormat);
+  static constexpr int kBlockBytes = kBodyBytes + kFactorBytes / kSuperBlocks;  // on average
   static constexpr int kScalesAt = kPanelOutputs * kDepthBlock * kBits / 8;
-  static constexpr int kOffset = kBits == 8 ? kQ8Offset : kQuantised ? 1 << (kBits - 1) : 0;  // makes levels unsigned
-  using Element = std::conditional_t<kFormat == Format::kF32, float, Bf16>;
+  static constexpr int kStagedBytes = staged_block_bytes(kFormat);
+  // Makes levels unsigned.
+  static constexpr int kOffset = kBits == 8 ? kQ8Offset : kQuantised && !kMinima ? 1 << (kBits - 1) : 0;
+  using Element =
+      std::conditional_t<kFormat == Format::kF32, float, std::conditional_t<kFormat == Format::kF16, F16, Bf16>>;
 
-  static uint8_t* block(const Matrix& matrix, int64_t panel, int index = 0) {
-    return matrix.data + (panel * ceil_div(matrix.depth, kDepthBlock) + index) * kBlockBytes;
+  static uint8_t* panel(const Matrix& matrix, int64_t index) {
+    return matrix.data + index * ceil_div(matrix.depth, kDepthBlock) * kBlockBytes;
   }
+
+  // Where in its panel a block lies, and its superblock's factors.
+  static constexpr size_t block_at(size_t index) {
+    return index * kBodyBytes + (index / kSuperBlocks + 1) * kFactorBytes;
+  }
+  static constexpr size_t factors_at(size_t index) { return index / kSuperBlocks * kSuperBlocks * kBlockBytes; }
 
   static constexpr int plane_at(int plane, int vector) { return (plane * kPanelVectors + vector) * sizeof(Words); }
 
-  // q4: a plane holds two groups as nibbles. q6: those planes, and two more with the top bits of four groups each.
+  // Below 8 bits, each of four planes holds two groups as nibbles. Any further planes hold the groups' top bits.
+  static constexpr int kTopBits = kBits - 4, kTopGroups = kBits == 5 ? 8 : 4;
+  static constexpr uint32_t kTopMask = kBits == 5 ? 0x10101010 : 0x30303030;
+
   static OUTRIDER_INLINE Words load_group(const uint8_t* block, int group, int vector) {
     if constexpr (kBits == 8) return read<Words>(block + plane_at(group, vector));
     const Words low = read<Words>(block + plane_at(group / 2, vector)) >> group % 2 * 4 & 0x0f0f0f0f;
     if constexpr (kBits == 4) return low;
-    const Words high = read<Words>(block + plane_at(4 + group / 4, vector));
-    const int shift = 4 - group % 4 * 2;
-    return low | ((shift >= 0 ? high << shift : high >> -shift) & 0x30303030);
+    const Words high = read<Words>(block + plane_at(4 + group / kTopGroups, vector));
+    const int shift = 4 - group % kTopGroups * kTopBits;
+    return low | ((shift >= 0 ? high << shift : high >> -shift) & kTopMask);
   }
 
   static void store_groups(uint8_t* block, int vector, const Words (&groups)[kGroups]) {
@@ -47,24 +66,34 @@ struct Layout {
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (kBits == 8) planes[group] = groups[group];
       else planes[group / 2] |= (groups[group] & 0x0f0f0f0f) << group % 2 * 4;
-      if constexpr (kBits == 6) planes[4 + group / 4] |= (groups[group] >> 4 & 0x03030303) << group % 4 * 2;
+      if constexpr (kBits == 5 || kBits == 6)
+        planes[4 + group / kTopGroups] |= (groups[group] & kTopMask) >> 4 << group % kTopGroups * kTopBits;
     }
     for (int plane = 0; plane < kBits; ++plane) write(block + plane_at(plane, vector), planes[plane]);
   }
 
-  static OUTRIDER_INLINE Floats load_scales(const uint8_t* block, int vector) {
-    return load(reinterpret_cast<const F16*>(block + kScalesAt) + vector * kLanes);
+  // A K-quant has a second row: the minima, or the scales of the second half.
+  static OUTRIDER_INLINE Floats load_scales(const uint8_t* block, const uint8_t* factors, int vector, int row = 0) {
+    const int output = vector * kLanes;
+    if constexpr (!kSuper) return load(reinterpret_cast<const F16*>(block + kScalesAt) + output);
+    return load(reinterpret_cast<const F16*>(factors) + (kMinima ? row : 0) * kPanelOutputs + output) *
+           load(reinterpret_cast<const int8_t*>(block + kScalesAt) + row * kPanelOutputs + output);
   }
 };
 
-// body(Layout<format>{})
+// body(Layout<format>{}). Q8_0 and Q4_0 differ from q8 and q4 only by the rotation, and share their code.
 template <class Body>
 void with_layout(Format format, Body&& body) {
-  if (format == Format::kF32) return body(Layout<Format::kF32>{});
-  if (format == Format::kBf16) return body(Layout<Format::kBf16>{});
-  if (format == Format::kQ8) return body(Layout<Format::kQ8>{});
+  if (format == Format::kQ8 || format == Format::kQ8_0) return body(Layout<Format::kQ8>{});
+  if (format == Format::kQ4 || format == Format::kQ4_0) return body(Layout<Format::kQ4>{});
   if (format == Format::kQ6) return body(Layout<Format::kQ6>{});
-  body(Layout<Format::kQ4>{});
+  if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});
+  if (format == Format::kQ4_K) return body(Layout<Format::kQ4_K>{});
+  if (format == Format::kQ5_K) return body(Layout<Format::kQ5_K>{});
+  if (format == Format::kQ6_K) return body(Layout<Format::kQ6_K>{});
+  if (format == Format::kBf16) return body(Layout<Format::kBf16>{});
+  if (format == Format::kF16) return body(Layout<Format::kF16>{});
+  body(Layout<Format::kF32>{});
 }
 
 // The Walsh-Hadamard transform along an array of vectors, lane by lane.

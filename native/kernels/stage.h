@@ -1,6 +1,8 @@
 // Puts a row of activations in the form that a packed matrix multiplies: padded blocks, of floats or of bytes.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/panels.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -9,15 +11,16 @@ struct FloatBlock {
   float values[kDepthBlock];
 };
 
+template <class L>
 struct ByteBlock {
   int8_t values[kDepthBlock];
   float scale;
-  int32_t correction;  // cancels the offset of the stored weights
+  // Per part, what cancels the offset of the stored weights. Where they have minima, minus the sum of the inputs.
+  std::conditional_t<L::kMinima, float, int32_t> corrections[L::kParts];
 };
-static_assert(sizeof(ByteBlock) == kStagedBlockBytes);
 
 template <class L>
-using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock, FloatBlock>;
+using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L>, FloatBlock>;
 
 // The value that is staged as the largest byte.
 //
@@ -48,41 +51,57 @@ OUTRIDER_INLINE float full_scale(const Floats (&x)[kBlockVectors]) {
 }
 
 template <class L>
-OUTRIDER_INLINE void stage_block(Floats (&x)[kBlockVectors], StagedBlock<L>& out) {
+OUTRIDER_INLINE void stage_block(Floats (&x)[kBlockVectors], bool rotated, StagedBlock<L>& out) {
+  static_assert(sizeof out == L::kStagedBytes);
   if constexpr (L::kQuantised) {
-    rotate_block(x);  // this also spreads a NaN to every lane, and so to the scale
+    if (rotated) rotate_block(x);
     const float top = full_scale<L>(x), inverse = top > 1e-30f ? 127 / top : 0;
-    Floats sum{};
+    Floats sums[L::kParts] = {};
     OUTRIDER_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       const Floats levels = nearest(x[v] * inverse);
       store(out.values + v * kLanes, levels);
-      sum += levels;
+      sums[v * L::kParts / kBlockVectors] += levels;
     }
-    out.scale = top * (1.f / 127 / kDepthBlock);
-    out.correction = top < kInfinity ? -L::kOffset * static_cast<int32_t>(sum_lanes(sum)) : 0;
+    out.scale = top * (rotated ? 1.f / 127 / kDepthBlock : 1.f / 127);
+    OUTRIDER_UNROLL
+    for (int part = 0; part < L::kParts; ++part) {
+      float sum = sum_lanes(sums[part]);
+      if (sum != sum) out.scale = sum, sum = 0;  // an input that is not finite must show in the outputs
+      if constexpr (L::kMinima) out.corrections[part] = -sum * out.scale;
+      else out.corrections[part] = -L::kOffset * static_cast<int32_t>(sum);
+    }
   } else {
     std::memcpy(out.values, x, sizeof x);
   }
 }
 
+// Any block: out of order, or the last of a row, which is padded with zeros.
+inline void gather_block(const float* row, const Matrix& matrix, int first, float (&out)[kDepthBlock]) {
+  const int count = std::min(kDepthBlock, matrix.depth - first);
+  if (matrix.input_order)
+    for (int i = 0; i < count; ++i) out[i] = row[matrix.input_order[first + i]];
+  else std::copy_n(row + first, count, out);
+  for (int i = 0; matrix.input_scales && i < count; ++i) out[i] *= matrix.input_scales[first + i];
+  std::fill(out + count, out + kDepthBlock, 0.f);
+}
+
 template <class L>
 void stage_row(const float* row, const StagedMatrix& matrix, StagedBlock<L>* out) {
-  const float* scales = matrix.input_scales;
-  const auto scaled = [&](int i, auto lanes) {
-    return scales ? lanes.load(row + i) * lanes.load(scales + i) : lanes.load(row + i);
-  };
-  int first = 0;
-  for (; first + kDepthBlock <= matrix.depth; first += kDepthBlock) {
+  const bool rotated = !is_ggml(matrix.format);
+  const int plain_depth = matrix.input_order ? 0 : matrix.depth;
+  for (int first = 0, depth = matrix.depth; first < depth; first += kDepthBlock) {
+    const float *values = row + first, *scales = matrix.input_scales;
+    float gathered[kDepthBlock];
+    if (first + kDepthBlock > plain_depth) gather_block(row, matrix, first, gathered), values = gathered, scales = {};
     Floats x[kBlockVectors];
     OUTRIDER_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) x[v] = scaled(first + v * kLanes, Whole{});
-    stage_block<L>(x, *out++);
+    for (int v = 0; v < kBlockVectors; ++v) {
+      x[v] = load(values + v * kLanes);
+      if (scales) x[v] *= load(scales + first + v * kLanes);
+    }
+    stage_block<L>(x, rotated, *out++);
   }
-  if (first == matrix.depth) return;
-  Floats x[kBlockVectors] = {};
-  for_vectors(matrix.depth - first, [&](int i, auto lanes) { x[i / kLanes] = scaled(first + i, lanes); });
-  stage_block<L>(x, *out);
 }
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -1,0 +1,133 @@
+"""The kernels for ggml's types, against the gguf package's dequantisers."""
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.quants import dequantize
+
+from outrider.backends import Chunk
+from outrider.backends.native._native import Device, Format, Matrix, Program, matrix_bytes, staged_row_bytes
+
+pytestmark = pytest.mark.kernels
+
+OUTPUTS, DEPTH = 75, 768
+F16_FIELDS = {"Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+
+
+@pytest.fixture(params=list(F16_FIELDS))
+def kind(request):
+    return request.param
+
+
+def random_blocks(kind, fill=None):
+    """Any bytes are a block, as long as its f16 fields are finite. Some of those are subnormal."""
+    rng = np.random.default_rng(0)
+    depth, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    blocks = rng.integers(0, 256, (OUTPUTS, DEPTH // depth, size), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    for at in F16_FIELDS[kind]:
+        blocks[..., at : at + 2] = rng.normal(0, 1e-3, (*blocks.shape[:2], 1)).astype("<f2").view(np.uint8)
+    return blocks.reshape(OUTPUTS, -1)
+
+
+def values_of(kind, blocks):
+    return dequantize(blocks, GGMLQuantizationType[kind])
+
+
+def repacked(device, kind, blocks, order=None):
+    memory = np.full(matrix_bytes(Format[kind], OUTPUTS, DEPTH), 0xFF, np.uint8)
+    matrix = Matrix(memory, Format[kind], OUTPUTS, DEPTH, None, order)
+    device.repack(matrix, blocks[:32], 0)
+    device.repack(matrix, blocks[32:], 32)
+    return matrix
+
+
+def multiply(device, kind, matrix, x):
+    program, out = Program(device, len(x)), np.empty((len(x), OUTPUTS), np.float32)
+    staged = np.empty(len(x) * staged_row_bytes(Format[kind], DEPTH), np.uint8)
+    program.matmul(x, [((matrix, staged), None, None, out)])
+    program.run((), len(x))
+    return out
+
+
+def random_rows(count):
+    return np.random.default_rng(1).standard_normal((count, DEPTH), np.float32)
+
+
+def test_a_matrix_takes_about_its_stored_size(kind):
+    depth, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    assert 1 <= matrix_bytes(Format[kind], 64, 1024) / (64 * 1024 // depth * size) < 1.03
+
+
+def test_embeddings_are_the_stored_values(isa, kind):
+    device, blocks, out = Device(isa, 1), random_blocks(kind), np.empty((OUTPUTS, DEPTH), np.float32)
+    program = Program(device, OUTPUTS)
+    program.embed(repacked(device, kind, blocks), out)
+    program.run([Chunk(range(OUTPUTS), 0, 0, (), 0, 0)], OUTPUTS)
+    np.testing.assert_array_equal(out, values_of(kind, blocks))
+
+
+def test_a_matmul_uses_the_stored_values(isa, kind):
+    """A lone input in its block is staged with no rounding, but for the headroom that 16-bit sums may need."""
+    device, blocks = Device(isa, 1), random_blocks(kind)
+    out = multiply(device, kind, repacked(device, kind, blocks), np.eye(DEPTH, dtype=np.float32))
+    expected = values_of(kind, blocks).T
+    np.testing.assert_allclose(out, expected, rtol=2e-6, atol=1e-6 * np.abs(expected).max())
+
+
+def test_a_matmul_errs_only_by_the_rounding_of_its_inputs(isa, kind):
+    device, blocks, x = Device(isa, 1), random_blocks(kind), random_rows(9)
+    out, expected = multiply(device, kind, repacked(device, kind, blocks), x), x @ values_of(kind, blocks).T
+    assert np.linalg.norm(out - expected) < 0.012 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_levels_overflow_no_sum(isa, kind, fill):
+    device, blocks = Device(isa, 1), random_blocks(kind, fill)
+    periods = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 0], [1, 1, 1, 1, -1, -1, -1, -1]]
+    x = np.array([np.resize(period, DEPTH) for period in periods], np.float32)
+    out, weights = multiply(device, kind, repacked(device, kind, blocks), x), values_of(kind, blocks)
+    # Equal inputs all round the same way, by at most half a level in 31.
+    np.testing.assert_allclose(out, x @ weights.T, rtol=0.017, atol=1e-5 * np.abs(weights).sum(axis=1).max())
+
+
+def test_rows_and_threads_change_no_bit(isa, kind):
+    one, three, blocks, x = Device(isa, 1), Device(isa, 3), random_blocks(kind), random_rows(70)
+    matrix = repacked(one, kind, blocks)
+    expected = multiply(three, kind, repacked(three, kind, blocks), x)
+    for count in (*range(1, 18), 64, 65):
+        np.testing.assert_array_equal(multiply(one, kind, matrix, x[-count:]), expected[-count:])
+
+
+def test_columns_may_be_stored_out_of_order(isa, kind):
+    device, blocks, x = Device(isa, 1), random_blocks(kind), random_rows(3)
+    order = np.random.default_rng(2).permutation(DEPTH).astype(np.int32)
+    np.testing.assert_array_equal(
+        multiply(device, kind, repacked(device, kind, blocks, order), x),
+        multiply(device, kind, repacked(device, kind, blocks), np.ascontiguousarray(x[:, order])),
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_row_alone(isa, kind, value):
+    device, x = Device(isa, 1), random_rows(33)
+    x[range(32), range(32)] = value
+    out = multiply(device, kind, repacked(device, kind, random_blocks(kind)), x)
+    assert not np.isfinite(out[:32]).any()
+    assert np.isfinite(out[32]).all()
+
+
+def test_mistaken_shapes_are_refused():
+    device, blocks = Device("portable", 1), random_blocks("Q4_K")
+    matrix = repacked(device, "Q4_K", blocks)
+    with pytest.raises(ValueError, match="wrong depth"):
+        device.repack(matrix, blocks[:, :-1], 0)
+    with pytest.raises(ValueError, match="column groups"):
+        device.repack(matrix, blocks, 32)
+    with pytest.raises(ValueError, match="takes quantised blocks"):
+        device.pack(matrix, random_rows(OUTPUTS), 0)
+    with pytest.raises(ValueError, match="whole"):
+        Matrix(np.empty(matrix_bytes(Format.Q4_K, 32, 288), np.uint8), Format.Q4_K, 32, 288, None)
+    with pytest.raises(ValueError, match="name an input"):
+        repacked(device, "Q4_K", blocks, np.arange(1, DEPTH + 1, dtype=np.int32))
