@@ -70,8 +70,9 @@ def test_damaged_json(tmp_path, filename, content, fault):
         ("x" * 5000, "Cannot open"),
         ("empty", "has no config.json"),
         ("weights.safetensors", "is a file"),
-        ("model.gguf", "GGUF format, which is not supported"),
-        (".", "GGUF format, which is not supported"),
+        ("model.gguf", "model.gguf is truncated"),
+        (".", "model.gguf is truncated"),
+        ("absent.gguf", "does not exist"),
     ],
     ids=lambda value: str(value)[:20],
 )

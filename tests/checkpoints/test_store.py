@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from outrider.checkpoints import TensorStore
+from outrider.checkpoints.safetensors_store import SafetensorsStore
 from outrider.errors import CheckpointError
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -43,7 +43,7 @@ def test_any_rows_equal_torchs_conversion(tmp_path, dtype):
         assert rows.flags.writeable
         assert np.array_equal(rows, expected[slice(*ends)])
 
-    with TensorStore(tmp_path) as store, ThreadPoolExecutor(4) as pool:
+    with SafetensorsStore(tmp_path) as store, ThreadPoolExecutor(4) as pool:
         check()
         assert all(np.array_equal(whole, expected) for whole in pool.map(store.read, ["w"] * 8))
 
@@ -51,7 +51,7 @@ def test_any_rows_equal_torchs_conversion(tmp_path, dtype):
 def test_every_bf16_pattern_widens_exactly(tmp_path):
     patterns = np.arange(1 << 16, dtype=np.uint16)
     save_file({"w": torch.from_numpy(patterns).view(torch.bfloat16)}, tmp_path / "model.safetensors")
-    with TensorStore(tmp_path) as store:
+    with SafetensorsStore(tmp_path) as store:
         assert np.array_equal(store.read("w").view(np.uint32), patterns.astype(np.uint32) * 65536)
 
 
@@ -59,7 +59,7 @@ def test_shards_scalars_and_empty_tensors(tmp_path):
     save_file({"scalar": torch.tensor(2.5).bfloat16()}, tmp_path / "a.safetensors")
     save_file({"empty": torch.zeros(0, 3), "ones": torch.ones(2)}, tmp_path / "b.safetensors")
     write_index(tmp_path, {"scalar": "a.safetensors", "empty": "b.safetensors", "ones": "b.safetensors"})
-    with TensorStore(tmp_path) as store:
+    with SafetensorsStore(tmp_path) as store:
         assert set(store.names) == {"scalar", "empty", "ones"}
         assert "ones" in store
         assert "twos" not in store
@@ -71,7 +71,7 @@ def test_shards_scalars_and_empty_tensors(tmp_path):
 
 def test_check_names_the_fault(tmp_path):
     save_file({"w": torch.ones(2, 3), "ids": torch.arange(4)}, tmp_path / "model.safetensors")
-    with TensorStore(tmp_path) as store:
+    with SafetensorsStore(tmp_path) as store:
         store.check("w", (2, 3))
         with pytest.raises(CheckpointError, match=r"'w'.*\[2, 3\].*\[3, 2\]"):
             store.check("w", (3, 2))
@@ -87,12 +87,12 @@ def test_check_names_the_fault(tmp_path):
 def test_truncation_names_the_file_and_the_first_lost_tensor(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({name: torch.ones(100) for name in "abc"}, path)
-    with TensorStore(tmp_path) as store:
+    with SafetensorsStore(tmp_path) as store:
         os.truncate(path, path.stat().st_size - 500)
         with pytest.raises(CheckpointError, match="truncated while tensor 'b'"):
             store.read("b")
     with pytest.raises(CheckpointError, match=r"model\.safetensors is truncated: tensor 'b'"):
-        TensorStore(tmp_path)
+        SafetensorsStore(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_truncation_names_the_file_and_the_first_lost_tensor(tmp_path):
 def test_damaged_headers(tmp_path, header, fault):
     write_raw(tmp_path, header)
     with pytest.raises(CheckpointError, match=fault):
-        TensorStore(tmp_path)
+        SafetensorsStore(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -124,14 +124,13 @@ def test_damaged_headers(tmp_path, header, fault):
         ("model.safetensors.index.json", b'{"weight_map": {"w": "a.safetensors"}}', r"a\.safetensors is missing"),
         ("model-00001-of-00002.safetensors", b"", r"nor model\.safetensors\.index\.json"),
         ("pytorch_model.bin", b"", r"only pickled PyTorch weights \(\.bin"),
-        ("model.gguf", b"", "GGUF"),
         ("README.md", b"", "has no weights"),
     ],
 )
 def test_folders_without_usable_weights(tmp_path, filename, content, fault):
     (tmp_path / filename).write_bytes(content)
     with pytest.raises(CheckpointError, match=fault):
-        TensorStore(tmp_path)
+        SafetensorsStore(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside", "{parent}/outside", "..\\outside", "", "a\0", 7])
@@ -140,7 +139,7 @@ def test_an_index_cannot_leave_its_folder(tmp_path, name):
     (folder := tmp_path / "model").mkdir()
     write_index(folder, {"w": name.format(parent=tmp_path) if isinstance(name, str) else name})
     with pytest.raises(CheckpointError, match="not a file inside the folder"):
-        TensorStore(folder)
+        SafetensorsStore(folder)
 
 
 def test_a_tensor_in_two_shards_is_refused(tmp_path):
@@ -148,12 +147,12 @@ def test_a_tensor_in_two_shards_is_refused(tmp_path):
         save_file({"w": torch.ones(1)}, tmp_path / name)
     write_index(tmp_path, {"w": "a", "v": "b"})
     with pytest.raises(CheckpointError, match="'w' is stored twice"):
-        TensorStore(tmp_path)
+        SafetensorsStore(tmp_path)
 
 
 def test_an_unknown_dtype_harms_only_its_own_tensor(tmp_path):
     write_raw(tmp_path, {"w": entry(), "packed": entry([6], [8, 11], "F4")})
-    with TensorStore(tmp_path) as store:
+    with SafetensorsStore(tmp_path) as store:
         assert store.read("w").tolist() == [0, 0]
         with pytest.raises(CheckpointError, match="dtype F4"):
             store.read("packed")
@@ -167,7 +166,7 @@ def test_random_damage_is_read_or_explained(tmp_path):
     def check(index, byte):
         (tmp_path / "model.safetensors").write_bytes(clean[:index] + bytes([byte]) + clean[index + 1 :])
         try:
-            with TensorStore(tmp_path) as store:
+            with SafetensorsStore(tmp_path) as store:
                 outcome = sorted(store.read(name).size for name in store.names)
         except CheckpointError as error:
             outcome = str(error)

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's small text files."""
+"""Reads a checkpoint's small files."""
 
 import json
 from pathlib import Path
@@ -37,3 +37,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a value of type {type(value).__name__}.")
     return value
+
+
+def read_bytes(path: Path, offset: int, count: int) -> bytes:
+    """Fewer than `count` only at the end of the file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(count)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub  # loads its HTTP client on first use, so a cached model never pays for it
 from huggingface_hub import constants
 
+from outrider.checkpoints.gguf_names import choice_error, model_files
 from outrider.checkpoints.progress import silent_bar_class
-from outrider.checkpoints.shards import SINGLE_FILE, gguf_error, no_weights_error, shard_names, stays_inside
+from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
 from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
 
@@ -23,18 +25,19 @@ def fetch_small_files(repo_id: str) -> Snapshot:
     if cached is not None and cached.is_ready():
         return cached
     try:
-        commit, repo_files = _list_repo(repo_id, "main")
+        commit, repo_files = list_repo(repo_id, "main")
     except CheckpointError:
         if cached is None:
             raise
         return cached  # the config is enough for a plan, and whatever needs more will say what it lacks
 
+    has_safetensors = "config.json" in repo_files and any(name.endswith(".safetensors") for name in repo_files)
+    if model_files(repo_files) and not has_safetensors:
+        raise choice_error(repo_id, "has no safetensors checkpoint", repo_files)
     if "config.json" not in repo_files:
-        if any(name.endswith(".gguf") for name in repo_files):
-            raise gguf_error(repo_id)
         raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
     snapshot = Snapshot(cache, repo_id, commit)
-    with _hub_call(repo_id):
+    with hub_call(repo_id):
         _download_small_files(snapshot, repo_files)
         snapshot.record_as_main(repo_files)
     return snapshot
@@ -44,8 +47,8 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
     """Completes the snapshot's weights. Progress counts only the files that were missing."""
     if snapshot.has_weights():
         return
-    _, repo_files = _list_repo(snapshot.repo_id, snapshot.commit)
-    with _hub_call(snapshot.repo_id):
+    _, repo_files = list_repo(snapshot.repo_id, snapshot.commit)
+    with hub_call(snapshot.repo_id):
         _download_small_files(snapshot, repo_files)  # the Hub may have been out of reach when it was opened
         names = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
         if not names:
@@ -53,24 +56,53 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
         for name in names:
             if name not in repo_files:
                 raise CheckpointError(f"The repo {snapshot.repo_id} lacks {name}, though its index lists that file.")
-        sizes = {name: _size_bytes(snapshot, name) for name in names if not snapshot.has(name)}
-        total_bytes = sum(sizes.values())
-
-        def report(earlier_bytes: int, file_bytes: int) -> None:
-            if on_download is not None:
-                on_download(min(earlier_bytes + file_bytes, total_bytes), total_bytes)
-
-        done_bytes = 0
-        report(0, 0)
-        for name, size_bytes in sizes.items():
-            _download(snapshot, name, partial(report, done_bytes))
-            report(done_bytes, size_bytes)
-            done_bytes += size_bytes
+        download_missing(snapshot, names, on_download)
 
 
-def _list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
+def download_missing(
+    snapshot: Snapshot, names: Collection[str], on_download: Callable[[int, int], None] | None
+) -> None:
+    sizes = {name: _size_bytes(snapshot, name) for name in names if not snapshot.has(name)}
+    total_bytes = sum(sizes.values())
+
+    def report(earlier_bytes: int, file_bytes: int) -> None:
+        if on_download is not None:
+            on_download(min(earlier_bytes + file_bytes, total_bytes), total_bytes)
+
+    done_bytes = 0
+    report(0, 0)
+    for name, size_bytes in sizes.items():
+        _download(snapshot, name, partial(report, done_bytes))
+        report(done_bytes, size_bytes)
+        done_bytes += size_bytes
+
+
+def download_range(snapshot: Snapshot, filename: str, offset: int, count: int) -> bytes:
+    """Fewer than `count` bytes only at the end of the file."""
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    url = huggingface_hub.hf_hub_url(snapshot.repo_id, filename, revision=snapshot.commit)
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with huggingface_hub.get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=timeout
+    ) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return b""
+        huggingface_hub.hf_raise_for_status(response)
+        unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset  # a mirror may ignore Range
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk[unwanted:]
+            unwanted = max(0, unwanted - len(chunk))
+            if len(data) >= count:
+                break
+    return bytes(data[:count])
+
+
+def list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
     """The revision's commit id and file names."""
-    with _hub_call(repo_id):
+    with hub_call(repo_id):
         info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     if info.sha is None or not info.sha.isalnum():
         raise CheckpointError(f"The Hugging Face Hub gave no commit id for {repo_id}. Check HF_ENDPOINT.")
@@ -100,7 +132,7 @@ def _download(snapshot: Snapshot, filename: str, on_bytes: Callable[[int], None]
 
 
 @contextmanager
-def _hub_call(repo_id: str) -> Iterator[None]:
+def hub_call(repo_id: str) -> Iterator[None]:
     """Keeps the hub's warnings off stderr, and puts its failures in plain words."""
     logger = huggingface_hub.logging.get_logger()
     level = logger.level

@@ -43,10 +43,4 @@ def no_weights_error(model: str, filenames: Collection[str]) -> CheckpointError:
             f"{model} has only pickled PyTorch weights (.bin, .pt or .pth), which are not supported. "
             "Load the model with transformers and call save_pretrained to write it as safetensors."
         )
-    if ".gguf" in suffixes:
-        return gguf_error(model)
     return CheckpointError(f"{model} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE} is there.")
-
-
-def gguf_error(model: str) -> CheckpointError:
-    return CheckpointError(f"{model} is in GGUF format, which is not supported. Use the model's safetensors release.")

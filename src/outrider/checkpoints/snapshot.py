@@ -44,12 +44,25 @@ class Snapshot:
         snapshot = cls(cache, repo_id, commit)
         return snapshot if commit.isalnum() and snapshot.has("config.json") else None
 
+    @classmethod
+    def all(cls, cache: Path, repo_id: str) -> list[Self]:
+        """Every commit that the cache has files of, the last one changed first."""
+        folders = [path for path in _repo_folder(cache, repo_id).glob("snapshots/*") if path.is_dir()]
+        return [cls(cache, repo_id, path.name) for path in sorted(folders, key=lambda path: -path.stat().st_mtime)]
+
     @property
     def folder(self) -> Path:
         return _repo_folder(self.cache, self.repo_id) / "snapshots" / self.commit
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
+
+    def filenames(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+
+    def ranges_folder(self, filename: str) -> Path:
+        """For pieces of a file that is not downloaded yet."""
+        return _repo_folder(self.cache, self.repo_id) / ".outrider_ranges_v1" / self.commit / filename
 
     def has_weights(self) -> bool:
         names = shard_names(self.folder)

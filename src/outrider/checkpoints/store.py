@@ -1,44 +1,28 @@
-"""Reads tensors from one or several safetensors files, as float32."""
+"""What a backend reads weights through, whatever the format of their files."""
 
-import math
-import os
-from collections.abc import KeysView, Sequence
-from io import FileIO
-from pathlib import Path
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.checkpoints.header import TensorEntry, read_header
-from outrider.checkpoints.shards import INDEX_FILE, no_weights_error, shard_names
-from outrider.errors import CheckpointError
+from outrider.checkpoints.open_files import OpenFiles
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
-_CHUNK_VALUES = 1 << 16  # a chunk stays in the L2 cache from its read to the end of its conversion
+Aliases = Sequence[tuple[str, str]]
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
 
 
-class TensorStore:
-    """The weights in a folder. Several threads may read at once.
+class TensorStore(ABC):
+    """Tensors with the names and conventions of transformers. Several threads may read at once.
 
-    Files are read, never mapped: mapped pages would count as a second resident copy of the model.
     A tensor that is not stored under a name with an alias's first prefix is sought under its second.
     """
 
-    def __init__(self, folder: Path, aliases: Sequence[tuple[str, str]] = ()) -> None:
+    def __init__(self, aliases: Aliases) -> None:
         self._aliases = aliases
-        self._folder = folder
-        self._files: dict[Path, FileIO] = {}
-        self._entries: dict[str, TensorEntry] = {}
-        names = shard_names(folder)
-        if not names:
-            raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
-        try:
-            for name in names:
-                self._add_shard(folder / name)
-        except BaseException:
-            self.close()
-            raise
+        self._files = OpenFiles()
 
     def __enter__(self) -> Self:
         return self
@@ -47,91 +31,47 @@ class TensorStore:
         self.close()
 
     def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+        self._files.close()
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._lookup(name) is not None
+        return isinstance(name, str) and self._resolve(name) in self.names
+
+    def identity(self) -> str:
+        """Hex digits that change when a file does. No weights are read, so a copy of the files has another."""
+        return self._files.identity()
 
     @property
-    def names(self) -> KeysView[str]:
-        return self._entries.keys()
+    @abstractmethod
+    def names(self) -> Collection[str]: ...
 
+    @abstractmethod
     def check(self, name: str, shape: Sequence[int]) -> None:
         """Raises CheckpointError unless the tensor exists, can be read and has this shape."""
-        entry = self._find(name)
-        if entry.shape != tuple(shape):
-            raise CheckpointError(
-                f"Tensor {name!r} in {entry.path} has shape {list(entry.shape)}, "
-                f"but config.json calls for {list(shape)}."
-            )
 
-    def read(self, name: str, rows: range | None = None) -> NDArray[np.float32]:
+    @abstractmethod
+    def read(self, name: str, rows: range | None = None) -> Floats:
         """A fresh C-contiguous array of the whole tensor, or of a step-1 range of its first axis."""
-        entry = self._find(name)
-        stored = np.dtype(_STORED_AS[entry.dtype])
-        shape, offset = entry.shape, entry.start
-        if rows is not None:
-            if not shape or rows.step != 1 or not 0 <= rows.start <= rows.stop <= shape[0]:
-                raise ValueError(f"Cannot read {rows} of tensor {name!r}, which has shape {list(shape)}.")
-            shape = (len(rows), *shape[1:])
-            offset += rows.start * math.prod(shape[1:]) * stored.itemsize
 
-        result = np.empty(shape, np.float32)
-        values = result.reshape(-1)
-        if stored == values.dtype:
-            self._fill(values, entry, offset)
-            return result
-        scratch = np.empty(min(values.size, _CHUNK_VALUES), stored)
-        for first in range(0, values.size, _CHUNK_VALUES):
-            target = values[first : first + _CHUNK_VALUES]
-            source = scratch[: target.size]
-            self._fill(source, entry, offset + first * stored.itemsize)
-            if entry.dtype == "BF16":  # the high half of a float32
-                bits = target.view(np.uint32)
-                bits[:] = source
-                bits <<= 16
-            else:
-                target[:] = source
-        return result
+    def block_type(self, name: str) -> str | None:
+        """Q8_0, Q4_0, Q4_K, Q5_K or Q6_K, if `read_blocks` can give the tensor. See also `column_order`."""
+        return None
 
-    def _add_shard(self, path: Path) -> None:
-        try:
-            file = self._files[path] = FileIO(path)
-            entries = read_header(path, file.fileno())
-        except FileNotFoundError:
-            raise CheckpointError(f"{path} is missing, though {INDEX_FILE} lists it. Download it again.") from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-        for entry in entries:
-            first = self._entries.setdefault(entry.name, entry)
-            if first is not entry:
-                raise CheckpointError(f"Tensor {entry.name!r} is stored twice, in {first.path} and in {path}.")
+    def read_blocks(self, name: str, rows: range) -> NDArray[np.uint8]:
+        """The rows that `read` would give, in ggml's blocks: the last axis counts bytes."""
+        raise ValueError(f"Tensor {name!r} is not stored in blocks.")
 
-    def _lookup(self, name: str) -> TensorEntry | None:
+    def column_order(self, name: str) -> Indices | None:
+        """None, unless the file's order of columns cuts through blocks, so that `read_blocks` cannot undo it.
+
+        Then its blocks hold `read(name)[:, order]`, and must be multiplied by `input[order]`.
+        """
+        return None
+
+    def _resolve(self, name: str) -> str:
         others = (other + name.removeprefix(prefix) for prefix, other in self._aliases if name.startswith(prefix))
-        return next(filter(None, map(self._entries.get, (name, *others))), None)
+        return next((found for found in (name, *others) if found in self.names), name)
 
-    def _find(self, name: str) -> TensorEntry:
-        entry = self._lookup(name)
-        if entry is None:
-            raise CheckpointError(f"Tensor {name!r} is missing from the weights in {self._folder}.")
-        if entry.dtype not in _STORED_AS:
-            raise CheckpointError(
-                f"Tensor {name!r} in {entry.path} has dtype {entry.dtype}, but only {', '.join(_STORED_AS)} "
-                "can be loaded. Use the model's unquantised release."
-            )
-        return entry
 
-    def _fill(self, values: NDArray[Any], entry: TensorEntry, offset: int) -> None:
-        descriptor = self._files[entry.path].fileno()
-        unfilled = values.view(np.uint8).data
-        while unfilled:  # one call may return less than was asked for
-            try:
-                count = os.preadv(descriptor, [unfilled], offset)
-            except OSError as error:
-                raise CheckpointError(f"Cannot read {entry.name!r} from {entry.path}: {error.strerror}.") from None
-            if count == 0:
-                raise CheckpointError(f"{entry.path} was truncated while tensor {entry.name!r} was being read.")
-            unfilled = unfilled[count:]
-            offset += count
+def check_rows(name: str, shape: tuple[int, ...], rows: range) -> None:
+    if not shape or rows.step != 1 or not 0 <= rows.start <= rows.stop <= shape[0]:
+        raise ValueError(f"Cannot read {rows} of tensor {name!r}, which has shape {list(shape)}.")

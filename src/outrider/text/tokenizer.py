@@ -26,7 +26,7 @@ class Tokenizer:
 
     @staticmethod
     def exists(checkpoint: Checkpoint) -> bool:
-        return (checkpoint.folder / "tokenizer.json").is_file()
+        return checkpoint.has("tokenizer.json")
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:

@@ -1,0 +1,117 @@
+"""Opens a GGUF model, from its headers alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outrider.checkpoints import files
+from outrider.checkpoints.checkpoint import Checkpoint
+from outrider.checkpoints.gguf import dense, qwen_hybrid
+from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_header
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
+from outrider.checkpoints.gguf.views import View, Views
+from outrider.checkpoints.gguf_names import part_names
+from outrider.checkpoints.open_files import FLOAT_TYPES
+from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
+from outrider.errors import CheckpointError
+
+# By general.architecture. Each adds its views, and returns its config.json.
+_FAMILIES: Mapping[str, Callable[[Metadata, Views], dict[str, Any]]] = {
+    "llama": dense.llama,
+    "qwen35": qwen_hybrid.qwen35,
+}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufCheckpoint(Checkpoint):
+    """All is in the one file: whatever else lies in its folder is no part of it."""
+
+    headers: Sequence[Header] = field(repr=False, compare=False)
+    views: Mapping[str, View] = field(repr=False, compare=False)
+
+    def has(self, filename: str) -> bool:
+        return False
+
+    def read_json(self, filename: str) -> None:
+        return None
+
+    def read_text(self, filename: str) -> None:
+        return None
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(tensor.type.name not in FLOAT_TYPES for header in self.headers for tensor in header.tensors)
+
+    def block_type(self, name: str) -> str | None:
+        return self.views[name].block_type if name in self.views else None
+
+    def column_order(self, name: str) -> Indices | None:
+        return self.views[name].column_order if name in self.views else None
+
+    def _open_store(self, aliases: Aliases) -> TensorStore:
+        return GgufStore(self.name, self.headers, self.views, aliases)
+
+
+def open_gguf(
+    name: str, path: Path, read: ReadBytes = files.read_bytes, fetch_weights: Callable[[], None] | None = None
+) -> GgufCheckpoint:
+    """`path` is any part of a split model. With `fetch_weights`, the files need not be there yet."""
+    headers = []
+    for part in map(path.with_name, part_names(path.name)):
+        if fetch_weights is None and not part.is_file():
+            raise CheckpointError(f"{part} is missing: the model is split, and needs all its files in one folder.")
+        headers.append(read_header(part, read))
+        if fetch_weights is None:
+            headers[-1].check_size(part.stat().st_size)
+    metadata = Metadata(name, headers[0].metadata)
+    metadata.require("general.type", "model")
+    architecture = metadata.text("general.architecture", among=tuple(_FAMILIES))
+    metadata.section("prism").refuse_unread()  # weights that are stored rotated
+
+    def read_whole(tensor: Tensor) -> Floats:
+        return widen(np.frombuffer(read(tensor.path, tensor.start, tensor.end - tensor.start), np.uint8), tensor.type)
+
+    shape, views = metadata.section(architecture), Views(_list_tensors(name, headers), read_whole)
+    config = _FAMILIES[architecture](shape, views)
+    shape.refuse_unread()
+    views.refuse_unused()
+    generation_config = _read_sampling(metadata.section("general.sampling"))
+    return GgufCheckpoint(
+        name, path.parent, config, generation_config, fetch_weights, headers=headers, views=views.by_name
+    )
+
+
+def _list_tensors(name: str, headers: Sequence[Header]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for index, header in enumerate(headers):
+        split = Metadata(str(header.path), header.metadata, "split.")
+        number, count = split.count("no", 0, least=0), split.count("count", 1, least=0) or 1
+        if (number, count) != (index, len(headers)):
+            raise CheckpointError(
+                f"{header.path} is part {number + 1} of {count} of a model, so its name must end in "
+                f"-{number + 1:05}-of-{count:05}.gguf."
+            )
+        for tensor in header.tensors:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise CheckpointError(f"{name} is damaged: it stores tensor {tensor.name!r} twice.")
+    if not tensors:
+        raise CheckpointError(f"{name} has no tensors, so it is not a model.")
+    check_types(tensors.values())
+    return tensors
+
+
+def _read_sampling(sampling: Metadata) -> dict[str, Any]:
+    values = {name: sampling.get(key) for key, name in _SAMPLING.items() if key in sampling}
+    # As the shortest decimal that gives this f32, which is what the original config had.
+    return {name: float(str(np.float32(value))) if type(value) is float else value for name, value in values.items()}

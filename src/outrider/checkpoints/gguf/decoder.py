@@ -1,0 +1,99 @@
+"""What the architectures share: the sizes of a decoder, its two ends, and RoPE."""
+
+from typing import Any
+
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.views import Views
+
+MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
+ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output"}
+QK_NORMS = {"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
+
+
+def read_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
+    meta.require("attention.causal", True)
+    meta.require("pooling_type", 0)
+    views.rename("model.", "", {"embed_tokens": "token_embd", "norm": "output_norm"})
+    is_tied = "output.weight" not in views
+    if not is_tied:
+        views.rename("", "", {"lm_head": "output"})
+    return {
+        "vocab_size": meta.count("vocab_size", views.take("token_embd.weight").shape[0]),
+        "hidden_size": meta.count("embedding_length"),
+        "num_hidden_layers": meta.count("block_count", most=1024),
+        "num_attention_heads": meta.count("attention.head_count", most=4096),
+        "max_position_embeddings": meta.count("context_length"),
+        "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": is_tied,
+    }
+
+
+def read_attention(meta: Metadata, views: Views, config: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
+    """Grouped-query attention with RoPE, which may turn only a part of each head if `partial`."""
+    heads = config["num_attention_heads"]
+    head_dim = meta.count("attention.key_length", config["hidden_size"] // heads, most=4096)
+    meta.require("attention.value_length", head_dim)
+    if not partial:
+        meta.require("rope.dimension_count", head_dim)
+    turned = meta.count("rope.dimension_count", head_dim, most=head_dim)
+    rope = {"rope_theta": meta.number("rope.freq_base", 10_000.0), **_read_scaling(meta, views, turned, config)}
+    if partial:
+        rope["partial_rotary_factor"] = (turned + 0.25) / head_dim  # gives `turned` whichever way the product rounds
+    return {
+        "num_key_value_heads": meta.count("attention.head_count_kv", heads, most=heads),
+        "head_dim": head_dim,
+        "rope_parameters": rope,
+    }
+
+
+def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, Any]) -> dict[str, Any]:
+    kind = meta.text("rope.scaling.type", "linear", among=("none", "linear", "yarn", "longrope"))
+    key = "rope.scaling.factor" if "rope.scaling.factor" in meta else "rope.scale_linear"
+    factor = 1.0 if not meta.get(key) or kind == "none" else meta.number(key)
+    context = config["max_position_embeddings"]
+    original = meta.count("rope.scaling.original_context_length", context)
+    meta.get("rope.scaling.finetuned")  # only informs
+
+    if kind == "longrope":
+        views.take("rope_factors_long.weight")  # unused: the context ends where these would take over
+        return _stretched(meta, views, "rope_factors_short.weight", turned, factor, original)
+    if kind != "yarn" and "rope_freqs.weight" in views:  # Llama 3's scaling, worked out by the converter
+        return _stretched(meta, views, "rope_freqs.weight", turned, factor, context)
+    meta.require("rope.scaling.attn_factor", 1.0)
+    if kind != "yarn":
+        return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
+    meta.require("rope.scaling.yarn_ext_factor", 1.0)
+    given = "rope.scaling.yarn_attn_factor" in meta
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": original,
+        "beta_fast": meta.number("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": meta.number("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": meta.flag("rope.scaling.yarn_truncate", True),
+        "attention_factor": meta.number("rope.scaling.yarn_attn_factor") if given else None,
+    }
+
+
+def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: float, context: int) -> dict[str, Any]:
+    """A stretch for each pair is what longrope has within its original context."""
+    return {
+        "rope_type": "longrope",
+        "short_factor": [factor * stretch for stretch in views.read_vector(stored, turned // 2)],
+        "attention_factor": meta.number("rope.scaling.attn_factor", 1.0),
+        "original_max_position_embeddings": context,
+    }
+
+
+def add_attention(views: Views, module: str, block: str, sizes: tuple[int, int], *, bias: bool = False) -> None:
+    """`sizes` are the rows of q, and those of k or v. The converter can join the three."""
+    q_rows, kv_rows = sizes
+    cuts = {"q_proj": (0, q_rows), "k_proj": (q_rows, kv_rows), "v_proj": (q_rows + kv_rows, kv_rows)}
+    views.rename(module, block, {"o_proj": ATTENTION["o_proj"]})
+    for suffix in (".weight", ".bias") if bias else (".weight",):
+        for name, (first, count) in cuts.items():
+            if f"{block}attn_qkv{suffix}" in views:
+                view = views.take(f"{block}attn_qkv{suffix}").expect_rows(q_rows + 2 * kv_rows).cut(first, count)
+            else:
+                view = views.take(block + ATTENTION[name] + suffix).expect_rows(count)
+            views[module + name + suffix] = view

@@ -1,0 +1,85 @@
+"""Reads GGUF metadata with checked types, and refuses what nobody read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from outrider.checkpoints.gguf.header import Strings
+from outrider.errors import CheckpointError
+
+_LARGEST_COUNT = 1 << 26
+
+
+class Metadata:
+    """The keys under one prefix. A key with no default must be there."""
+
+    def __init__(self, model: str, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.model, self._values, self._prefix = model, values, prefix
+        self._unread = {key.removeprefix(prefix) for key in values if key.startswith(prefix)}
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self._values
+
+    def section(self, name: str) -> "Metadata":
+        return Metadata(self.model, self._values, f"{self._prefix}{name}.")
+
+    def keys(self) -> list[str]:
+        return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
+
+    def get(self, key: str, default: object = None) -> Any:
+        self._unread.discard(key)
+        value = self._values.get(self._prefix + key, default)
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
+        value = self.get(key, default)
+        if isinstance(value, list) and len(set(value)) == 1:  # given per layer, but the same for all
+            value = value[0]
+        if type(value) is not int or not least <= value <= most:
+            raise self.bad(key, f"one whole number from {least} to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise self.bad(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.bad(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None, *, among: tuple[str, ...] = ()) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str) or (among and value not in among):
+            raise self.bad(key, f"one of those that Outrider implements: {', '.join(among)}" if among else "a string")
+        return value
+
+    def numbers(self, key: str, length: int) -> list[Any]:
+        value = self.get(key)
+        if not isinstance(value, list) or len(value) != length:
+            raise self.bad(key, f"a list of {length:,} numbers")
+        return value
+
+    def strings(self, key: str) -> list[str]:
+        value = self.get(key)
+        if not isinstance(value, Strings):
+            raise self.bad(key, "a list of strings")
+        return value.decode()
+
+    def require(self, key: str, *allowed: object) -> None:
+        """For a feature that Outrider implements only at these values, or when the key is absent."""
+        if key in self and self.get(key) not in allowed:
+            raise self.bad(key, f"{' or '.join(map(repr, allowed))}: Outrider implements nothing else")
+
+    def refuse_unread(self) -> None:
+        if self._unread:
+            keys = ", ".join(self._prefix + key[:80] for key in sorted(self._unread)[:5])
+            raise CheckpointError(f"{self.model} sets {keys}, which Outrider does not implement.")
+
+    def bad(self, key: str, expected: str) -> CheckpointError:
+        found = f"{self.get(key)!r:.80}" if key in self else "missing"
+        return CheckpointError(f"In {self.model}, {self._prefix}{key} is {found}, but must be {expected}.")

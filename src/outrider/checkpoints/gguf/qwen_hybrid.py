@@ -1,0 +1,137 @@
+"""The Qwen architectures with Gated DeltaNet layers, and their MTP heads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from outrider.checkpoints.gguf.decoder import MLP, QK_NORMS, add_attention, read_attention, read_decoder
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.views import Order, View, Views, swapped
+
+_LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
+_HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+
+
+@dataclass(frozen=True)
+class _Delta:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    def tiled(self, run: int, first: int = 0) -> Order:
+        """The checkpoint keeps the value heads of a key head together. The file deals them out in turn."""
+        return swapped(self.key_heads, self.value_heads // self.key_heads, run, first=first)
+
+
+def qwen35(meta: Metadata, views: Views) -> dict[str, Any]:
+    config = _read_hybrid(meta, views, _add_tiled_delta, lambda mlp, block: views.rename(mlp, block, MLP))
+    return config | {"model_type": "qwen3_5_text", "intermediate_size": meta.count("feed_forward_length")}
+
+
+def _read_hybrid(
+    meta: Metadata,
+    views: Views,
+    add_delta: Callable[[Views, str, str, _Delta], None],
+    add_mlp: Callable[[str, str], None],
+) -> dict[str, Any]:
+    config = read_decoder(meta, views)
+    config |= read_attention(meta, views, config, partial=True)
+    meta.get("rope.dimension_sections")  # for text, the sections act as one
+    blocks = config["num_hidden_layers"]
+    num_heads = meta.count("nextn_predict_layers", 0, least=0, most=min(1, blocks - 1))
+    layers = blocks - num_heads
+    is_delta, delta = _read_layer_kinds(meta, blocks)[:layers], _read_delta(meta)
+    dim = config["head_dim"]
+    sizes = (2 * config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim)
+
+    def add_layer(layer: str, block: str, *, is_delta: bool) -> None:
+        _add_norms(views, layer, block, _LAYER_NORMS)
+        add_mlp(f"{layer}mlp.", block)
+        if is_delta:
+            add_delta(views, f"{layer}linear_attn.", block, delta)
+        else:
+            add_attention(views, f"{layer}self_attn.", block, sizes)
+            _add_norms(views, f"{layer}self_attn.", block, QK_NORMS)
+
+    _add_norms(views, "model.", "", {"norm": "output_norm"})
+    for index in range(layers):
+        add_layer(f"model.layers.{index}.", f"blk.{index}.", is_delta=is_delta[index])
+    has_head = bool(num_heads) and f"blk.{layers}.nextn.eh_proj.weight" in views
+    if has_head:
+        add_layer("mtp.layers.0.", f"blk.{layers}.", is_delta=False)
+        views.rename("mtp.", f"blk.{layers}.nextn.", {"fc": "eh_proj"})
+        _add_norms(views, "mtp.", f"blk.{layers}.nextn.", _HEAD_NORMS)
+    return config | {
+        "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": int(has_head),
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in is_delta],
+        "linear_num_key_heads": delta.key_heads,
+        "linear_num_value_heads": delta.value_heads,
+        "linear_key_head_dim": delta.key_dim,
+        "linear_value_head_dim": delta.value_dim,
+        "linear_conv_kernel_dim": delta.taps,
+    }
+
+
+def _read_layer_kinds(meta: Metadata, blocks: int) -> list[bool]:
+    interval = meta.count("full_attention_interval", 4)
+    if "attention.recurrent_layers" in meta:
+        return list(map(bool, meta.numbers("attention.recurrent_layers", blocks)))
+    return [(index + 1) % interval != 0 for index in range(blocks)]
+
+
+def _read_delta(meta: Metadata) -> _Delta:
+    key_heads, value_heads = meta.count("ssm.group_count"), meta.count("ssm.time_step_rank")
+    values = meta.count("ssm.inner_size")
+    if value_heads % key_heads or values % value_heads:
+        raise meta.bad("ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size")
+    key_dim, taps = meta.count("ssm.state_size"), meta.count("ssm.conv_kernel", least=2)
+    return _Delta(key_heads, value_heads, key_dim, values // value_heads, taps)
+
+
+def _add_norms(views: Views, module: str, block: str, names: Mapping[str, str]) -> None:
+    for name, stored in names.items():
+        views[f"{module}{name}.weight"] = views.take(f"{block}{stored}.weight").then(lambda scales: scales - 1)
+
+
+def _add_tiled_delta(views: Views, module: str, block: str, s: _Delta) -> None:
+    channels = 2 * s.keys + s.values
+    qkv, z = _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": s.values})
+    b, a = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
+    conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(channels).reshape(channels, 1, s.taps)
+    decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
+    out = views.take(f"{block}ssm_out.weight")
+    if out.width != s.values:
+        raise out.mismatch(f"{s.values:,} columns")
+
+    per_head, per_value, per_channel = s.tiled(1), s.tiled(s.value_dim), s.tiled(s.value_dim, first=2 * s.keys)
+    views[f"{module}in_proj_qkv.weight"] = qkv.pick(per_channel)
+    views[f"{module}conv1d.weight"] = conv.pick(per_channel)
+    views[f"{module}in_proj_z.weight"] = z.pick(per_value)
+    views[f"{module}in_proj_b.weight"] = b.pick(per_head)
+    views[f"{module}in_proj_a.weight"] = a.pick(per_head)
+    views[f"{module}dt_bias"] = dt_bias.pick(per_head)
+    views[f"{module}A_log"] = decay.pick(per_head).then(lambda rates: np.log(-rates))
+    views[f"{module}out_proj.weight"] = replace(out, columns=per_value)
+    views.rename(module, block, {"norm": "ssm_norm"})
+
+
+def _take_pair(views: Views, block: str, joined: str, rows: Mapping[str, int]) -> list[View]:
+    """Newer converters join two matrices that have the same input."""
+    if f"{block}{joined}.weight" not in views:
+        return [views.take(f"{block}{stored}.weight").expect_rows(count) for stored, count in rows.items()]
+    first, second = rows.values()
+    both = views.take(f"{block}{joined}.weight").expect_rows(first + second)
+    return [both.cut(0, first), both.cut(first, second)]

@@ -1,0 +1,135 @@
+"""Describes a checkpoint's tensors in terms of those that the converter made of them. Nothing here reads a file."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gguf.constants import GGML_QUANT_SIZES
+
+from outrider.checkpoints.gguf.header import Tensor
+from outrider.checkpoints.store import Floats, Indices
+from outrider.errors import CheckpointError
+
+BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
+
+Order = Callable[[Indices], Indices]  # from an index in the checkpoint to its index in the file
+
+
+@dataclass(frozen=True)
+class View:
+    """Rows of `width` values, picked from the sources laid end to end."""
+
+    sources: tuple[Tensor, ...]
+    width: int
+    shape: tuple[int, ...]
+    rows: Order = np.asarray
+    columns: Order | None = None
+    undo: Callable[[Floats], Floats] | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "View":
+        is_plain_vector = len(tensor.shape) == 1 and GGML_QUANT_SIZES[tensor.type][0] == 1
+        return cls((tensor,), 1 if is_plain_vector else tensor.shape[-1], tensor.shape)
+
+    def mismatch(self, expected: str) -> CheckpointError:
+        tensor = self.sources[0]
+        return CheckpointError(
+            f"Tensor {tensor.name!r} in {tensor.path} has shape {list(tensor.shape)}, "
+            f"but the file's metadata calls for {expected}."
+        )
+
+    def expect_rows(self, count: int) -> "View":
+        if self.shape[0] != count or math.prod(self.shape) != count * self.width:
+            raise self.mismatch(f"{count:,} rows")
+        return self
+
+    def pick(self, order: Order, *shape: int) -> "View":
+        """The same shape, unless one is given."""
+        return replace(self, rows=lambda rows: self.rows(order(rows)), shape=shape or self.shape)
+
+    def cut(self, first: int, count: int) -> "View":
+        return self.pick(lambda rows: rows + first, count, *self.shape[1:])
+
+    def reshape(self, *shape: int) -> "View":
+        if math.prod(shape) != math.prod(self.shape) or math.prod(shape[1:]) % self.width:
+            raise self.mismatch(str(list(shape)))
+        return replace(self, shape=shape)
+
+    def then(self, undo: Callable[[Floats], Floats]) -> "View":
+        return replace(self, undo=undo)
+
+    @property
+    def block_type(self) -> str | None:
+        kind, *others = {tensor.type.name for tensor in self.sources}
+        is_whole = not others and self.undo is None and len(self.shape) > 1 and self.shape[-1] == self.width
+        return kind if is_whole and kind in BLOCK_TYPES else None
+
+    @property
+    def block_order(self) -> Indices | None:
+        """The order of a row's blocks, if the columns were moved, and only in whole blocks."""
+        if self.columns is None:
+            return None
+        size = GGML_QUANT_SIZES[self.sources[0].type][0]
+        columns = self.columns(np.arange(self.width)).reshape(-1, size)
+        blocks = columns[:, 0] // size
+        return blocks if np.array_equal(columns, blocks[:, None] * size + np.arange(size)) else None
+
+    @property
+    def column_order(self) -> Indices | None:
+        if self.columns is None or self.block_type is None or self.block_order is not None:
+            return None
+        return np.argsort(self.columns(np.arange(self.width)))
+
+
+def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
+    """From `first` on, the checkpoint's indices run over [..., outer, inner, run], and the file's over
+    [..., inner, outer, run].
+    """
+
+    def order(indices: Indices) -> Indices:
+        rest, step = np.divmod(indices - first, run)
+        rest, b = np.divmod(rest, inner)
+        rest, a = np.divmod(rest, outer)
+        return np.where(indices < first, indices, first + ((rest * inner + b) * outer + a) * run + step)
+
+    return order
+
+
+class Views:
+    """Gathers the views of a file, and refuses a tensor that none of them uses."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[Tensor], Floats]) -> None:
+        self._tensors, self._read = tensors, read
+        self._unused = set(tensors)
+        self.by_name: dict[str, View] = {}
+
+    def __contains__(self, stored: str) -> bool:
+        return stored in self._tensors
+
+    def __setitem__(self, name: str, view: View) -> None:
+        self.by_name[name] = view
+
+    def take(self, stored: str) -> View:
+        if stored not in self._tensors:
+            path = next(iter(self._tensors.values())).path
+            raise CheckpointError(f"Tensor {stored!r} is missing from {path}.")
+        self._unused.discard(stored)
+        return View.of(self._tensors[stored])
+
+    def rename(self, prefix: str, stored_prefix: str, names: Mapping[str, str], suffix: str = ".weight") -> None:
+        for name, stored in names.items():
+            self[prefix + name + suffix] = self.take(stored_prefix + stored + suffix)
+
+    def read_vector(self, stored: str, length: int) -> list[float]:
+        """For the few tensors that are part of the config."""
+        values: list[float] = self._read(self.take(stored).expect_rows(length).reshape(length).sources[0]).tolist()
+        return values
+
+    def refuse_unused(self) -> None:
+        if self._unused:
+            tensor = self._tensors[min(self._unused)]
+            raise CheckpointError(
+                f"{tensor.path} has the tensor {tensor.name!r}, which belongs to a feature that Outrider does not "
+                "implement for this architecture."
+            )

@@ -1,0 +1,58 @@
+"""Reads a checkpoint's weight files at any offset."""
+
+import hashlib
+import os
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.errors import CheckpointError
+
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+
+
+class OpenFiles:
+    """Files are read, never mapped: mapped pages would count as a second resident copy of the model."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, FileIO] = {}
+
+    def open(self, path: Path) -> int:
+        """The descriptor, good until `close`. Raises OSError."""
+        self._files[path] = FileIO(path)
+        return self._files[path].fileno()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def identity(self) -> str:
+        stats = (os.fstat(file.fileno()) for file in self._files.values())
+        # A copy can keep the time of modification, but not the time of change.
+        facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def fill(self, values: NDArray[Any], path: Path, offset: int, tensor: str) -> None:
+        descriptor = self._files[path].fileno()
+        unfilled = values.reshape(-1).view(np.uint8).data
+        while unfilled:  # one call may return less than was asked for
+            try:
+                count = os.preadv(descriptor, [unfilled], offset)
+            except OSError as error:
+                raise CheckpointError(f"Cannot read {tensor!r} from {path}: {error.strerror}.") from None
+            if count == 0:
+                raise CheckpointError(f"{path} was truncated while tensor {tensor!r} was being read.")
+            unfilled = unfilled[count:]
+            offset += count
+
+
+def widen_floats(target: NDArray[np.float32], source: NDArray[Any], dtype: str) -> None:
+    if dtype == "BF16":  # the high half of a float32
+        bits = target.view(np.uint32)
+        bits[:] = source
+        bits <<= 16
+    else:
+        target[:] = source

@@ -1,0 +1,88 @@
+"""Reads tensors from one or several safetensors files, as float32."""
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from outrider.checkpoints.header import TensorEntry, read_header
+from outrider.checkpoints.open_files import FLOAT_TYPES, widen_floats
+from outrider.checkpoints.shards import INDEX_FILE, no_weights_error, shard_names
+from outrider.checkpoints.store import Aliases, Floats, TensorStore, check_rows
+from outrider.errors import CheckpointError
+
+_CHUNK_VALUES = 1 << 16  # a chunk stays in the L2 cache from its read to the end of its conversion
+
+
+class SafetensorsStore(TensorStore):
+    def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
+        super().__init__(aliases)
+        self._folder = folder
+        self._entries: dict[str, TensorEntry] = {}
+        names = shard_names(folder)
+        if not names:
+            raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
+        try:
+            for name in names:
+                self._add_shard(folder / name)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._entries.keys()
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        entry = self._find(name)
+        if entry.shape != tuple(shape):
+            raise CheckpointError(
+                f"Tensor {name!r} in {entry.path} has shape {list(entry.shape)}, "
+                f"but config.json calls for {list(shape)}."
+            )
+
+    def read(self, name: str, rows: range | None = None) -> Floats:
+        entry = self._find(name)
+        stored = np.dtype(FLOAT_TYPES[entry.dtype])
+        shape, offset = entry.shape, entry.start
+        if rows is not None:
+            check_rows(name, shape, rows)
+            shape = (len(rows), *shape[1:])
+            offset += rows.start * math.prod(shape[1:]) * stored.itemsize
+
+        result = np.empty(shape, np.float32)
+        values = result.reshape(-1)
+        if stored == values.dtype:
+            self._files.fill(values, entry.path, offset, entry.name)
+            return result
+        scratch = np.empty(min(values.size, _CHUNK_VALUES), stored)
+        for first in range(0, values.size, _CHUNK_VALUES):
+            target = values[first : first + _CHUNK_VALUES]
+            source = scratch[: target.size]
+            self._files.fill(source, entry.path, offset + first * stored.itemsize, entry.name)
+            widen_floats(target, source, entry.dtype)
+        return result
+
+    def _add_shard(self, path: Path) -> None:
+        try:
+            entries = read_header(path, self._files.open(path))
+        except FileNotFoundError:
+            raise CheckpointError(f"{path} is missing, though {INDEX_FILE} lists it. Download it again.") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+        for entry in entries:
+            first = self._entries.setdefault(entry.name, entry)
+            if first is not entry:
+                raise CheckpointError(f"Tensor {entry.name!r} is stored twice, in {first.path} and in {path}.")
+
+    def _find(self, name: str) -> TensorEntry:
+        entry = self._entries.get(self._resolve(name))
+        if entry is None:
+            raise CheckpointError(f"Tensor {name!r} is missing from the weights in {self._folder}.")
+        if entry.dtype not in FLOAT_TYPES:
+            raise CheckpointError(
+                f"Tensor {name!r} in {entry.path} has dtype {entry.dtype}, but only {', '.join(FLOAT_TYPES)} "
+                "can be loaded. Use the model's unquantised release."
+            )
+        return entry
