@@ -55,7 +55,7 @@ class WorkDir:
         if not path.exists():
             checkpoint = self.checkpoint(model)
             with _making(path) as partial:
-                _run_module("make_gguf", checkpoint, partial, needs=("gguf", "torch", "transformers"))
+                _run_module("make_gguf", checkpoint, partial, needs=("gguf",))
         return path
 
     def _find_quantize(self) -> str:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from outrider.checkpoints import files
+from outrider.checkpoints.quantised import read_quantisation
 from outrider.checkpoints.safetensors_store import SafetensorsStore
 from outrider.checkpoints.store import Aliases, Indices, TensorStore
+from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE, read_kimi_vocabulary
+from outrider.checkpoints.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,15 @@ class Checkpoint:
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     fetch_weights: Callable[[], None] | None = field(default=None, repr=False, compare=False)
+    lists_all_end_tokens: ClassVar[bool] = True
 
-    def has(self, filename: str) -> bool:
-        return (self.folder / filename).is_file()
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").is_file() or self._has_kimi_vocabulary
+
+    def read_vocabulary(self) -> Vocabulary | None:
+        """The tokenizer, where that is not a tokenizer.json."""
+        return read_kimi_vocabulary(self.folder) if self._has_kimi_vocabulary else None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The file's JSON object, or None if there is no such file."""
@@ -51,4 +60,9 @@ class Checkpoint:
         return self._open_store(aliases)
 
     def _open_store(self, aliases: Aliases) -> TensorStore:
-        return SafetensorsStore(self.folder, aliases)
+        return SafetensorsStore(self.folder, aliases, read_quantisation(self.name, self.config))
+
+    @property
+    def _has_kimi_vocabulary(self) -> bool:
+        """A tiktoken file does not say how text is split, so only a known family's can be used."""
+        return str(self.config.get("model_type")).startswith("kimi") and (self.folder / TIKTOKEN_FILE).is_file()

@@ -56,3 +56,11 @@ def widen_floats(target: NDArray[np.float32], source: NDArray[Any], dtype: str) 
         bits <<= 16
     else:
         target[:] = source
+
+
+def widen_bytes(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    """The last axis counts bytes in `data`, and values in the result."""
+    stored = data.view(FLOAT_TYPES[dtype])
+    values = np.empty(stored.shape, np.float32)
+    widen_floats(values, stored, dtype)
+    return values

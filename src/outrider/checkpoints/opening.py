@@ -9,6 +9,7 @@ from pathlib import Path
 from outrider.checkpoints import files
 from outrider.checkpoints.checkpoint import Checkpoint
 from outrider.checkpoints.gguf_names import choose_in_folder
+from outrider.checkpoints.quantised import read_quantisation
 from outrider.errors import CheckpointError
 
 _REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
@@ -71,5 +72,6 @@ def _read_configs(name: str, folder: Path, fetch_weights: Callable[[], None] | N
     config = files.read_json(folder / "config.json")
     if config is None:
         raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint folder.")
+    read_quantisation(name, config)  # refuses an unknown form before anything is downloaded
     generation_config = files.read_json(folder / "generation_config.json") or {}
     return Checkpoint(name, folder, config, generation_config, fetch_weights)

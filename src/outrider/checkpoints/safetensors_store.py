@@ -5,9 +5,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.checkpoints.header import TensorEntry, read_header
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_floats
+from outrider.checkpoints.quantised import Quantisation, Scaled
 from outrider.checkpoints.shards import INDEX_FILE, no_weights_error, shard_names
 from outrider.checkpoints.store import Aliases, Floats, TensorStore, check_rows
 from outrider.errors import CheckpointError
@@ -16,7 +18,7 @@ _CHUNK_VALUES = 1 << 16  # a chunk stays in the L2 cache from its read to the en
 
 
 class SafetensorsStore(TensorStore):
-    def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
+    def __init__(self, folder: Path, aliases: Aliases = (), quantisation: Quantisation | None = None) -> None:
         super().__init__(aliases)
         self._folder = folder
         self._entries: dict[str, TensorEntry] = {}
@@ -26,13 +28,17 @@ class SafetensorsStore(TensorStore):
         try:
             for name in names:
                 self._add_shard(folder / name)
+            self._tensors: dict[str, TensorEntry | Scaled] = {**self._entries}
+            for scaled in quantisation.find(self._entries) if quantisation else ():
+                del self._tensors[scaled.codes.name], self._tensors[scaled.scales.name]
+                self._tensors[scaled.name] = scaled
         except BaseException:
             self.close()
             raise
 
     @property
     def names(self) -> Collection[str]:
-        return self._entries.keys()
+        return self._tensors.keys()
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         entry = self._find(name)
@@ -44,10 +50,13 @@ class SafetensorsStore(TensorStore):
 
     def read(self, name: str, rows: range | None = None) -> Floats:
         entry = self._find(name)
+        if rows is not None:
+            check_rows(name, entry.shape, rows)
+        if isinstance(entry, Scaled):
+            return entry.read(range(entry.shape[0]) if rows is None else rows, self._read_bytes)
         stored = np.dtype(FLOAT_TYPES[entry.dtype])
         shape, offset = entry.shape, entry.start
         if rows is not None:
-            check_rows(name, shape, rows)
             shape = (len(rows), *shape[1:])
             offset += rows.start * math.prod(shape[1:]) * stored.itemsize
 
@@ -64,6 +73,11 @@ class SafetensorsStore(TensorStore):
             widen_floats(target, source, entry.dtype)
         return result
 
+    def _read_bytes(self, entry: TensorEntry, rows: range) -> NDArray[np.uint8]:
+        data = np.empty((len(rows), (entry.end - entry.start) // entry.shape[0]), np.uint8)
+        self._files.fill(data, entry.path, entry.start + rows.start * data.shape[1], entry.name)
+        return data
+
     def _add_shard(self, path: Path) -> None:
         try:
             entries = read_header(path, self._files.open(path))
@@ -76,13 +90,13 @@ class SafetensorsStore(TensorStore):
             if first is not entry:
                 raise CheckpointError(f"Tensor {entry.name!r} is stored twice, in {first.path} and in {path}.")
 
-    def _find(self, name: str) -> TensorEntry:
-        entry = self._entries.get(self._resolve(name))
+    def _find(self, name: str) -> TensorEntry | Scaled:
+        entry = self._tensors.get(self._resolve(name))
         if entry is None:
             raise CheckpointError(f"Tensor {name!r} is missing from the weights in {self._folder}.")
-        if entry.dtype not in FLOAT_TYPES:
+        if isinstance(entry, TensorEntry) and entry.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"Tensor {name!r} in {entry.path} has dtype {entry.dtype}, but only {', '.join(FLOAT_TYPES)} "
-                "can be loaded. Use the model's unquantised release."
+                "can be loaded without scales and a quantization_config that explains them."
             )
         return entry

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from outrider.checkpoints.shards import INDEX_FILE, shard_names
+from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 
 # In the order of download. The files that `is_ready` relies on come last, so they vouch for the others.
 SMALL_FILES = (
@@ -19,6 +20,7 @@ SMALL_FILES = (
     "chat_template.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "tokenizer.json",
     "config.json",

@@ -16,7 +16,9 @@ from outrider.checks import Options, refuse
 from outrider.cli.reading import argument_text, parse_json
 from outrider.errors import OptionError, RequestError
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face repo id or a checkpoint folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face repo id, a checkpoint folder or a GGUF file.")
+]
 TemplateKwargs = Annotated[
     str | None,
     typer.Option(

@@ -25,11 +25,6 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
             f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
             f"The supported values of model_type are {', '.join(_FAMILIES)}."
         )
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            f"{checkpoint.name} is already quantised, in a form that Outrider does not read. "
-            "Use the original checkpoint, with weights set to q8 or q4."
-        )
     return _FAMILIES[model_type](config)
 
 

@@ -1,6 +1,7 @@
 """Renders a conversation as the prompt that a model was trained on."""
 
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any, Self
 
 from jinja2 import Template, TemplateSyntaxError
@@ -92,7 +93,11 @@ def _find_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[s
     if settings.get("chat_template"):
         return _parse_field(settings["chat_template"], "tokenizer_config.json")
     field = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
-    return _parse_field(field, "chat_template.json") if field else {}
+    if field:
+        return _parse_field(field, "chat_template.json")
+    if checkpoint.config.get("model_type") == "kimi_k3":
+        return {"default": resources.files(__package__).joinpath("kimi_k3.jinja").read_text(encoding="utf-8")}
+    return {}
 
 
 def _parse_field(field: object, filename: str) -> dict[str, str]:

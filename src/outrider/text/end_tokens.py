@@ -7,6 +7,7 @@ from outrider.text.tokenizer import Tokenizer
 
 _PROBE_ANSWER = "Probe answer 7c1e"
 _PROBE_STEPS = 20_000
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>", "[EOS]", "[EOT]")
 
 
 def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
@@ -16,6 +17,8 @@ def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozen
     ids += _listed_ids(checkpoint.config.get("text_config"), "the text_config of config.json")
     if tokenizer is not None:
         ids += [i for i in (tokenizer.eos_token_id, _end_of_turn_id(checkpoint, tokenizer)) if i is not None]
+        if not checkpoint.lists_all_end_tokens:
+            ids += [tokenizer.special_tokens[token] for token in _USUAL_ENDS if token in tokenizer.special_tokens]
     return frozenset(ids)
 
 
@@ -42,4 +45,6 @@ def _end_of_turn_id(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int | None:
         return None
     after_answer = text.partition(_PROBE_ANSWER)[2].lstrip()
     matches = [token for token in tokenizer.special_tokens if after_answer.startswith(token)]
+    if matches and after_answer.count(max(matches, key=len)) > 1:  # it closes nested parts, and the turn ends later
+        matches = [token for token in tokenizer.special_tokens if after_answer.rstrip().endswith(token)]
     return tokenizer.special_tokens[max(matches, key=len)] if matches else None

@@ -4,6 +4,8 @@ import re
 
 import tokenizers
 
+from outrider.checkpoints.vocabulary import byte_alphabet
+
 _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # those that are not a character on their own
 
 
@@ -14,7 +16,7 @@ class TokenBytes:
         self._backend = backend
         self._size = size
         decoder = b"" if backend.decoder is None else backend.decoder.__getstate__()
-        self._alphabet = _byte_level_alphabet() if b'"ByteLevel"' in decoder else None
+        self._alphabet = byte_alphabet() if b'"ByteLevel"' in decoder else None
         self._byte_fallback = b'"ByteFallback"' in decoder
         self._known: dict[int, tuple[bytes, bytes]] = {}
 
@@ -42,10 +44,3 @@ class TokenBytes:
         once = self._backend.decode([token_id], skip_special_tokens=False)
         twice = self._backend.decode([token_id, token_id], skip_special_tokens=False)
         return once.encode(), twice[len(once) :].encode()
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)).difference(visible))
-    return {chr(byte): byte for byte in visible} | {chr(0x100 + i): byte for i, byte in enumerate(hidden)}

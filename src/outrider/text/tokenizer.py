@@ -10,10 +10,11 @@ from outrider.errors import CheckpointError, RequestError
 from outrider.text.token_bytes import TokenBytes
 from outrider.text.tokenizer_classes import apply_class
 from outrider.text.tokenizer_config import TokenizerConfig
+from outrider.text.tokenizer_vocabulary import build_backend
 
 
 class Tokenizer:
-    """Gives the ids that transformers' AutoTokenizer gives. Several threads may use it at once."""
+    """Gives AutoTokenizer's ids or, for a GGUF file, llama.cpp's. Several threads may use it at once."""
 
     def __init__(self, backend: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
         self._backend = backend
@@ -26,10 +27,14 @@ class Tokenizer:
 
     @staticmethod
     def exists(checkpoint: Checkpoint) -> bool:
-        return checkpoint.has("tokenizer.json")
+        return checkpoint.has_tokenizer
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
+        vocabulary = checkpoint.read_vocabulary()
+        if vocabulary is not None:
+            built = build_backend(vocabulary, checkpoint.name)
+            return cls(built, None if vocabulary.eos_id is None else built.id_to_token(vocabulary.eos_id))
         text = checkpoint.read_text("tokenizer.json")
         if text is None:
             raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, so it can run only on token ids.")

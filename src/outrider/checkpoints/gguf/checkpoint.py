@@ -9,20 +9,28 @@ import numpy as np
 
 from outrider.checkpoints import files
 from outrider.checkpoints.checkpoint import Checkpoint
-from outrider.checkpoints.gguf import dense, qwen_hybrid
+from outrider.checkpoints.gguf import dense, kimi, qwen_hybrid
 from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_header
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
-from outrider.checkpoints.gguf.views import View, Views
+from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
+from outrider.checkpoints.gguf.views import Views
 from outrider.checkpoints.gguf_names import part_names
 from outrider.checkpoints.open_files import FLOAT_TYPES
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
+from outrider.checkpoints.vocabulary import Vocabulary
 from outrider.errors import CheckpointError
 
 # By general.architecture. Each adds its views, and returns its config.json.
 _FAMILIES: Mapping[str, Callable[[Metadata, Views], dict[str, Any]]] = {
     "llama": dense.llama,
+    "qwen2": dense.qwen2,
+    "qwen3": dense.qwen3,
     "qwen35": qwen_hybrid.qwen35,
+    "qwen35moe": qwen_hybrid.qwen35_moe,
+    "qwen3next": qwen_hybrid.qwen3_next,
+    "kimi-linear": kimi.kimi_linear,
+    "kimi-k3": kimi.kimi_k3,
 }
 _SAMPLING = {
     "temp": "temperature",
@@ -38,13 +46,19 @@ class GgufCheckpoint(Checkpoint):
     """All is in the one file: whatever else lies in its folder is no part of it."""
 
     headers: Sequence[Header] = field(repr=False, compare=False)
-    views: Mapping[str, View] = field(repr=False, compare=False)
+    views: Views = field(repr=False, compare=False)
+    tokenizer: GgufTokenizer = field(repr=False, compare=False)
+    lists_all_end_tokens = False  # the converter keeps one id of generation_config.json's list
 
-    def has(self, filename: str) -> bool:
-        return False
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.tokenizer.exists
 
-    def read_json(self, filename: str) -> None:
-        return None
+    def read_vocabulary(self) -> Vocabulary | None:
+        return self.tokenizer.vocabulary() if self.tokenizer.exists else None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        return self.tokenizer.settings() if filename == "tokenizer_config.json" else None
 
     def read_text(self, filename: str) -> None:
         return None
@@ -86,9 +100,10 @@ def open_gguf(
     config = _FAMILIES[architecture](shape, views)
     shape.refuse_unread()
     views.refuse_unused()
-    generation_config = _read_sampling(metadata.section("general.sampling"))
+    tokenizer = GgufTokenizer(metadata.section("tokenizer"))
+    generation_config = _read_sampling(metadata.section("general.sampling")) | {"eos_token_id": tokenizer.end_ids()}
     return GgufCheckpoint(
-        name, path.parent, config, generation_config, fetch_weights, headers=headers, views=views.by_name
+        name, path.parent, config, generation_config, fetch_weights, headers=headers, views=views, tokenizer=tokenizer
     )
 
 

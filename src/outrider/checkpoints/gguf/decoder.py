@@ -1,20 +1,24 @@
-"""What the architectures share: the sizes of a decoder, its two ends, and RoPE."""
+"""What the architectures share: the sizes of a decoder, its two ends, attention, RoPE and experts."""
 
 from typing import Any
 
+import numpy as np
+
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import Views
+from outrider.checkpoints.gguf.views import Order, Views, of_each
 
 MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
-ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output"}
+SHARED_MLP = {name: f"{stored}_shexp" for name, stored in MLP.items()}
+LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 QK_NORMS = {"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
 
 
 def read_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
     meta.require("attention.causal", True)
     meta.require("pooling_type", 0)
+    meta.require("tensor_data_layout", "Meta AI original pth")
     views.rename("model.", "", {"embed_tokens": "token_embd", "norm": "output_norm"})
-    is_tied = "output.weight" not in views
+    is_tied = not views.is_stored("output.weight")
     if not is_tied:
         views.rename("", "", {"lm_head": "output"})
     return {
@@ -32,6 +36,8 @@ def read_attention(meta: Metadata, views: Views, config: dict[str, Any], *, part
     """Grouped-query attention with RoPE, which may turn only a part of each head if `partial`."""
     heads = config["num_attention_heads"]
     head_dim = meta.count("attention.key_length", config["hidden_size"] // heads, most=4096)
+    if head_dim % 2:
+        raise meta.bad("attention.key_length", "even")
     meta.require("attention.value_length", head_dim)
     if not partial:
         meta.require("rope.dimension_count", head_dim)
@@ -57,7 +63,7 @@ def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, A
     if kind == "longrope":
         views.take("rope_factors_long.weight")  # unused: the context ends where these would take over
         return _stretched(meta, views, "rope_factors_short.weight", turned, factor, original)
-    if kind != "yarn" and "rope_freqs.weight" in views:  # Llama 3's scaling, worked out by the converter
+    if kind != "yarn" and views.is_stored("rope_freqs.weight"):  # Llama 3's scaling, worked out by the converter
         return _stretched(meta, views, "rope_freqs.weight", turned, factor, context)
     meta.require("rope.scaling.attn_factor", 1.0)
     if kind != "yarn":
@@ -85,15 +91,36 @@ def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: f
     }
 
 
-def add_attention(views: Views, module: str, block: str, sizes: tuple[int, int], *, bias: bool = False) -> None:
-    """`sizes` are the rows of q, and those of k or v. The converter can join the three."""
+def add_attention(
+    views: Views, module: str, block: str, sizes: tuple[int, int], *, bias: bool = False, order: Order = np.asarray
+) -> None:
+    """`sizes` are the rows of q, and those of k or v. `order` is that of q and k. A converter may join the three."""
     q_rows, kv_rows = sizes
-    cuts = {"q_proj": (0, q_rows), "k_proj": (q_rows, kv_rows), "v_proj": (q_rows + kv_rows, kv_rows)}
-    views.rename(module, block, {"o_proj": ATTENTION["o_proj"]})
-    for suffix in (".weight", ".bias") if bias else (".weight",):
-        for name, (first, count) in cuts.items():
-            if f"{block}attn_qkv{suffix}" in views:
-                view = views.take(f"{block}attn_qkv{suffix}").expect_rows(q_rows + 2 * kv_rows).cut(first, count)
+    cuts = {"q": (0, q_rows), "k": (q_rows, kv_rows), "v": (q_rows + kv_rows, kv_rows)}
+    views.rename(module, block, {"o_proj": "attn_output"})
+    for suffix in ("weight", "bias") if bias else ("weight",):
+        for letter, (first, count) in cuts.items():
+            if views.is_stored(f"{block}attn_qkv.{suffix}"):
+                view = views.take(f"{block}attn_qkv.{suffix}").expect_rows(q_rows + 2 * kv_rows).cut(first, count)
             else:
-                view = views.take(block + ATTENTION[name] + suffix).expect_rows(count)
-            views[module + name + suffix] = view
+                view = views.take(f"{block}attn_{letter}.{suffix}").expect_rows(count)
+            views[f"{module}{letter}_proj.{suffix}"] = view if letter == "v" else view.pick(order)
+
+
+def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], shape: tuple[int, int, int]) -> None:
+    """`names` are those of gate, up and down; `shape` is that of the stacked gates."""
+    count, width, inputs = shape
+    if views.is_stored(f"{block}ffn_gate_up_exps.weight"):
+        both = views.take(f"{block}ffn_gate_up_exps.weight").expect(count, 2 * width, inputs)
+        gate, up = (both.pick(of_each(2 * width, first, width), *shape) for first in (0, width))
+    else:
+        gate, up = (views.take(f"{block}ffn_{name}_exps.weight").expect(*shape) for name in ("gate", "up"))
+    down = views.take(f"{block}ffn_down_exps.weight").expect(count, inputs, width)
+    for name, stack in zip(names, (gate, up, down), strict=True):
+        views.add_stack(f"{module}experts.{{}}.{name}.weight", stack)
+    views.rename(module, block, {"gate": "ffn_gate_inp"})
+
+
+def layer_prefixes(count: int) -> list[tuple[str, str]]:
+    """In the checkpoint, and in the file."""
+    return [(f"model.layers.{index}.", f"blk.{index}.") for index in range(count)]

@@ -24,7 +24,8 @@ class Metadata:
     def section(self, name: str) -> "Metadata":
         return Metadata(self.model, self._values, f"{self._prefix}{name}.")
 
-    def keys(self) -> list[str]:
+    @property
+    def names(self) -> list[str]:
         return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
 
     def get(self, key: str, default: object = None) -> Any:

@@ -5,10 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from gguf.constants import ExpertGatingFuncType
 
-from outrider.checkpoints.gguf.decoder import MLP, QK_NORMS, add_attention, read_attention, read_decoder
+from outrider.checkpoints.gguf.decoder import (
+    MLP,
+    QK_NORMS,
+    SHARED_MLP,
+    add_attention,
+    add_experts,
+    read_attention,
+    read_decoder,
+)
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import Order, View, Views, swapped
+from outrider.checkpoints.gguf.views import View, Views, of_each, swapped
 
 _LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
@@ -30,9 +39,12 @@ class _Delta:
     def values(self) -> int:
         return self.value_heads * self.value_dim
 
-    def tiled(self, run: int, first: int = 0) -> Order:
-        """The checkpoint keeps the value heads of a key head together. The file deals them out in turn."""
-        return swapped(self.key_heads, self.value_heads // self.key_heads, run, first=first)
+    @property
+    def channels(self) -> int:
+        return 2 * self.keys + self.values
+
+
+_AddDelta = Callable[[Views, str, str, _Delta], None]
 
 
 def qwen35(meta: Metadata, views: Views) -> dict[str, Any]:
@@ -40,11 +52,35 @@ def qwen35(meta: Metadata, views: Views) -> dict[str, Any]:
     return config | {"model_type": "qwen3_5_text", "intermediate_size": meta.count("feed_forward_length")}
 
 
+def qwen35_moe(meta: Metadata, views: Views) -> dict[str, Any]:
+    return _read_moe(meta, views, _add_tiled_delta) | {"model_type": "qwen3_5_moe_text"}
+
+
+def qwen3_next(meta: Metadata, views: Views) -> dict[str, Any]:
+    # The checkpoint's one matrix for q, k, v and z is two in the file, which may be of two types.
+    return _read_moe(meta, views, _add_grouped_delta) | {"model_type": "qwen3_next", "separate_projections": True}
+
+
+def _read_moe(meta: Metadata, views: Views, add_delta: _AddDelta) -> dict[str, Any]:
+    meta.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX.value)
+    count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
+    inputs, dense_width = meta.count("embedding_length"), meta.count("feed_forward_length", 0, least=0)
+
+    def add_mlp(module: str, block: str) -> None:
+        add_experts(views, module, block, tuple(MLP), (count, width, inputs))
+        views.rename(f"{module}shared_expert.", block, SHARED_MLP)
+        views[f"{module}shared_expert_gate.weight"] = views.take(f"{block}ffn_gate_inp_shexp.weight").reshape(1, inputs)
+
+    return _read_hybrid(meta, views, add_delta, add_mlp) | {
+        "num_experts": count,
+        "num_experts_per_tok": meta.count("expert_used_count", most=count),
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": meta.count("expert_shared_feed_forward_length", dense_width),
+    }
+
+
 def _read_hybrid(
-    meta: Metadata,
-    views: Views,
-    add_delta: Callable[[Views, str, str, _Delta], None],
-    add_mlp: Callable[[str, str], None],
+    meta: Metadata, views: Views, add_delta: _AddDelta, add_mlp: Callable[[str, str], None]
 ) -> dict[str, Any]:
     config = read_decoder(meta, views)
     config |= read_attention(meta, views, config, partial=True)
@@ -68,7 +104,7 @@ def _read_hybrid(
     _add_norms(views, "model.", "", {"norm": "output_norm"})
     for index in range(layers):
         add_layer(f"model.layers.{index}.", f"blk.{index}.", is_delta=is_delta[index])
-    has_head = bool(num_heads) and f"blk.{layers}.nextn.eh_proj.weight" in views
+    has_head = bool(num_heads) and views.is_stored(f"blk.{layers}.nextn.eh_proj.weight")
     if has_head:
         add_layer("mtp.layers.0.", f"blk.{layers}.", is_delta=False)
         views.rename("mtp.", f"blk.{layers}.nextn.", {"fc": "eh_proj"})
@@ -107,30 +143,39 @@ def _add_norms(views: Views, module: str, block: str, names: Mapping[str, str]) 
 
 
 def _add_tiled_delta(views: Views, module: str, block: str, s: _Delta) -> None:
-    channels = 2 * s.keys + s.values
-    qkv, z = _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": s.values})
+    """The checkpoint keeps the value heads of a key head together. The file deals them out in turn."""
     b, a = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
-    conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(channels).reshape(channels, 1, s.taps)
-    decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
-    out = views.take(f"{block}ssm_out.weight")
-    if out.width != s.values:
-        raise out.mismatch(f"{s.values:,} columns")
+    _add_delta(views, module, block, s, (b, a), dealt=s.value_heads // s.key_heads)
 
-    per_head, per_value, per_channel = s.tiled(1), s.tiled(s.value_dim), s.tiled(s.value_dim, first=2 * s.keys)
+
+def _add_grouped_delta(views: Views, module: str, block: str, s: _Delta) -> None:
+    group = s.value_heads // s.key_heads
+    both = views.take(f"{block}ssm_ba.weight").expect_rows(2 * s.value_heads)
+    b, a = (both.pick(of_each(2 * group, first, group), s.value_heads, both.width) for first in (0, group))
+    _add_delta(views, module, block, s, (b, a), dealt=1)
+
+
+def _add_delta(views: Views, module: str, block: str, s: _Delta, gates: tuple[View, View], dealt: int) -> None:
+    qkv, z = _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": s.channels, "attn_gate": s.values})
+    conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(s.channels).reshape(s.channels, 1, s.taps)
+    decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
+    out = views.take(f"{block}ssm_out.weight").expect(z.width, s.values)
+
+    per_head, per_value = swapped(s.key_heads, dealt), swapped(s.key_heads, dealt, s.value_dim)
+    per_channel = swapped(s.key_heads, dealt, s.value_dim, first=2 * s.keys)
     views[f"{module}in_proj_qkv.weight"] = qkv.pick(per_channel)
     views[f"{module}conv1d.weight"] = conv.pick(per_channel)
     views[f"{module}in_proj_z.weight"] = z.pick(per_value)
-    views[f"{module}in_proj_b.weight"] = b.pick(per_head)
-    views[f"{module}in_proj_a.weight"] = a.pick(per_head)
+    views[f"{module}in_proj_b.weight"], views[f"{module}in_proj_a.weight"] = (gate.pick(per_head) for gate in gates)
     views[f"{module}dt_bias"] = dt_bias.pick(per_head)
     views[f"{module}A_log"] = decay.pick(per_head).then(lambda rates: np.log(-rates))
-    views[f"{module}out_proj.weight"] = replace(out, columns=per_value)
+    views[f"{module}out_proj.weight"] = replace(out, columns=per_value) if min(dealt, s.key_heads) > 1 else out
     views.rename(module, block, {"norm": "ssm_norm"})
 
 
 def _take_pair(views: Views, block: str, joined: str, rows: Mapping[str, int]) -> list[View]:
     """Newer converters join two matrices that have the same input."""
-    if f"{block}{joined}.weight" not in views:
+    if not views.is_stored(f"{block}{joined}.weight"):
         return [views.take(f"{block}{stored}.weight").expect_rows(count) for stored, count in rows.items()]
     first, second = rows.values()
     both = views.take(f"{block}{joined}.weight").expect_rows(first + second)

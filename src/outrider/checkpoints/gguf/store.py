@@ -3,9 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -13,17 +12,16 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from outrider.checkpoints.gguf.header import Header, Tensor
-from outrider.checkpoints.gguf.views import BLOCK_TYPES, View
-from outrider.checkpoints.open_files import FLOAT_TYPES, widen_floats
+from outrider.checkpoints.gguf.views import BLOCK_TYPES, Joined, View, Views
+from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore, check_rows
 from outrider.errors import CheckpointError
 
 _log = logging.getLogger(__name__)
-_Item = TypeVar("_Item", bound=np.generic)
 
 
 class GgufStore(TensorStore):
-    def __init__(self, model: str, headers: Sequence[Header], views: Mapping[str, View], aliases: Aliases) -> None:
+    def __init__(self, model: str, headers: Sequence[Header], views: Views, aliases: Aliases) -> None:
         super().__init__(aliases)
         self._model, self._views = model, views
         try:
@@ -56,25 +54,24 @@ class GgufStore(TensorStore):
     def read(self, name: str, rows: range | None = None) -> Floats:
         view = self._find(name)
         rows = range(view.shape[0]) if rows is None else rows
-        parts = [(places, widen(data, tensor.type)) for tensor, places, data in self._gather(name, view, rows)]
-        values = _merge(parts) if parts else np.empty((0, view.width), np.float32)
-        if view.columns is not None:
-            values = values.take(view.columns(np.arange(view.width)), axis=1)
-        if view.undo is not None:
-            with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
-                values = view.undo(values)
-        return values.reshape(len(rows), *view.shape[1:])
+        check_rows(name, view.shape, rows)
+        if isinstance(view, View):
+            return self._read_values(view, rows)
+        group_rows = view.shape[0] // view.parts[0].shape[0]
+        groups = range(rows.start // group_rows, -(-rows.stop // group_rows))
+        values = view.join(*(self._read_values(part, groups) for part in view.parts)).reshape(-1, view.shape[1])
+        return np.ascontiguousarray(values[rows.start % group_rows :][: len(rows)])
 
     def block_type(self, name: str) -> str | None:
         return self._find(name).block_type if name in self else None
 
     def read_blocks(self, name: str, rows: range) -> NDArray[np.uint8]:
         view = self._find(name)
-        if view.block_type is None:
+        if not isinstance(view, View) or view.block_type is None:
             return super().read_blocks(name, rows)
-        row_bytes = view.sources[0].bytes_of(view.width)
-        parts = [(places, data) for _, places, data in self._gather(name, view, rows)]
-        data = _merge(parts) if parts else np.empty((0, row_bytes), np.uint8)
+        check_rows(name, view.shape, rows)
+        data = self._read_bytes(view, rows)
+        row_bytes = data.shape[1]
         if (order := view.block_order) is not None:
             data = data.reshape(len(data), len(order), row_bytes // len(order)).take(order, axis=1)
         return data.reshape(len(rows), *view.shape[1:-1], row_bytes)
@@ -82,46 +79,42 @@ class GgufStore(TensorStore):
     def column_order(self, name: str) -> Indices | None:
         return self._find(name).column_order if name in self else None
 
-    def _find(self, name: str) -> View:
+    def _find(self, name: str) -> View | Joined:
         view = self._views.get(self._resolve(name))
         if view is None:
             raise CheckpointError(f"Tensor {name!r} is missing from {self._model}.")
         return view
 
-    def _gather(self, name: str, view: View, rows: range) -> list[tuple[Tensor, Indices, NDArray[np.uint8]]]:
-        """For each source that has some of the rows: their places in the result, and their bytes."""
-        check_rows(name, view.shape, rows)
-        per_row = math.prod(view.shape[1:]) // view.width
-        wanted = view.rows(np.arange(rows.start * per_row, rows.stop * per_row))
-        parts = []
-        for tensor in view.sources:
-            num_rows = math.prod(tensor.shape) // view.width
-            places = np.flatnonzero((wanted >= 0) & (wanted < num_rows))
-            if len(places):
-                parts.append((tensor, places, self._read_rows(tensor, wanted[places], tensor.bytes_of(view.width))))
-            wanted = wanted - num_rows
-        return parts
+    def _read_values(self, view: View, rows: range) -> Floats:
+        if not rows:
+            return np.empty((0, *view.shape[1:]), np.float32)
+        values = widen(self._read_bytes(view, rows), view.tensor.type)
+        if view.columns is not None:
+            values = values.take(view.columns(np.arange(view.width)), axis=1)
+        if view.undo is not None:
+            with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
+                values = view.undo(values)
+        return values.reshape(len(rows), *view.shape[1:])
 
-    def _read_rows(self, tensor: Tensor, rows: Indices, row_bytes: int) -> NDArray[np.uint8]:
+    def _read_bytes(self, view: View, rows: range) -> NDArray[np.uint8]:
         """One read for each run of neighbours in the file."""
-        ascending = np.sort(rows)
-        data = np.empty((len(rows), row_bytes), np.uint8)
-        cuts = np.flatnonzero(np.diff(ascending) != 1) + 1
-        for first, end in pairwise([0, *cuts.tolist(), len(rows)]):
-            offset = tensor.start + int(ascending[first]) * row_bytes
+        tensor, per_row = view.tensor, math.prod(view.shape[1:]) // view.width
+        wanted = view.rows(np.arange(rows.start * per_row, rows.stop * per_row))
+        ascending = np.sort(wanted)
+        data = np.empty((len(wanted), tensor.bytes_of(view.width)), np.uint8)
+        firsts = np.flatnonzero(np.diff(ascending, prepend=-2) != 1).tolist()
+        for first, end in pairwise([*firsts, len(wanted)]):
+            offset = tensor.start + int(ascending[first]) * data.shape[1]
             self._files.fill(data[first:end], tensor.path, offset, tensor.name)
-        return data if np.array_equal(rows, ascending) else data[np.searchsorted(ascending, rows)]
+        return data if np.array_equal(wanted, ascending) else data[np.searchsorted(ascending, wanted)]
 
 
 def widen(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
     """The last axis counts bytes in `data`, and values in the result."""
-    if kind.name not in FLOAT_TYPES:
-        with np.errstate(all="ignore"):
-            return np.asarray(dequantize(data, kind), np.float32)
-    stored = data.view(FLOAT_TYPES[kind.name])
-    values = np.empty(stored.shape, np.float32)
-    widen_floats(values, stored, kind.name)
-    return values
+    if kind.name in FLOAT_TYPES:
+        return widen_bytes(data, kind.name)
+    with np.errstate(all="ignore"):
+        return np.asarray(dequantize(data, kind), np.float32)
 
 
 def check_types(tensors: Collection[Tensor]) -> None:
@@ -133,13 +126,3 @@ def check_types(tensors: Collection[Tensor]) -> None:
                 f"Tensor {tensor.name!r} in {tensor.path} has the type {kind.name}, which Outrider does not read. "
                 "Use another quantisation, such as Q4_K_M."
             ) from None
-
-
-def _merge(parts: Sequence[tuple[Indices, NDArray[_Item]]]) -> NDArray[_Item]:
-    first = parts[0][1]
-    if len(parts) == 1:
-        return first
-    merged = np.empty((sum(len(places) for places, _ in parts), first.shape[1]), first.dtype)
-    for places, rows in parts:
-        merged[places] = rows
-    return merged

@@ -1,7 +1,8 @@
 """Describes a checkpoint's tensors in terms of those that the converter made of them. Nothing here reads a file."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,15 +13,16 @@ from outrider.checkpoints.store import Floats, Indices
 from outrider.errors import CheckpointError
 
 BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
+_EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9]\d{0,8})(\..*)")
 
 Order = Callable[[Indices], Indices]  # from an index in the checkpoint to its index in the file
 
 
 @dataclass(frozen=True)
 class View:
-    """Rows of `width` values, picked from the sources laid end to end."""
+    """Rows of `width` values, picked from a stored tensor."""
 
-    sources: tuple[Tensor, ...]
+    tensor: Tensor
     width: int
     shape: tuple[int, ...]
     rows: Order = np.asarray
@@ -30,10 +32,10 @@ class View:
     @classmethod
     def of(cls, tensor: Tensor) -> "View":
         is_plain_vector = len(tensor.shape) == 1 and GGML_QUANT_SIZES[tensor.type][0] == 1
-        return cls((tensor,), 1 if is_plain_vector else tensor.shape[-1], tensor.shape)
+        return cls(tensor, 1 if is_plain_vector else tensor.shape[-1], tensor.shape)
 
     def mismatch(self, expected: str) -> CheckpointError:
-        tensor = self.sources[0]
+        tensor = self.tensor
         return CheckpointError(
             f"Tensor {tensor.name!r} in {tensor.path} has shape {list(tensor.shape)}, "
             f"but the file's metadata calls for {expected}."
@@ -42,6 +44,11 @@ class View:
     def expect_rows(self, count: int) -> "View":
         if self.shape[0] != count or math.prod(self.shape) != count * self.width:
             raise self.mismatch(f"{count:,} rows")
+        return self
+
+    def expect(self, *shape: int) -> "View":
+        if self.shape != shape:
+            raise self.mismatch(str(list(shape)))
         return self
 
     def pick(self, order: Order, *shape: int) -> "View":
@@ -61,8 +68,8 @@ class View:
 
     @property
     def block_type(self) -> str | None:
-        kind, *others = {tensor.type.name for tensor in self.sources}
-        is_whole = not others and self.undo is None and len(self.shape) > 1 and self.shape[-1] == self.width
+        kind = self.tensor.type.name
+        is_whole = self.undo is None and len(self.shape) > 1 and self.shape[-1] == self.width
         return kind if is_whole and kind in BLOCK_TYPES else None
 
     @property
@@ -70,7 +77,7 @@ class View:
         """The order of a row's blocks, if the columns were moved, and only in whole blocks."""
         if self.columns is None:
             return None
-        size = GGML_QUANT_SIZES[self.sources[0].type][0]
+        size = GGML_QUANT_SIZES[self.tensor.type][0]
         columns = self.columns(np.arange(self.width)).reshape(-1, size)
         blocks = columns[:, 0] // size
         return blocks if np.array_equal(columns, blocks[:, None] * size + np.arange(size)) else None
@@ -80,6 +87,25 @@ class View:
         if self.columns is None or self.block_type is None or self.block_order is not None:
             return None
         return np.argsort(self.columns(np.arange(self.width)))
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A matrix whose rows come in groups. `join` makes them from the same range of the first axis of each part."""
+
+    parts: tuple[View, ...]
+    shape: tuple[int, int]
+    join: Callable[..., Floats]
+    block_type = None
+    column_order = None
+
+    def mismatch(self, expected: str) -> CheckpointError:
+        return self.parts[0].mismatch(expected)
+
+
+def of_each(group: int, first: int, count: int) -> Order:
+    """`count` rows, from the `first` on, of each `group` rows."""
+    return lambda rows: rows // count * group + first + rows % count
 
 
 def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
@@ -96,19 +122,41 @@ def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
     return order
 
 
-class Views:
+class Views(Mapping[str, View | Joined]):
     """Gathers the views of a file, and refuses a tensor that none of them uses."""
 
     def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[Tensor], Floats]) -> None:
         self._tensors, self._read = tensors, read
         self._unused = set(tensors)
-        self.by_name: dict[str, View] = {}
+        self._views: dict[str, View | Joined] = {}
+        self._stacks: dict[str, View] = {}  # a view for each expert, made here, would slow the largest models' plans
 
-    def __contains__(self, stored: str) -> bool:
+    def __getitem__(self, name: str) -> View | Joined:
+        match = _EXPERT.fullmatch(name)
+        if match is None:
+            return self._views[name]
+        stack, member = self._stacks[f"{match[1]}{{}}{match[3]}"], int(match[2])
+        if member >= stack.shape[0]:
+            raise KeyError(name)
+        return stack.pick(lambda rows: rows + member * stack.shape[1], *stack.shape[1:])
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._views
+        for name, stack in self._stacks.items():
+            yield from map(name.format, range(stack.shape[0]))
+
+    def __len__(self) -> int:
+        return len(self._views) + sum(stack.shape[0] for stack in self._stacks.values())
+
+    def __setitem__(self, name: str, view: View | Joined) -> None:
+        self._views[name] = view
+
+    def add_stack(self, name: str, view: View) -> None:
+        """The name has `{}` in place of the expert's number, which is the view's first index."""
+        self._stacks[name] = view
+
+    def is_stored(self, stored: str) -> bool:
         return stored in self._tensors
-
-    def __setitem__(self, name: str, view: View) -> None:
-        self.by_name[name] = view
 
     def take(self, stored: str) -> View:
         if stored not in self._tensors:
@@ -123,7 +171,7 @@ class Views:
 
     def read_vector(self, stored: str, length: int) -> list[float]:
         """For the few tensors that are part of the config."""
-        values: list[float] = self._read(self.take(stored).expect_rows(length).reshape(length).sources[0]).tolist()
+        values: list[float] = self._read(self.take(stored).expect_rows(length).reshape(length).tensor).tolist()
         return values
 
     def refuse_unused(self) -> None:

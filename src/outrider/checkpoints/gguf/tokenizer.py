@@ -1,0 +1,67 @@
+"""Reads the tokenizer and the chat templates in a GGUF file's metadata."""
+
+from functools import cached_property
+from typing import Any
+
+from gguf.constants import TokenType
+
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.vocabulary import Vocabulary
+
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_ADDED = (TokenType.CONTROL.value, TokenType.UNKNOWN.value, TokenType.USER_DEFINED.value)
+
+
+class GgufTokenizer:
+    """The tokens are decoded on first use."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata, self._ggml = metadata, metadata.section("ggml")
+        self.exists = self._ggml.text("model", "none") not in ("none", "no_vocab")
+
+    def end_ids(self) -> list[int]:
+        keys = ("eos_token_id", "eot_token_id", "eom_token_id")
+        return [self._ggml.count(key, least=0, most=1 << 32) for key in keys if key in self._ggml]
+
+    def settings(self) -> dict[str, Any]:
+        """What a chat template needs of tokenizer_config.json."""
+        keys = [key for key in self._metadata.names if key.partition(".")[0] == "chat_template"]
+        templates = {key.partition(".")[2] or "default": self._metadata.text(key) for key in keys}
+        ids = {role: self._id(name) if self.exists else None for role, name in _ROLES.items()}
+        return {"chat_template": templates} | {role: None if i is None else self._tokens[i] for role, i in ids.items()}
+
+    def vocabulary(self) -> Vocabulary:
+        ggml, tokens = self._ggml, self._tokens
+        is_sentencepiece = ggml.text("model", among=("gpt2", "llama")) == "llama"
+        for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"):
+            ggml.require(key, False)
+        ggml.require("metaspace.prepend_scheme", "never")
+        ggml.require("suppress_tokens", [])
+        kinds = ggml.numbers("token_type", len(tokens)) if "token_type" in ggml else [1] * len(tokens)
+        unused, plain = TokenType.UNUSED.value, TokenType.USER_DEFINED.value
+        scores = ggml.numbers("scores", len(tokens)) if is_sentencepiece else None
+        return Vocabulary(
+            ids={token: i for i, token in enumerate(tokens) if kinds[i] != unused and token},
+            added={tokens[i]: kind != plain for i, kind in enumerate(kinds) if kind in _ADDED and tokens[i]},
+            splitter=None if is_sentencepiece else ggml.text("pre", "default"),
+            merges=None if is_sentencepiece else ggml.strings("merges"),
+            scores=scores,
+            # llama.cpp's defaults for these ids
+            bos_id=self._id("bos", 1 if is_sentencepiece else None),
+            eos_id=self._id("eos", 2 if is_sentencepiece else None),
+            add_bos=ggml.flag("add_bos_token", False) if "add_bos_token" in ggml else None,
+            add_eos=ggml.flag("add_eos_token", False),
+            add_space=is_sentencepiece and ggml.flag("add_space_prefix", True),
+            composes=ggml.flag("normalizer.nfc", False),
+        )
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        return self._ggml.strings("tokens")
+
+    def _id(self, name: str, default: int | None = None) -> int | None:
+        """Converters write an id beyond the vocabulary for none."""
+        if f"{name}_token_id" not in self._ggml:
+            return default
+        token_id = self._ggml.count(f"{name}_token_id", least=-1, most=1 << 32)
+        return token_id if 0 <= token_id < len(self._tokens) else None

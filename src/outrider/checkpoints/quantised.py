@@ -1,0 +1,120 @@
+"""The quantised safetensors that models are published in: block FP8, and MXFP4. Both are widened exactly."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.checkpoints.header import TensorEntry
+from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
+from outrider.checkpoints.store import Floats
+from outrider.errors import CheckpointError
+
+_MXFP4_FORMAT = "mxfp4-pack-quantized"
+
+
+def _minifloats(exponent_bits: int, mantissa_bits: int) -> Floats:
+    """The value of each code, in a format with a sign bit, subnormals and no infinity."""
+    exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
+    bias = (1 << (exponent_bits - 1)) - 1
+    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+# Each gives the values of a byte. In MXFP4, the low half comes first.
+_E4M3 = np.where(np.arange(256) % 128 == 127, np.nan, _minifloats(4, 3)).astype(np.float32)[:, None]
+_E2M1_PAIRS = _minifloats(2, 1)[np.stack([np.arange(256) % 16, np.arange(256) // 16], axis=1)]
+_E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix, or a stack of them, stored as codes and a scale for each block."""
+
+    name: str
+    shape: tuple[int, ...]
+    codes: TensorEntry
+    scales: TensorEntry
+    form: "Quantisation"
+
+    @property
+    def path(self) -> Path:
+        return self.codes.path
+
+    def read(self, rows: range, read_bytes: Callable[[TensorEntry, range], NDArray[np.uint8]]) -> Floats:
+        block_rows, block_columns = self.form.block
+        values = self.form.values.take(read_bytes(self.codes, rows), axis=0).reshape(len(rows), *self.shape[1:])
+        if len(self.shape) == 2:
+            wanted = range(rows.start // block_rows, -(-rows.stop // block_rows))
+            of_row = np.arange(rows.start, rows.stop) // block_rows - wanted.start
+        else:
+            wanted, of_row = rows, np.arange(self.shape[-2]) // block_rows
+        scales = self._widen_scales(read_bytes(self.scales, wanted)).reshape(len(wanted), *self.scales.shape[1:])
+        with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
+            values *= scales.take(np.arange(self.shape[-1]) // block_columns, axis=-1).take(of_row, axis=-2)
+        return values
+
+    def _widen_scales(self, data: NDArray[np.uint8]) -> Floats:
+        if self.scales.dtype not in FLOAT_TYPES:
+            return _E8M0[data]
+        return widen_bytes(data, self.scales.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantisation:
+    block: tuple[int, int]  # rows and columns
+    values: Floats  # [256, values in a byte]
+    code_dtype: str
+    code_suffix: str  # after the weight's name
+    scale_suffix: str
+
+    def find(self, entries: Mapping[str, TensorEntry]) -> Iterator[Scaled]:
+        """The quantised weights. A checkpoint keeps others as floats."""
+        for codes in entries.values():
+            if codes.dtype != self.code_dtype or not codes.name.endswith(self.code_suffix) or len(codes.shape) < 2:
+                continue
+            name = codes.name.removesuffix(self.code_suffix)
+            scales = entries.get(name + self.scale_suffix)
+            if scales is None:
+                raise CheckpointError(f"Tensor {codes.name!r} in {codes.path} has no {name + self.scale_suffix!r}.")
+            *stack, rows, columns = shape = (*codes.shape[:-1], codes.shape[-1] * self.values.shape[1])
+            expected = [*stack, math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])]
+            if list(scales.shape) != expected or scales.dtype not in (*FLOAT_TYPES, "U8", "F8_E8M0"):
+                raise CheckpointError(
+                    f"Tensor {scales.name!r} in {scales.path} is {scales.dtype} of shape {list(scales.shape)}, "
+                    f"but quantization_config calls for scales of shape {expected}."
+                )
+            yield Scaled(name, shape, codes, scales, self)
+
+
+def read_quantisation(model: str, config: Mapping[str, Any]) -> Quantisation | None:
+    """Refuses every other form. How activations were quantised does not matter: they stay wider here."""
+    text_config = config.get("text_config")
+    inner = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    settings = config.get("quantization_config") or inner or config.get("quantization")  # the last is MLX's
+    if not settings:
+        return None
+    match settings:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            if settings.get("fmt", "e4m3") == "e4m3":
+                return Quantisation((rows, columns), _E4M3, "F8_E4M3", "", "_scale_inv")
+            form = f"fp8 with fmt {settings['fmt']!r:.80}"
+        case {"quant_method": "fp8"}:
+            form = f"fp8 with weight_block_size {settings.get('weight_block_size')!r:.80}"
+        case {"quant_method": "compressed-tensors"}:
+            extras = [key for key in ("transform_config", "sparsity_config") if settings.get(key)]
+            if settings.get("format") == _MXFP4_FORMAT and not extras:
+                return Quantisation((1, 32), _E2M1_PAIRS, "U8", "_packed", "_scale")
+            form = "compressed-tensors with " + (extras[0] if extras else f"format {settings.get('format')!r:.80}")
+        case {"quant_method": method}:
+            form = f"quant_method {method!r:.80}"
+        case _:
+            form = f"{settings!r:.80}"
+    raise CheckpointError(
+        f"{model} is already quantised, in a form that Outrider does not read: its quantization_config has {form}. "
+        f"Block FP8 and {_MXFP4_FORMAT} load. Use a GGUF file, or the original checkpoint with weights set to q8 or q4."
+    )

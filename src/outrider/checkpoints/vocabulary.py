@@ -1,0 +1,28 @@
+"""A BPE tokenizer, as files other than tokenizer.json describe one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, repr=False)
+class Vocabulary:
+    """Without `merges`, any two tokens that make a third are merged: the highest score first, or the lowest id."""
+
+    ids: dict[str, int]  # byte-level tokens are spelled in `byte_alphabet`
+    added: Mapping[str, bool]  # the tokens that are matched before all else, and whether each is special
+    splitter: str | None  # llama.cpp's name for the rule that cuts byte-level text into words; None is SentencePiece
+    merges: Sequence[str] | None = None  # two tokens each, with a space between
+    scores: Sequence[float] | None = None  # by id
+    bos_id: int | None = None
+    eos_id: int | None = None
+    add_bos: bool | None = False  # None leaves it to the custom of the splitter
+    add_eos: bool = False
+    add_space: bool = False
+    composes: bool = False  # Unicode's NFC
+
+
+def byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = sorted(set(range(256)).difference(visible))
+    return {chr(byte): byte for byte in visible} | {chr(0x100 + i): byte for i, byte in enumerate(hidden)}
