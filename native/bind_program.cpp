@@ -1,4 +1,5 @@
 // Builds programs from NumPy arrays, checking every shape, so that no mistake in Python can reach past a buffer.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -43,6 +44,53 @@ class BoundProgram {
     program_.add(std::move(op));
   }
 
+  void head_matmul(const FloatRows& x, const StagedArgument& weight, int heads, const FloatRows& out) {
+    const Stack matrices = stack(weight, heads, heads > 0 ? out.shape(1) / heads : 0, heads);
+    program_.add(
+        HeadMatmul{input(x, int64_t{heads} * matrices.depth), output(out, heads * matrices.member_outputs), matrices});
+  }
+
+  void route(const FloatRows& logits, const std::optional<FloatRows>& bias, const FloatRows& out, bool sigmoid,
+             bool normalised, float gain) {
+    const Rows rows = input(logits), routes = output(out, out.shape(1));
+    require(rows.width <= kMaxExperts && routes.width % 2 == 0 && routes.width / 2 <= rows.width, "bad routes");
+    program_.add(Route{rows, bias ? input(*bias, rows.width) : Rows{}, routes, sigmoid, normalised, gain});
+  }
+
+  // `hidden` and `results` have a row for each choice of each row, and `order` four int32 for each, and one more.
+  void experts(const FloatRows& x, const FloatRows& routes, const std::array<StagedArgument, 3>& weights, int count,
+               float gate_cap, float up_cap, const FloatRows& hidden, const FloatRows& results, const ByteVector& order,
+               const FloatRows& out) {
+    const int chosen = input(routes).width / 2;
+    const int64_t visits = int64_t{limits().rows} * chosen;
+    require(chosen > 0 && count <= kMaxExperts, "bad experts");
+    require(static_cast<int64_t>(std::min(hidden.shape(0), results.shape(0))) >= visits &&
+                static_cast<int64_t>(order.size()) >= 4 * (4 * visits + 1) && is_aligned(order.data()),
+            "too little room for the experts");
+    const Stack gate = stack(weights[0], count, hidden.shape(1), chosen),
+                up = stack(weights[1], count, hidden.shape(1), chosen);
+    const Stack down = stack(weights[2], count, out.shape(1), chosen);
+    require(up.depth == gate.depth && (up.staged != gate.staged || is_staged_alike(up, gate)), "unequal staged forms");
+    auto* numbers = reinterpret_cast<int32_t*>(keep(order).data());
+    program_.add(Experts{input(x, gate.depth), input(routes, 2 * chosen), output(out, out.shape(1)), gate, up, down,
+                         Glu{gate_cap, up_cap}, output(hidden, down.depth), output(results, out.shape(1)), numbers,
+                         numbers + visits, reinterpret_cast<ExpertGroup*>(numbers + visits + 1)});
+  }
+
+  void mix(const FloatRows& norm, const FloatRows& query, const std::vector<FloatRows>& values, const FloatRows& out,
+           float eps) {
+    const int64_t width = out.shape(1);
+    Mix op{input(norm, width), input(query, width), output(out, width), {}, eps};
+    for (const FloatRows& value : values) op.values.push_back(input(value, width));
+    program_.add(std::move(op));
+  }
+
+  void repeat(const FloatRows& x, const FloatRows& out) {
+    const Repeat op{input(x), output(out, out.shape(1))};
+    require(op.out.width % op.x.width == 0, "the repeats must fill the row");
+    program_.add(op);
+  }
+
   void norm(const FloatRows& x, const std::optional<FloatRows>& weight, const FloatRows& out, int group, float eps,
             float gain) {
     const Rows rows = input(x);
@@ -50,9 +98,10 @@ class BoundProgram {
     program_.add(Norm{rows, weight ? input(*weight, group) : Rows{}, output(out, rows.width), group, eps, gain});
   }
 
-  void pointwise(Function function, const FloatRows& a, const std::optional<FloatRows>& b, const FloatRows& out) {
+  void pointwise(Function function, const FloatRows& a, const std::optional<FloatRows>& b, const FloatRows& out,
+                 float first, float second) {
     const Rows rows = input(a);
-    program_.add(Pointwise{function, rows, b ? input(*b, rows.width) : Rows{}, output(out, rows.width)});
+    program_.add(Pointwise{function, rows, b ? input(*b, rows.width) : Rows{}, output(out, rows.width), first, second});
   }
 
   void rope_angles(const std::vector<float>& frequencies, float gain, const FloatRows& out) {
@@ -77,7 +126,22 @@ class BoundProgram {
     const KvLayer cache = kv_layer(blocks, format, heads, dim);
     require(q.shape(1) % (heads * dim) == 0, "query heads must be a multiple of the KV heads");
     program_.add(Attention{input(q), output(out, q.shape(1)), cache, scale, first_position, keep(partials).data(),
-                           static_cast<int64_t>(partials.size())});
+                           static_cast<int64_t>(partials.size()), Rows{}});
+  }
+
+  void store_latent(const FloatRows& latent, const FloatRows& shared, const ByteRows& blocks, Format format) {
+    const Rows k = input(shared), v = input(latent);
+    program_.add(StoreKv{k, v, latent_layer(blocks, format, v.width, k.width)});
+  }
+
+  void latent_attention(const FloatRows& q, const FloatRows& shared_q, const FloatRows& out, const ByteRows& blocks,
+                        Format format, int dim, int shared_dim, float scale, const FloatVector& partials) {
+    const KvLayer cache = latent_layer(blocks, format, dim, shared_dim);
+    const Rows queries = input(q);
+    require(queries.width % dim == 0, "the queries must fill the row");
+    program_.add(Attention{queries, output(out, queries.width), cache, scale, 0, keep(partials).data(),
+                           static_cast<int64_t>(partials.size()),
+                           input(shared_q, int64_t{queries.width} / dim * shared_dim)});
   }
 
   void causal_conv(const FloatRows& x, const FloatRows& taps, const FloatRows& out, const ByteRows& window,
@@ -94,13 +158,14 @@ class BoundProgram {
                   const std::optional<ByteRows>& log) {
     const Rows keys = input(k), values = input(v), decays = input(decay);
     require(key_dim > 0 && key_dim <= kMaxHeadDim && keys.width % key_dim == 0, "bad key heads");
-    const int key_heads = keys.width / key_dim, heads = decays.width, value_dim = values.width / heads;
+    const int key_heads = keys.width / key_dim, heads = input(beta).width, value_dim = values.width / heads;
     require(values.width % heads == 0 && heads % key_heads == 0, "bad value heads");
+    require(decays.width == heads || decays.width == int64_t{heads} * key_dim, "bad decays");
     require(format == Format::kF32 || format == Format::kBf16, "bad state format");
     program_.add(DeltaRule{input(q, keys.width), keys, values, decays, input(beta, heads), output(out, values.width),
-                           key_heads, heads, key_dim, value_dim,
+                           key_heads, heads, key_dim, value_dim, decays.width / heads,
                            slots(state, int64_t{key_dim} * values.width * element_bits(format) / 8), format,
-                           log_of(log, heads * (key_dim + value_dim + 1))});
+                           log_of(log, int64_t{heads} * (key_dim + value_dim) + decays.width)});
   }
 
   // A chunk is (tokens, start, slot, blocks, settled, settle_to). A program that needs no chunks takes only `rows`.
@@ -172,20 +237,34 @@ class BoundProgram {
     return input(array, width);
   }
 
-  StagedMatrix staged(Matmul& op, const StagedArgument& argument) {
+  static bool is_staged_alike(const Matrix& a, const Matrix& b) {
+    return a.format == b.format && a.input_scales == b.input_scales && a.input_order == b.input_order;
+  }
+
+  StagedMatrix staged(const StagedArgument& argument, int64_t inputs_per_row) {
     const auto& [bound, place] = argument;
     const StagedMatrix matrix{keep(bound), keep(place).data()};
-    require(matrix.depth == op.x.width, "a matrix does not match its input");
-    require(static_cast<int64_t>(place.size()) >= limits().rows * staged_row_bytes(matrix.format, matrix.depth) &&
-                is_aligned(matrix.staged),
+    const int64_t inputs = limits().rows * inputs_per_row;
+    require(inputs <= INT_MAX && is_aligned(matrix.staged) &&
+                static_cast<int64_t>(place.size()) >= inputs * staged_row_bytes(matrix.format, matrix.depth),
             "too little room to stage an input");
+    return matrix;
+  }
+
+  Stack stack(const StagedArgument& argument, int members, int64_t member_outputs, int inputs_per_row) {
+    const Stack matrices{staged(argument, inputs_per_row), members, static_cast<int>(member_outputs)};
+    require(members > 0 && matrices.outputs == members * ceil_div(member_outputs, kColumnGroup) * kColumnGroup,
+            "a stack does not match its output");
+    return matrices;
+  }
+
+  StagedMatrix staged(Matmul& op, const StagedArgument& argument) {
+    const StagedMatrix matrix = staged(argument, 1);
+    require(matrix.depth == op.x.width, "a matrix does not match its input");
     const auto twin = std::find_if(op.stagings.begin(), op.stagings.end(),
                                    [&](const StagedMatrix& other) { return other.staged == matrix.staged; });
     if (twin == op.stagings.end()) op.stagings.push_back(matrix);
-    else
-      require(twin->format == matrix.format && twin->input_scales == matrix.input_scales &&
-                  twin->input_order == matrix.input_order,
-              "unequal staged forms");
+    else require(is_staged_alike(*twin, matrix), "unequal staged forms");
     return matrix;
   }
 
@@ -202,11 +281,20 @@ class BoundProgram {
     return pool(array, bytes, limits().slots);
   }
 
-  KvLayer kv_layer(const ByteRows& blocks, Format format, int heads, int dim) {
+  Pool pages(const ByteRows& blocks, Format format, int64_t bytes) {
     require(format == Format::kF32 || format == Format::kF16 || format == Format::kQ8, "bad KV format");
-    require(heads > 0 && dim > 0 && dim <= kMaxHeadDim, "bad KV heads");
     limits().needs_blocks = true;
-    return {pool(blocks, heads * kv_page_bytes(format, dim), limits().blocks), format, heads, dim};
+    return pool(blocks, bytes, limits().blocks);
+  }
+
+  KvLayer kv_layer(const ByteRows& blocks, Format format, int heads, int dim) {
+    require(heads > 0 && dim > 0 && dim <= kMaxHeadDim, "bad KV heads");
+    return {pages(blocks, format, heads * kv_page_bytes(format, dim)), format, heads, dim};
+  }
+
+  KvLayer latent_layer(const ByteRows& blocks, Format format, int dim, int shared_dim) {
+    require(dim > 0 && dim <= kMaxHeadDim && shared_dim > 0 && shared_dim <= kMaxSharedDim, "bad latents");
+    return {pages(blocks, format, latent_page_bytes(format, dim + shared_dim)), format, 1, dim, shared_dim};
   }
 
   Log log_of(const std::optional<ByteRows>& array, int64_t row_floats) {
@@ -232,20 +320,33 @@ void bind_program(nb::module_& module) {
       .value("SIGMOID", Function::kSigmoid)
       .value("SIGMOID_GATE", Function::kSigmoidGate)
       .value("SILU_GATE", Function::kSiluGate)
-      .value("SOFTPLUS_DECAY", Function::kSoftplusDecay);
+      .value("SOFTPLUS_DECAY", Function::kSoftplusDecay)
+      .value("BOUNDED_DECAY", Function::kBoundedDecay)
+      .value("SITU", Function::kSitu);
 
   using P = BoundProgram;
   nb::class_<P>(module, "Program")
       .def(nb::init<Device&, int>(), "device"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("embed", &P::embed, "table"_a, array("out"))
       .def("matmul", &P::matmul, array("x"), array("projections"))
+      .def("head_matmul", &P::head_matmul, array("x"), array("weight"), "heads"_a, array("out"))
+      .def("route", &P::route, array("logits"), array("bias").none(), array("out"), "sigmoid"_a, "normalised"_a,
+           "gain"_a)
+      .def("experts", &P::experts, array("x"), array("routes"), array("weights"), "count"_a, "gate_cap"_a, "up_cap"_a,
+           array("hidden"), array("results"), array("order"), array("out"))
+      .def("mix", &P::mix, array("norm"), array("query"), array("values"), array("out"), "eps"_a)
+      .def("repeat", &P::repeat, array("x"), array("out"))
       .def("norm", &P::norm, array("x"), array("weight").none(), array("out"), "group"_a, "eps"_a, "gain"_a)
-      .def("pointwise", &P::pointwise, "function"_a, array("a"), array("b").none(), array("out"))
+      .def("pointwise", &P::pointwise, "function"_a, array("a"), array("b").none(), array("out"), "first"_a = 0.f,
+           "second"_a = 0.f)
       .def("rope_angles", &P::rope_angles, "frequencies"_a, "gain"_a, array("out"))
       .def("rope", &P::rope, array("x"), array("angles"), array("out"), "head_dim"_a)
       .def("store_kv", &P::store_kv, array("k"), array("v"), array("blocks"), "format"_a, "heads"_a, "head_dim"_a)
       .def("attention", &P::attention, array("q"), array("out"), array("blocks"), "format"_a, "heads"_a, "head_dim"_a,
            "scale"_a, "first_position"_a, array("partials"))
+      .def("store_latent", &P::store_latent, array("latent"), array("shared"), array("blocks"), "format"_a)
+      .def("latent_attention", &P::latent_attention, array("q"), array("shared_q"), array("out"), array("blocks"),
+           "format"_a, "latent_dim"_a, "shared_dim"_a, "scale"_a, array("partials"))
       .def("causal_conv", &P::causal_conv, array("x"), array("taps"), array("out"), array("window"),
            array("log").none())
       .def("delta_rule", &P::delta_rule, array("q"), array("k"), array("v"), array("decay"), array("beta"),

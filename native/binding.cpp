@@ -32,7 +32,9 @@ void bind_formats(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("COLUMN_GROUP") = kColumnGroup;
   module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
+  module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_SHARED_DIM") = kMaxSharedDim;
   module.attr("SPAN_TOKENS") = kSpanTokens;
   module.def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "depth"_a);
   module.def("staged_row_bytes", staged_row_bytes, "format"_a, "depth"_a);

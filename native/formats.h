@@ -10,9 +10,11 @@ namespace outrider {
 // From kQ8_0 on, these hold the values of ggml's types of the same names.
 enum class Format { kF32, kF16, kBf16, kQ8, kQ6, kQ4, kQ8_0, kQ5_0, kQ4_0, kQ6_K, kQ5_K, kQ4_K };
 
-constexpr int kDepthBlock = 32;   // weights that share a scale
-constexpr int kColumnGroup = 32;  // a matrix's outputs are padded to this, the widest panel
-constexpr int kMaxHeadDim = 512;  // bounds the kernels' stack arrays
+constexpr int kDepthBlock = 32;     // weights that share a scale
+constexpr int kColumnGroup = 32;    // a matrix's outputs are padded to this, the widest panel
+constexpr int kMaxHeadDim = 512;    // bounds the kernels' stack arrays
+constexpr int kMaxSharedDim = 128;  // of a latent cache's key, beyond the latent
+constexpr int kMaxExperts = 4096;
 constexpr int kMaxConvTaps = 16;
 constexpr int kSpanTokens = 256;  // attention reduces over keys in spans of this many positions
 constexpr int kSuperBlocks = 8;   // depth blocks in a K-quant's superblock
@@ -62,6 +64,11 @@ constexpr int64_t staged_row_bytes(Format format, int64_t depth) {
 // One KV head's share of a block: K as [dim][token], V as [token][dim], and for q8 a scale per token for each.
 constexpr int64_t kv_page_bytes(Format format, int64_t head_dim) {
   return 2 * kBlockTokens * (head_dim * element_bits(format) / 8 + (is_quantised(format) ? 4 : 0));
+}
+
+// A latent cache's share of a block: a row per token, and for q8 two scales per token.
+constexpr int64_t latent_page_bytes(Format format, int64_t row_dim) {
+  return kBlockTokens * (row_dim * element_bits(format) / 8 + (is_quantised(format) ? 8 : 0));
 }
 
 }  // namespace outrider

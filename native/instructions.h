@@ -55,6 +55,7 @@ struct KvLayer {
   Pool pool;
   Format format;
   int heads, head_dim;
+  int shared_dim = 0;  // if not 0, it is a latent cache: one head, whose key is its value and this many more
 };
 
 struct Embed {
@@ -75,6 +76,58 @@ struct Matmul {
   std::vector<Projection> projections;
 };
 
+// Equal matrices, packed as one tall matrix in which each starts a column group.
+struct Stack : StagedMatrix {
+  int members = 0, member_outputs = 0;
+
+  int first_output(int member) const { return member * (outputs / members); }
+};
+
+// Each head of a row times its own member.
+struct HeadMatmul {
+  Rows x, out;
+  Stack weight;
+};
+
+// cap(gate) * sigmoid(gate) * cap(up), where cap(x) is c * tanh(x / c), or x if c is 0.
+struct Glu {
+  float gate_cap = 0, up_cap = 0;
+};
+
+// out = the numbers of the chosen experts, best first, then their weights.
+struct Route {
+  Rows logits, bias, out;
+  bool sigmoid, normalised;
+  float gain;
+};
+
+// Visits to one expert that lie together in sorted order. A visit is one row's choice of one expert.
+struct ExpertGroup {
+  int32_t expert, first, visits;
+};
+
+struct Experts {
+  Rows x, routes, out;
+  Stack gate, up, down;  // each stages a row per visit
+  Glu glu;
+  Rows hidden, results;  // a row per visit, sorted by expert
+  int32_t* sorted;       // per visit, its place in that order
+  int32_t* num_groups;
+  ExpertGroup* groups;
+};
+
+// A softmax over `values`, within each row.
+struct Mix {
+  Rows norm, query, out;
+  std::vector<Rows> values;
+  float eps;
+};
+
+// Each column, as many times in a row as fills `out`.
+struct Repeat {
+  Rows x, out;
+};
+
 // Over each `group` values: out = x / sqrt(mean(x^2) + eps) * gain * weight.
 struct Norm {
   Rows x, weight, out;
@@ -89,11 +142,14 @@ enum class Function {
   kSigmoidGate,    // sigmoid(a) * b
   kSiluGate,       // silu(a) * b
   kSoftplusDecay,  // exp(softplus(a) * b)
+  kBoundedDecay,   // exp(first * sigmoid(-a * b))
+  kSitu,           // Glu{first, second}(a, b)
 };
 
 struct Pointwise {
   Function function;
   Rows a, b, out;
+  float first, second;
 };
 
 // out = gain * [cos | sin](position * frequencies)
@@ -109,7 +165,7 @@ struct Rope {
 };
 
 struct StoreKv {
-  Rows k, v;
+  Rows k, v;  // for a latent cache, the shared part of the key, and the latent
   KvLayer cache;
 };
 
@@ -120,6 +176,7 @@ struct Attention {
   int first_position;  // keys before it do not exist; it lies in the first block
   float* partials;     // room for the results of single spans, so that threads can share one query
   int64_t partial_floats;
+  Rows shared_q;  // for a latent cache
 };
 
 // A depthwise convolution over positions, then SiLU.
@@ -133,12 +190,13 @@ struct CausalConv {
 struct DeltaRule {
   Rows q, k, v, decay, beta, out;
   int key_heads, value_heads, key_dim, value_dim;
+  int decays;  // per head: 1, or key_dim
   Pool state;
   Format format;
-  Log log;  // per value head: k, the correction, the decay
+  Log log;  // per value head: k, the correction, the decays
 };
 
-using Instruction =
-    std::variant<Embed, Matmul, Norm, Pointwise, RopeAngles, Rope, StoreKv, Attention, CausalConv, DeltaRule>;
+using Instruction = std::variant<Embed, Matmul, HeadMatmul, Route, Experts, Mix, Repeat, Norm, Pointwise, RopeAngles,
+                                 Rope, StoreKv, Attention, CausalConv, DeltaRule>;
 
 }  // namespace outrider

@@ -2,10 +2,21 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from outrider.backends.native._native import usable_isas
-from tests.support.random_model import CONFIGS, write_random_model
+from tests.support.random_model import CONFIGS, KERNEL_FAMILIES, write_random_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """A family that brings no kernel of its own meets one kernel set and one format of weights, not every pair."""
+
+    def repeats_another(params):
+        if params.get("random_model", KERNEL_FAMILIES[0]) in KERNEL_FAMILIES or "isa" not in params:
+            return False
+        return params["isa"] != usable_isas()[0] or params.get("formats", ["q4"])[0] != "q4"
+
+    items[:] = [item for item in items if not (hasattr(item, "callspec") and repeats_another(item.callspec.params))]
 
 
 @pytest.fixture(params=usable_isas())

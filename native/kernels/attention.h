@@ -1,4 +1,4 @@
-// Causal attention over paged K and V.
+// Causal attention over paged K and V, or paged latents.
 //
 // A query's spans are merged in order of position. For a chunk of few rows the spans are separate tasks, merged in a
 // second phase; otherwise one task merges them as it goes. Both give the same bits.
@@ -42,7 +42,8 @@ struct ChunkWork {
 
   int end_of(int query) const { return chunk.start + query / group + 1; }
   float* in(const Rows& rows, int head, int query) const {
-    return rows[chunk.first_row + query / group] + (head * group + query % group) * dim;
+    return rows[chunk.first_row + query / group] +
+           (head * group + query % group) * (rows.width / op.cache.heads / group);
   }
   float* saved(int head, int span, int query) const {
     return op.partials + first_float + ((int64_t{head} * spans + span) * queries + query) * partial_floats(dim);
@@ -72,20 +73,32 @@ void share_chunk_work(const Attention& op, const Step& step, Worker& worker, Cou
   if (const int64_t tasks = visit(INT64_MAX)) worker.share(tasks, visit);
 }
 
-template <class T>
-void attend_part(const ChunkWork& work, const Step& step, int head, int part) {
+inline void load_queries(const ChunkWork& work, int head, int first, QueryTile& tile) {
+  for (int i = 0; i < tile.size; ++i) std::copy_n(work.in(work.op.q, head, first + i), work.dim, tile.q[i]);
+}
+
+inline void load_queries(const ChunkWork& work, int head, int first, LatentTile& tile) {
+  const int shared_dim = work.op.cache.shared_dim;
+  if (tile.size % kLanes) std::memset(tile.q, 0, (work.dim + shared_dim) * sizeof tile.q[0]);
+  for (int i = 0; i < tile.size; ++i) {
+    const float *q = work.in(work.op.q, head, first + i), *shared = work.in(work.op.shared_q, head, first + i);
+    for (int d = 0; d < work.dim; ++d) tile.q[d][i] = q[d];
+    for (int d = 0; d < shared_dim; ++d) tile.q[work.dim + d][i] = shared[d];
+  }
+}
+
+template <class Page, class Tile>
+__attribute__((noinline)) void attend_part(const ChunkWork& work, const Step& step, int head, int part) {
   const int dim = work.dim, first = work.split ? 0 : part * kTileQueries;
   const int32_t* blocks = &step.blocks[work.chunk.first_block];
-  QueryTile tile;
+  Tile tile;
   tile.size = std::min(kTileQueries, work.queries - first);
-  for (int i = 0; i < tile.size; ++i) {
-    tile.ends[i] = work.end_of(first + i);
-    std::memcpy(tile.q[i], work.in(work.op.q, head, first + i), dim * sizeof(float));
-  }
+  for (int i = 0; i < tile.size; ++i) tile.ends[i] = work.end_of(first + i);
+  load_queries(work, head, first, tile);
   alignas(64) Partial partials[kTileQueries], totals[kTileQueries];
   const int end_span = work.split ? part + 1 : ceil_div(tile.ends[tile.size - 1], kSpanTokens);
   for (int span = work.split ? part : 0; span < end_span; ++span) {
-    attend_span<T>(work.op, blocks, head, tile, span, partials);
+    attend_span<Page>(work.op, blocks, head, tile, span, partials);
     for (int i = 0; i < tile.size; ++i) {
       if (tile.ends[i] <= span * kSpanTokens) continue;
       if (work.split) std::memcpy(work.saved(head, span, i), partials[i], partial_floats(dim) * sizeof(float));
@@ -101,8 +114,11 @@ inline void execute(const Attention& op, const Step& step, Worker& worker) {
   share_chunk_work(
       op, step, worker, [&](const ChunkWork& work) { return heads * work.parts; },
       [&](const ChunkWork& work, int task) {
-        with_kv_type(op.cache.format,
-                     [&](auto type) { attend_part<decltype(type)>(work, step, task / work.parts, task % work.parts); });
+        with_kv_type(op.cache.format, [&](auto type) {
+          using T = decltype(type);
+          if (op.cache.shared_dim) attend_part<LatentPage<T>, LatentTile>(work, step, 0, task);
+          else attend_part<KvPage<T>, QueryTile>(work, step, task / work.parts, task % work.parts);
+        });
       });
   share_chunk_work(
       op, step, worker, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; },

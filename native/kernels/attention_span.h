@@ -20,6 +20,13 @@ struct QueryTile {
   alignas(64) float q[kTileQueries][kHeadPitch];
 };
 
+// The same for a latent cache. Its rows are not transposed, so the queries are: a lane is a query.
+struct LatentTile {
+  int size;
+  int ends[kTileQueries];
+  alignas(64) float q[kMaxHeadDim + kMaxSharedDim][kTileQueries];
+};
+
 // A softmax over some of the keys, not yet normalised: head_dim outputs, then the top score and the sum of weights.
 using Partial = float[kHeadPitch];
 constexpr int partial_floats(int head_dim) { return head_dim + 2; }
@@ -63,8 +70,44 @@ void score_block(const float* q, const KvPage<T>& page, int dim, float scale, fl
   shared = ahead;
 }
 
+// The scores of a whole tile for a block's first `tokens` rows.
+template <class T>
+void score_latents(const Attention& op, const LatentTile& tile, const LatentPage<T>& page, int tokens, float* scores,
+                   Prefetcher ahead) {
+  constexpr int kRows = kLanes == 8 ? 4 : 8, kPitch = kHeadPitch + kMaxSharedDim;
+  const int dim = op.cache.head_dim, row_dim = page.value_pitch(op.cache);
+  alignas(64) float keys[kRows][kPitch];
+  for (int token = 0; token < tokens; token += kRows) {
+    for (int r = 0; r < kRows; ++r) {
+      const auto widen = [&](int first, int count, const float* scales) {
+        const T* from = page.keys + (token + r) * row_dim + first;
+        const float scale = page.kScaled ? scales[token + r] : 1.f;
+        for_vectors(count, [&](int i, auto lanes) { lanes.store(keys[r] + first + i, lanes.load(from + i) * scale); });
+      };
+      widen(0, dim, page.value_scales());
+      widen(dim, row_dim - dim, page.kScaled ? page.shared_scales() : nullptr);
+    }
+    const auto score = [&](int first, auto vectors) {
+      Floats sums[kRows][vectors.value] = {};
+      accumulate<kRows, vectors.value, kPitch>(sums, keys[0], tile.q[0] + first, kTileQueries, 0, row_dim, Whole{},
+                                               ahead);
+      alignas(64) float spilled[kRows][vectors.value * kLanes];
+      OUTRIDER_UNROLL
+      for (int i = 0; i < kRows * vectors.value; ++i)
+        store(spilled[i / vectors.value] + i % vectors.value * kLanes,
+              sums[i / vectors.value][i % vectors.value] * op.scale);
+      for (int i = 0; i < vectors.value * kLanes; ++i)
+        for (int r = 0; r < kRows; ++r) scores[(first + i) * kScorePitch + token + r] = spilled[r][i];
+    };
+    for (int first = 0; first < tile.size; first += 2 * kLanes)
+      with_constant<2>(ceil_div(tile.size - first, kLanes), [&](auto vectors) { score(first, vectors); });
+  }
+  ahead.finish();
+}
+
 template <int kRows, class T>
-void add_values(const float* weights, const T* values, int dim, int from, int to, Partial* out, Prefetcher& shared) {
+void add_values(const float* weights, const T* values, int pitch, int dim, int from, int to, Partial* out,
+                Prefetcher& shared) {
   Prefetcher ahead = shared;
   for_strips<vectors_for(kRows)>(dim, [&](int first, auto vectors, auto lanes) OUTRIDER_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
@@ -72,7 +115,7 @@ void add_values(const float* weights, const T* values, int dim, int from, int to
     OUTRIDER_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i)
       sums[i / kVectors][i % kVectors] = lanes.load(out[i / kVectors] + first + i % kVectors * kLanes);
-    accumulate<kRows, kVectors, kScorePitch>(sums, weights, values + first, dim, from, to, lanes, ahead);
+    accumulate<kRows, kVectors, kScorePitch>(sums, weights, values + first, pitch, from, to, lanes, ahead);
     OUTRIDER_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i)
       lanes.store(out[i / kVectors] + first + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
@@ -98,12 +141,13 @@ inline void weigh_scores(float* scores, int count, int dim, float* partial) {
 }
 
 // Fills out[i] for each query that reaches into the span.
-template <class T>
-void attend_span(const Attention& op, const int32_t* blocks, int head, const QueryTile& tile, int span, Partial* out) {
+template <class Page, class Tile>
+void attend_span(const Attention& op, const int32_t* blocks, int head, const Tile& tile, int span, Partial* out) {
   const int dim = op.cache.head_dim, span_start = span * kSpanTokens, tile_end = tile.ends[tile.size - 1];
   const int span_end = std::min(span_start + kSpanTokens, tile_end);
-  const int64_t half_page_bytes = kv_page_bytes(op.cache.format, dim) / 2;
-  const auto page_at = [&](int position) { return KvPage<T>(op.cache, blocks[position / kBlockTokens], head); };
+  const int pitch = Page::value_pitch(op.cache);
+  const int64_t key_bytes = Page::key_bytes(op.cache);
+  const auto page_at = [&](int position) { return Page(op.cache, blocks[position / kBlockTokens], head); };
   // body(first query, count) over the queries that see this position.
   const auto for_queries = [&](int position, auto body) {
     int first = 0;
@@ -114,12 +158,18 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Que
 
   alignas(64) float scores[kTileQueries][kScorePitch];
   for (int start = span_start; start < span_end; start += kBlockTokens) {
-    const KvPage<T> page = page_at(start);
-    Prefetcher ahead(page.values, half_page_bytes);
-    for_queries(start, [&](int first, auto rows) {
-      score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, ahead);
-    });
-    ahead.finish();
+    const Page page = page_at(start);
+    if constexpr (std::is_same_v<Tile, LatentTile>) {
+      const int next = start + kBlockTokens;
+      score_latents(op, tile, page, std::min(span_end, next) - start, scores[0] + start - span_start,
+                    next < tile_end ? Prefetcher(page_at(next).keys, key_bytes) : Prefetcher());
+    } else {
+      Prefetcher ahead(page.values, key_bytes);
+      for_queries(start, [&](int first, auto rows) {
+        score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, ahead);
+      });
+      ahead.finish();
+    }
   }
 
   for (int i = 0; i < tile.size; ++i) {
@@ -129,21 +179,23 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Que
   }
 
   for (int start = span_start; start < span_end; start += kBlockTokens) {
-    const KvPage<T> page = page_at(start);
+    const Page page = page_at(start);
     Prefetcher ahead;
-    if (start + kSpanTokens < tile_end) ahead = Prefetcher(page_at(start + kSpanTokens).keys, half_page_bytes);
+    if (std::is_same_v<Tile, QueryTile> && start + kSpanTokens < tile_end)
+      ahead = Prefetcher(page_at(start + kSpanTokens).keys, key_bytes);
     const auto keys_of = [&](int query) { return std::min(tile.ends[query] - start, kBlockTokens); };
     const auto weights_of = [&](int query) { return scores[query] + start - span_start; };
     for_queries(start, [&](int first, auto rows) {
-      if constexpr (KvPage<T>::kScaled) {
+      if constexpr (Page::kScaled) {
         for (int i = first; i < first + rows.value; ++i)
           for (int t = 0; t < keys_of(i); t += kLanes)
             store(weights_of(i) + t, load(weights_of(i) + t) * load(page.value_scales() + t));
       }
       const int skipped = start == 0 ? op.first_position : 0, common = keys_of(first);
-      add_values<rows.value>(weights_of(first), page.values, dim, skipped, common, out + first, ahead);
+      add_values<rows.value>(weights_of(first), page.values, pitch, dim, skipped, common, out + first, ahead);
       for (int i = first + 1; i < first + rows.value; ++i)
-        if (keys_of(i) > common) add_values<1>(weights_of(i), page.values, dim, common, keys_of(i), out + i, ahead);
+        if (keys_of(i) > common)
+          add_values<1>(weights_of(i), page.values, pitch, dim, common, keys_of(i), out + i, ahead);
     });
     ahead.finish();
   }

@@ -1,7 +1,8 @@
 // The gated delta rule, token by token:
 //
-//   correction = beta * (v - decay * (k h));   h = decay * h + k (x) correction;   out = q h
+//   correction = beta * (v - k (decay * h));   h = decay * h + k (x) correction;   out = q h
 //
+// The decay is one number per head, or one per row of h.
 // The value columns of h are independent, so a strip of them goes through a whole chunk while it is in L1.
 // A head's h is stored as panels of kStateColumns value columns, each [key_dim][columns].
 #pragma once
@@ -11,6 +12,25 @@
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kStateColumns = 32;
+
+// One token's decay. It scales either the key, as that recalls from h, or what was recalled.
+struct HeadDecay {
+  explicit HeadDecay(const float* decays) : decay(*decays) {}
+  float of_row(int64_t) const { return decay; }
+  float on_key(const float* k, int64_t i) const { return k[i]; }
+  Floats on_recalled(Floats recalled) const { return recalled * decay; }
+
+  float decay;
+};
+
+struct ChannelDecay {
+  explicit ChannelDecay(const float* values) : decays(values) {}
+  float of_row(int64_t i) const { return decays[i]; }
+  float on_key(const float* k, int64_t i) const { return k[i] * decays[i]; }
+  Floats on_recalled(Floats recalled) const { return recalled; }
+
+  const float* decays;
+};
 
 // kVectors vectors of value columns, over all key rows.
 template <class T, int kVectors, class Lanes>
@@ -41,25 +61,26 @@ struct Strip {
     for (int v = 0; v < kVectors; ++v) sum.at[v] = multiply_add(splat(factor), row.at[v], sum.at[v]);
   }
 
-  OUTRIDER_INLINE Row recall(const T* h, const float* k, Prefetcher& ahead) const {
+  template <class Decay>
+  OUTRIDER_INLINE Row recall(const T* h, const float* k, Decay decay, Prefetcher& ahead) const {
     Row recalled{};
     for (int64_t i = 0; i < key_dim; ++i) {
       ahead.step();
-      add_scaled(recalled, k[i], load_row(h + i * pitch));
+      add_scaled(recalled, decay.on_key(k, i), load_row(h + i * pitch));
     }
     return recalled;
   }
 
   // One pass over h: applies an update, and shows each new row to `use`.
-  template <class Use>
-  OUTRIDER_INLINE void update(const T* from, T* to, const float* k, float decay, Row correction, Prefetcher& ahead,
+  template <class Decay, class Use>
+  OUTRIDER_INLINE void update(const T* from, T* to, const float* k, Decay decay, Row correction, Prefetcher& ahead,
                               Use use) const {
     for (int64_t i = 0; i < key_dim; ++i) {
       ahead.step();
       Row row = load_row(from + i * pitch);
       OUTRIDER_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        row.at[v] = multiply_add(splat(k[i]), correction.at[v], row.at[v] * decay);
+        row.at[v] = multiply_add(splat(k[i]), correction.at[v], row.at[v] * decay.of_row(i));
         if constexpr (std::is_same_v<T, Bf16>) row.at[v] = nearest_bf16(row.at[v]);
       }
       store_row(to + i * pitch, row);
@@ -78,16 +99,16 @@ struct DeltaHead {
   int key_offset() const { return head / (op.value_heads / op.key_heads) * op.key_dim; }
   const float* query(int position) const { return op.q[row(position)] + key_offset(); }
   const float* key(int position) const { return op.k[row(position)] + key_offset(); }
-  float decay(int position) const { return op.decay[row(position)][head]; }
+  const float* decays(int position) const { return op.decay[row(position)] + head * op.decays; }
 
   float* logged_key(int position) const {
-    return op.log.row(chunk.slot, position) + head * (op.key_dim + op.value_dim + 1);
+    return op.log.row(chunk.slot, position) + head * (op.key_dim + op.value_dim + op.decays);
   }
   float* logged_correction(int position) const { return logged_key(position) + op.key_dim; }
-  float& logged_decay(int position) const { return logged_correction(position)[op.value_dim]; }
+  float* logged_decays(int position) const { return logged_correction(position) + op.value_dim; }
 };
 
-template <class T, int kVectors, class Lanes>
+template <class Decay, class T, int kVectors, class Lanes>
 void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, T* slot, int column,
                    Prefetcher& shared) {
   using Row = typename Strip<T, kVectors, Lanes>::Row;
@@ -103,27 +124,29 @@ void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, 
     h = tentative;
   }
   for (int position = chunk.settled; position < chunk.start; h = h_after(position++)) {
-    strip.update(h, h_after(position), head.logged_key(position), head.logged_decay(position),
+    strip.update(h, h_after(position), head.logged_key(position), Decay(head.logged_decays(position)),
                  strip.load_row(head.logged_correction(position) + column), ahead, [](int64_t, const Row&) {});
   }
 
-  Row recalled = chunk.rows ? strip.recall(h, head.key(chunk.start), ahead) : Row{};
+  Row recalled = chunk.rows ? strip.recall(h, head.key(chunk.start), Decay(head.decays(chunk.start)), ahead) : Row{};
   for (int position = chunk.start; position < chunk.end(); h = h_after(position++)) {
     const int row = head.row(position), offset = head.head * op.value_dim + column;
-    const float decay = head.decay(position), beta = op.beta[row][head.head];
+    const int next = std::min(position + 1, chunk.end() - 1);
+    const Decay decay(head.decays(position)), next_decay(head.decays(next));
+    const float beta = op.beta[row][head.head];
     Row correction = strip.load_row(op.v[row] + offset);
     OUTRIDER_UNROLL
-    for (int v = 0; v < kVectors; ++v) correction.at[v] = (correction.at[v] - recalled.at[v] * decay) * beta;
+    for (int v = 0; v < kVectors; ++v) correction.at[v] = (correction.at[v] - decay.on_recalled(recalled.at[v])) * beta;
     if (position >= chunk.settle_to) strip.store_row(head.logged_correction(position) + column, correction);
 
     // The same pass recalls the next token's key.
-    const float *q = head.query(position), *next_k = head.key(std::min(position + 1, chunk.end() - 1));
+    const float *q = head.query(position), *next_k = head.key(next);
     Row out{};
     recalled = Row{};
     strip.update(h, h_after(position), head.key(position), decay, correction, ahead,
                  [&](int64_t i, const Row& updated) OUTRIDER_LAMBDA {
                    strip.add_scaled(out, q[i], updated);
-                   strip.add_scaled(recalled, next_k[i], updated);
+                   strip.add_scaled(recalled, next_decay.on_key(next_k, i), updated);
                  });
     strip.store_row(op.out[row] + offset, out);
   }
@@ -140,13 +163,14 @@ void advance_head(const DeltaHead& head) {
     Prefetcher ahead(panel + columns * op.key_dim, columns * op.key_dim * sizeof(T));
     for_strips<kLanes == 4 ? 4 : 2>(columns, [&](int i, auto vectors, auto lanes) {
       const Strip<T, decltype(vectors)::value, decltype(lanes)> strip{lanes, op.key_dim, columns};
-      advance_strip(head, strip, panel + i, first + i, ahead);
+      if (op.decays == 1) advance_strip<HeadDecay>(head, strip, panel + i, first + i, ahead);
+      else advance_strip<ChannelDecay>(head, strip, panel + i, first + i, ahead);
     });
   }
   // Only now: every strip has replayed the rows that these overwrite.
   for (int position = std::max(head.chunk.start, head.chunk.settle_to); position < head.chunk.end(); ++position) {
     std::memcpy(head.logged_key(position), head.key(position), op.key_dim * sizeof(float));
-    head.logged_decay(position) = head.decay(position);
+    std::copy_n(head.decays(position), op.decays, head.logged_decays(position));
   }
 }
 

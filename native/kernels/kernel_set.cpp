@@ -4,10 +4,12 @@
 #include "kernels/causal_conv.h"
 #include "kernels/delta_rule.h"
 #include "kernels/embed.h"
+#include "kernels/experts.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
 #include "kernels/repack.h"
+#include "kernels/route.h"
 #include "kernels/rowwise.h"
 
 #define OUTRIDER_JOIN(a, b) a##b

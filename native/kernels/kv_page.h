@@ -1,4 +1,4 @@
-// The layout of paged K and V, and the kernel that writes them.
+// The layout of paged K and V and of paged latents, and the kernel that writes them.
 #pragma once
 
 #include "kernels/rowwise.h"
@@ -16,10 +16,35 @@ struct KvPage {
         key_scales(reinterpret_cast<float*>(values + cache.head_dim * kBlockTokens)) {}
 
   float* value_scales() const { return key_scales + kBlockTokens; }
+  static int value_pitch(const KvLayer& cache) { return cache.head_dim; }
+  static int64_t key_bytes(const KvLayer& cache) { return kv_page_bytes(cache.format, cache.head_dim) / 2; }
 
   T* keys;    // [head_dim][kBlockTokens]
   T* values;  // [kBlockTokens][head_dim]
   float* key_scales;
+};
+
+// A latent cache's share of one block. Each token is stored once, and serves all heads as both key and value:
+//
+//   T     [kBlockTokens][latent_dim + shared_dim]   the latent, then the shared part of the key
+//   float [kBlockTokens]                            only in q8: the latents' scales
+//   float [kBlockTokens]                            only in q8: the shared parts' scales
+template <class T>
+struct LatentPage {
+  static constexpr bool kScaled = KvPage<T>::kScaled;
+
+  LatentPage(const KvLayer& cache, int block, int /*head*/)
+      : keys(cache.pool.at<T>(block)),
+        values(keys),
+        scales(reinterpret_cast<float*>(keys + value_pitch(cache) * kBlockTokens)) {}
+
+  float* value_scales() const { return scales; }
+  float* shared_scales() const { return scales + kBlockTokens; }
+  static int value_pitch(const KvLayer& cache) { return cache.head_dim + cache.shared_dim; }
+  static int64_t key_bytes(const KvLayer& cache) { return latent_page_bytes(cache.format, value_pitch(cache)); }
+
+  T *keys, *values;
+  float* scales;
 };
 
 // body(T{}), for the type that holds this format's K and V.
@@ -59,13 +84,26 @@ void store_kv_row(const StoreKv& op, const Step& step, int row, int head) {
   if constexpr (KvPage<T>::kScaled) page.key_scales[token] = key_scale, page.value_scales()[token] = value_scale;
 }
 
+template <class T>
+void store_latent_row(const StoreKv& op, const Step& step, int row) {
+  const int dim = op.cache.head_dim, position = step.positions[row], token = position % kBlockTokens;
+  const LatentPage<T> page(op.cache, step.block_at(step.chunks[step.chunk_of_row[row]], position), 0);
+  T* out = page.values + token * page.value_pitch(op.cache);
+  const float latent_scale = narrow_head(op.v[row], dim, out);
+  const float shared_scale = narrow_head(op.k[row], op.cache.shared_dim, out + dim);
+  if constexpr (KvPage<T>::kScaled)
+    page.value_scales()[token] = latent_scale, page.shared_scales()[token] = shared_scale;
+}
+
 inline void execute(const StoreKv& op, const Step& step, Worker& worker) {
   const int groups = ceil_div(step.rows, kBlockTokens);
   with_kv_type(op.cache.format, [&](auto type) {
     worker.share(op.cache.heads * groups, [&](int task) {
       const int first = task % groups * kBlockTokens;
-      for (int row = first; row < std::min(step.rows, first + kBlockTokens); ++row)
-        store_kv_row<decltype(type)>(op, step, row, task / groups);
+      for (int row = first; row < std::min(step.rows, first + kBlockTokens); ++row) {
+        if (op.cache.shared_dim) store_latent_row<decltype(type)>(op, step, row);
+        else store_kv_row<decltype(type)>(op, step, row, task / groups);
+      }
     });
   });
 }

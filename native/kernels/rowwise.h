@@ -39,10 +39,23 @@ inline void execute(const Norm& op, const Step& step, Worker& worker) {
   });
 }
 
-inline Floats softplus(Floats x) {
-  for (int lane = 0; lane < kLanes; ++lane)
-    if (x[lane] < 20.f) x[lane] = std::log1p(std::exp(x[lane]));
-  return x;
+// max(x, 0) + log(1 + u), with u = e^-|x|. That logarithm is 2 atanh(u / (2 + u)), whose series is short.
+OUTRIDER_INLINE Floats softplus(Floats x) {
+  const Floats u = exponential(-magnitude(x)), z = u / (2.f + u);
+  Floats series = splat(2.f / 15);
+  OUTRIDER_UNROLL
+  for (const float term : {2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f})
+    series = multiply_add(series, z * z, splat(term));
+  return multiply_add(series, z, larger(x, Floats{}));
+}
+
+OUTRIDER_INLINE Floats capped(Floats x, float cap) {
+  if (cap == 0) return x;
+  return multiply_add(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap));
+}
+
+OUTRIDER_INLINE Floats activate(Glu glu, Floats gate, Floats up) {
+  return capped(gate, glu.gate_cap) / (1.f + exponential(-gate)) * capped(up, glu.up_cap);
 }
 
 inline void execute(const Pointwise& op, const Step& step, Worker& worker) {
@@ -67,7 +80,44 @@ inline void execute(const Pointwise& op, const Step& step, Worker& worker) {
       return apply([](Floats a, Floats b) { return silu(a) * b; });
     case Function::kSoftplusDecay:
       return apply([](Floats a, Floats b) { return exponential(softplus(a) * b); });
+    case Function::kBoundedDecay:
+      return apply([&](Floats a, Floats b) { return exponential(op.first * sigmoid(-a * b)); });
+    case Function::kSitu:
+      return apply([&](Floats a, Floats b) { return activate({op.first, op.second}, a, b); });
   }
+}
+
+inline void execute(const Repeat& op, const Step& step, Worker& worker) {
+  const int times = op.out.width / op.x.width;
+  share_rows(worker, step.rows, op.out.width, [&](int row) {
+    for (int i = 0; i < op.x.width; ++i) std::fill_n(op.out[row] + i * times, times, op.x[row][i]);
+  });
+}
+
+// The softmax is kept running, so each value is read while it is in the cache.
+inline void execute(const Mix& op, const Step& step, Worker& worker) {
+  const int width = op.out.width;
+  share_rows(worker, step.rows, width, [&](int row) {
+    float *out = op.out[row], top = -kInfinity, total = 0;
+    std::fill_n(out, width, 0.f);
+    for (const Rows& values : op.values) {
+      const float* x = values[row];
+      Floats squares{}, products{};
+      for_vectors(width, [&](int i, auto lanes) {
+        const Floats value = lanes.load(x + i);
+        squares = multiply_add(value, value, squares);
+        products = multiply_add(value, lanes.load(op.norm.data + i) * lanes.load(op.query.data + i), products);
+      });
+      const float score = sum_lanes(products) / std::sqrt(sum_lanes(squares) / width + op.eps);
+      const float new_top = std::max(top, score);
+      const Floats kept = exponential(splat(top - new_top)), added = exponential(splat(score - new_top));
+      for_vectors(width, [&](int i, auto lanes) {
+        lanes.store(out + i, multiply_add(lanes.load(x + i), added, lanes.load(out + i) * kept));
+      });
+      top = new_top, total = total * kept[0] + added[0];
+    }
+    for_vectors(width, [&](int i, auto lanes) { lanes.store(out + i, lanes.load(out + i) / total); });
+  });
 }
 
 inline void execute(const RopeAngles& op, const Step& step, Worker& worker) {

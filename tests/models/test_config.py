@@ -18,7 +18,7 @@ def rope(kind, **parameters):
 
 @pytest.mark.parametrize("load", [load_circuit, LLM])
 def test_an_unknown_architecture_is_named_beside_the_known_ones(tmp_path, load):
-    with pytest.raises(CheckpointError, match=r"architecture 'mamba'.*llama, qwen3_5"):
+    with pytest.raises(CheckpointError, match=r"architecture 'mamba'.*llama, qwen2"):
         load(write_config(tmp_path, "llama", {"model_type": "mamba"}))
 
 

@@ -1,4 +1,4 @@
-"""Small checkpoints against transformers, on every kernel set."""
+"""Small checkpoints against transformers and mlx-lm, on every kernel set."""
 
 import json
 
@@ -7,8 +7,10 @@ import pytest
 from safetensors import safe_open
 
 from outrider import LLM, SamplingParams
+from outrider.backends import Chunk
 from tests.support.oracle import NUM_GREEDY_TOKENS, NUM_PROMPT_TOKENS, NUM_TOKENS
-from tests.support.oracle_cases import CASES
+from tests.support.oracle_cases import CASES, RandomCheckpoint
+from tests.support.stepping import open_service
 
 pytestmark = pytest.mark.kernels
 
@@ -37,12 +39,24 @@ BOUNDS = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_logits_and_greedy_tokens_match_transformers(name, isa, reference):
+def test_logits_and_greedy_tokens_match_the_oracle(name, isa, reference):
     expected = reference(name)
     params = SamplingParams(temperature=0, max_tokens=NUM_GREEDY_TOKENS, ignore_eos=True)
     with LLM(expected.model, **EXACT) as llm:
         np.testing.assert_allclose(llm.logits(expected.tokens), expected.logits, rtol=0, atol=1e-3)
         assert llm.generate(expected.tokens[:NUM_PROMPT_TOKENS], params)[0].token_ids == expected.greedy
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if getattr(case, "has_head", False)])
+def test_an_mtp_head_with_experts_matches_the_oracle(name, reference):
+    expected, blocks = reference(name), [0, 1]
+    tokens = expected.tokens[: len(expected.draft_logits) + 1]
+    with open_service(expected.model, **EXACT, speculate="mtp") as service:
+        runner = service.engine.runner
+        hidden = runner.forward([Chunk(tokens, 0, 0, blocks, 0, len(tokens))]).copy()
+        for p in range(1, len(tokens)):
+            y = runner.routines["draft"].run([Chunk([tokens[p]], p, 0, blocks, p, p + 1)], hidden[p - 1 : p])
+            np.testing.assert_allclose(runner.draft_logits(y)[0], expected.draft_logits[p - 1], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("name", "option", "value"), BOUNDS)
@@ -65,7 +79,7 @@ def test_bf16_weights_lose_nothing_of_a_bf16_checkpoint(name, isa, reference):
     np.testing.assert_allclose(logits, expected.logits[:FORMAT_TOKENS], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "qwen35-tiny"])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if isinstance(case, RandomCheckpoint)])
 def test_transformers_wrote_the_layout_that_the_case_is_named_for(name, reference):
     folder = reference(name).model
     shards, dtypes = list(folder.glob("*.safetensors")), {}
@@ -78,4 +92,5 @@ def test_transformers_wrote_the_layout_that_the_case_is_named_for(name, referenc
     assert set(dtypes.values()) == {"BF16" if "bf16" in words else "F16" if "f16" in words else "F32"}
     for prefix in ("model.visual.", "model.language_model."):
         assert any(key.startswith(prefix) for key in dtypes) == ("vision" in words)
+    assert any(key.endswith("experts.gate_up_proj") for key in dtypes) == ("fused" in words)
     assert ("rope_scaling" in json.loads((folder / "config.json").read_text())) == ("old" in words)

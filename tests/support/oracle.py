@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.oracle_cases import CASES, RandomCheckpoint
+from tests.support.oracle_cases import CASES, RandomCheckpoint, Stored
 
 NUM_TOKENS = 1100  # ends inside a KV block, an attention span and a third prefill chunk
 NUM_PROMPT_TOKENS, NUM_GREEDY_TOKENS = 21, 24
+NUM_DRAFT_TOKENS = 40
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,18 @@ class Reference:
     tokens: list[int]
     logits: np.ndarray
     greedy: list[int]  # follows the first NUM_PROMPT_TOKENS tokens
+    draft_logits: np.ndarray | None  # the MTP head's, from position 1 on
 
 
 def load_reference(name, cache):
-    folder = cache / _fingerprint() / name
+    folder = CASES[name].folder if isinstance(CASES[name], Stored) else cache / _fingerprint() / name
     if not folder.exists():
         _fill(folder, CASES[name])
     with np.load(folder / "reference.npz") as saved:
-        model = folder if isinstance(CASES[name], RandomCheckpoint) else CASES[name]
-        return Reference(model, saved["tokens"].tolist(), saved["logits"], saved["greedy"].tolist())
+        model = CASES[name] if isinstance(CASES[name], Path) else folder
+        return Reference(
+            model, saved["tokens"].tolist(), saved["logits"], saved["greedy"].tolist(), saved.get("draft_logits")
+        )
 
 
 def _fingerprint():
@@ -51,7 +55,10 @@ def _fill(folder, case):
         model = oracle_torch.load_model(case)
     tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=NUM_TOKENS).tolist()
     greedy = oracle_torch.greedy(model, tokens[:NUM_PROMPT_TOKENS], NUM_GREEDY_TOKENS)
-    np.savez(partial / "reference.npz", tokens=tokens, logits=oracle_torch.logits(model, tokens), greedy=greedy)
+    results = {"tokens": tokens, "logits": oracle_torch.logits(model, tokens), "greedy": greedy}
+    if isinstance(case, RandomCheckpoint) and case.has_head:
+        results["draft_logits"] = oracle_torch.add_head(partial, model, case, tokens[:NUM_DRAFT_TOKENS])
+    np.savez(partial / "reference.npz", **results)
     partial.rename(folder)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import TINY
+from tests.support import FIXTURES, TINY
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,15 @@ class RandomCheckpoint:
     verbatim: bool = False  # keep this config.json, where transformers would write its newest spelling
     dtype: str = "float32"
     shard_bytes: int = 1 << 30
+    fused_experts: bool = False  # two tensors for all of a layer's experts, as the larger Qwen3.5 are published
+    has_head: bool = False  # an MTP head, built from transformers' own layer
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint that is kept with the results of an oracle too heavy to install. See fixtures/make_kimi_k3.py."""
+
+    folder: Path
 
 
 _LLAMA = {
@@ -39,6 +48,32 @@ _QWEN = {
     "linear_value_head_dim": 22,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1]},
 }
+_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 70, "shared_expert_intermediate_size": 41}
+_QWEN_MOE = _QWEN | _MOE | {"model_type": "qwen3_5_moe_text", "mtp_num_hidden_layers": 1}
+_QWEN_NEXT = _QWEN | _MOE | {"model_type": "qwen3_next", "rope_parameters": None, "rope_theta": 5e4}
+_KIMI = {
+    **_LLAMA,
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 3,
+    "pad_token_id": None,
+    "linear_attn_config": {
+        "kda_layers": [1, 3],
+        "full_attn_layers": [2],
+        "num_heads": 3,
+        "head_dim": 38,
+        "short_conv_kernel_size": 3,
+    },
+    "kv_lora_rank": 42,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 22,
+    "num_experts": 19,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 2,
+    "moe_intermediate_size": 35,
+    "routed_scaling_factor": 1.7,
+}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 _ORIGINAL = "original_max_position_embeddings"
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 256}
@@ -48,7 +83,8 @@ _LONGROPE = {"short_factor": [1 + pair / 4 for pair in range(12)], "long_factor"
 
 def _nested(tied, **changes):
     text = _QWEN | changes | {"tie_word_embeddings": tied}
-    return {"model_type": "qwen3_5", "tie_word_embeddings": tied, "text_config": text, "vision_config": _VISION}
+    model_type = text["model_type"].removesuffix("_text")
+    return {"model_type": model_type, "tie_word_embeddings": tied, "text_config": text, "vision_config": _VISION}
 
 
 def _new_rope(**parameters):
@@ -64,7 +100,7 @@ def _without(config, *keys):
     return {key: value for key, value in config.items() if key not in keys}
 
 
-CASES: dict[str, RandomCheckpoint | Path] = {
+CASES: dict[str, RandomCheckpoint | Stored | Path] = {
     "qwen35-tiny": TINY,
     "qwen35": RandomCheckpoint(_QWEN),
     "qwen35-tied-biases": RandomCheckpoint(
@@ -80,6 +116,29 @@ CASES: dict[str, RandomCheckpoint | Path] = {
     ),
     "qwen35-vision-sharded-yarn": RandomCheckpoint(
         _nested(False, rope_parameters=_QWEN["rope_parameters"] | _YARN), shard_bytes=200_000
+    ),
+    "qwen35-moe": RandomCheckpoint(_QWEN_MOE | {"attention_bias": True}, has_head=True),
+    "qwen35-moe-vision-fused": RandomCheckpoint(_nested(False, **_QWEN_MOE), fused_experts=True),
+    "qwen3-next": RandomCheckpoint(_QWEN_NEXT, verbatim=True, has_head=True),
+    "qwen3-next-tied-mixed": RandomCheckpoint(
+        _QWEN_NEXT
+        | {"tie_word_embeddings": True, "attention_bias": True, "norm_topk_prob": False, "layer_types": None}
+        | {"num_hidden_layers": 4, "full_attention_interval": 3, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    ),
+    "kimi-linear": RandomCheckpoint(_KIMI, verbatim=True),
+    "kimi-linear-query-rank": RandomCheckpoint(
+        _KIMI
+        | {"q_lora_rank": 27, "attention_bias": True, "moe_renormalize": False}
+        | {"num_attention_heads": 18, "num_key_value_heads": 18, "first_k_dense_replace": 2}
+    ),
+    "kimi-k3": Stored(FIXTURES / "kimi-k3-tiny"),
+    "kimi-k3-plain": Stored(FIXTURES / "kimi-k3-plain"),
+    "qwen2-tied": RandomCheckpoint(
+        _LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 9},
+        verbatim=True,  # the window starts at layer 28
+    ),
+    "qwen3-biases-yarn": RandomCheckpoint(
+        _LLAMA | {"model_type": "qwen3", "attention_bias": True, "head_dim": 22, "rope_parameters": _YARN}
     ),
     "llama": RandomCheckpoint(_LLAMA),
     "llama-odd-biases": RandomCheckpoint(

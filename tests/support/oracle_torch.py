@@ -1,41 +1,83 @@
 """Writes and runs checkpoints with transformers. Nothing here uses Outrider."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 
-def write_checkpoint(folder, case):
+def write_checkpoint(folder, case, seed=0):
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.config))
     config = AutoConfig.from_pretrained(folder)
     auto = AutoModelForImageTextToText if "vision_config" in case.config else AutoModelForCausalLM
     model = auto.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in [*model.named_parameters(), *_router_biases(model)]:
         parameter.data.copy_(_draw(name, parameter, generator))
-    model.to(getattr(torch, case.dtype)).save_pretrained(folder, max_shard_size=case.shard_bytes)
+    model.to(getattr(torch, case.dtype)).save_pretrained(
+        folder, max_shard_size=case.shard_bytes, save_original_format=not case.fused_experts
+    )
     if case.verbatim:
         config_file.write_text(json.dumps(case.config))
+
+
+def _router_biases(model):
+    return [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
 
 
 def _draw(name, parameter, generator):
     """A fresh model has neutral norms, zero biases and flat attention, which would hide most faults."""
     noise = torch.randn(parameter.shape, generator=generator)
-    if parameter.ndim > 1:
+    if parameter.ndim > 1 and not name.endswith("A_log"):
         return noise * parameter.shape[-1] ** -0.5 * (1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1)
     if name.endswith("A_log"):  # some heads forget in a few tokens, and some in hundreds
-        return torch.linspace(-5, 0, len(noise)) + 0.3 * noise
+        return torch.linspace(-5, 0, noise.numel()).view_as(noise) + 0.3 * noise
     return 0.3 * noise + (parameter.data if "norm" in name else 0)
 
 
 def load_model(model):
     has_vision = "vision_config" in PreTrainedConfig.get_config_dict(model)[0]
     auto = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
-    loaded, report = auto.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+    loaded, report = auto.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
     assert not report["missing_keys"], report
     return loaded
+
+
+@torch.inference_mode()
+def add_head(folder, model, case, tokens):
+    """Adds an MTP head to the checkpoint, and returns its logits.
+
+    transformers skips such heads, but their layer and final norm are those of a model with one attention layer.
+    """
+    scratch = folder / "head"
+    scratch.mkdir()
+    one_layer = case.config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    write_checkpoint(scratch, replace(case, config=one_layer), seed=1)
+    head, stored = load_model(scratch).model, load_file(scratch / "model.safetensors")
+    tensors = {
+        "mtp" + name[name.index(part) :]: t
+        for name, t in stored.items()
+        for part in (".layers.", ".norm.")
+        if part in name
+    }
+    shutil.rmtree(scratch)
+
+    generator, ids, width = torch.Generator().manual_seed(2), torch.tensor([tokens]), model.config.hidden_size
+    parts = {"embedding": model.model.embed_tokens(ids)[:, 1:], "hidden": model.model(ids).last_hidden_state[:, :-1]}
+    for name, x in parts.items():
+        weight = tensors[f"mtp.pre_fc_norm_{name}.weight"] = 0.3 * torch.randn(width, generator=generator)
+        parts[name] = torch.rms_norm(x, [width], 1 + weight, model.config.rms_norm_eps)
+    fc = tensors["mtp.fc.weight"] = torch.randn(width, 2 * width, generator=generator) * width**-0.5
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
+    x = torch.cat(list(parts.values()), -1) @ fc.T
+    y = head(inputs_embeds=x, position_ids=torch.arange(1, len(tokens))[None], use_cache=False).last_hidden_state
+    return model.lm_head(y)[0].numpy()
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from outrider import load_circuit
-from outrider.circuit import Weight
+from outrider.circuit import Transform
 
 _COMMON = {
     "vocab_size": 203,
@@ -22,38 +22,77 @@ _COMMON = {
     "max_position_embeddings": 1024,
     "eos_token_id": 2,
 }
+_HYBRID = {
+    **_COMMON,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 38,
+    "mtp_num_hidden_layers": 1,
+    "tie_word_embeddings": True,
+}
+_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 70, "shared_expert_intermediate_size": 41}
+_KDA = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 38, "short_conv_kernel_size": 4}
+_KIMI = {
+    **_COMMON,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "linear_attn_config": _KDA,
+    "kv_lora_rank": 42,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 22,
+    "first_k_dense_replace": 1,
+    "num_experts": 6,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 1,
+    "moe_intermediate_size": 70,
+    "routed_scaling_factor": 1.5,
+}
 CONFIGS = {
     "llama": {**_COMMON, "model_type": "llama", "num_hidden_layers": 2},
-    "qwen35": {
-        **_COMMON,
-        "model_type": "qwen3_5_text",
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 20,
-        "linear_value_head_dim": 38,
-        "mtp_num_hidden_layers": 1,
-        "tie_word_embeddings": True,
+    "qwen35": {**_HYBRID, "model_type": "qwen3_5_text"},
+    "qwen2": {**_COMMON, "model_type": "qwen2", "num_hidden_layers": 2},
+    "qwen3": {**_COMMON, "model_type": "qwen3", "num_hidden_layers": 2},
+    "qwen35_moe": {**_HYBRID, **_MOE, "model_type": "qwen3_5_moe_text"},
+    "qwen3_next": {**_HYBRID, **_MOE, "model_type": "qwen3_next"},
+    "kimi_linear": {**_KIMI, "model_type": "kimi_linear"},
+    "kimi_k3": {
+        **_KIMI,
+        "model_type": "kimi_k3",
+        "linear_attn_config": _KDA | {"gate_lower_bound": -0.5, "use_full_rank_gate": True},
+        "hidden_act": "situ",
+        "activation_situ_beta": 2.0,
+        "activation_situ_linear_beta": 3.0,
+        "attn_res_block_size": 2,
+        "q_lora_rank": 27,
+        "mla_use_output_gate": True,
+        "routed_expert_hidden_size": 37,
+        "latent_moe_use_norm": True,
     },
 }
+KERNEL_FAMILIES = ("llama", "qwen35", "kimi_k3")  # between them, they use every kernel
 
 
 def write_random_model(folder, family, seed=0, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
     circuit = load_circuit(folder)
-    ops = [value.op for entry in (circuit.forward, circuit.logits, circuit.draft) if entry for value in entry.values]
-    shapes = {field.name: field.shape for op in ops for field in vars(op).values() if isinstance(field, Weight)}
+    weights = [
+        weight for entry in (circuit.forward, circuit.logits, circuit.draft) if entry for weight in entry.weights
+    ]
+    tensors = {name: weight for weight in weights for name in weight.names}
     rng = np.random.default_rng(seed)
-    save_file({name: _draw(rng, name, shape, family) for name, shape in shapes.items()}, folder / "model.safetensors")
+    save_file({name: _draw(rng, weight) for name, weight in tensors.items()}, folder / "model.safetensors")
     return folder
 
 
-def _draw(rng, name, shape, family):
-    values = rng.standard_normal(shape, np.float32)
-    if len(shape) > 1:
-        return values * np.float32(1.5 / math.sqrt(shape[-1]))
-    scales_by_itself = "norm" in name and (family == "llama" or "linear_attn" in name)
-    mean = -2 if name.endswith("A_log") else int(scales_by_itself)  # slow decays, so that old tokens still count
+def _draw(rng, weight):
+    values = rng.standard_normal(weight.shape, np.float32)
+    if len(weight.shape) > 1:
+        return values * np.float32(1.5 / math.sqrt(weight.shape[-1]))
+    scales_by_itself = "norm" in weight.name and weight.transform is Transform.NONE
+    mean = -2 if weight.name.endswith("A_log") else int(scales_by_itself)  # slow decays, so that old tokens still count
     return values * np.float32(0.3) + np.float32(mean)

@@ -2,7 +2,7 @@
 
 from outrider.circuit.builder import CircuitBuilder
 from outrider.circuit.graph import Circuit, Entry, Value
-from outrider.circuit.states import ConvWindow, KvCache, RecurrentMatrix, State
+from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentMatrix, State
 from outrider.circuit.weights import Role, Transform, Weight, Weights
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "ConvWindow",
     "Entry",
     "KvCache",
+    "LatentCache",
     "RecurrentMatrix",
     "Role",
     "State",

@@ -1,11 +1,12 @@
 """The vocabulary that a family's file is written in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from outrider.circuit import ops
 from outrider.circuit.graph import Entry, Value
-from outrider.circuit.states import ConvWindow, KvCache, RecurrentMatrix
+from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentMatrix
 from outrider.circuit.weights import Transform, Weight, Weights
 
 
@@ -21,7 +22,7 @@ class CircuitBuilder:
         return self._add(ops.Hidden(), width=width)
 
     def constant(self, weight: Weight) -> Value:
-        return self._add(ops.Constant(weight), width=weight.num_rows)
+        return self._add(ops.Constant(weight), width=weight.size)
 
     def embed(self, table: Weight) -> Value:
         return self._add(ops.Embed(table), width=table.shape[1])
@@ -35,6 +36,12 @@ class CircuitBuilder:
         """With `rows`, only those of the stored `outputs` are computed."""
         y = self.project(x, w.tensor("weight", outputs, x.width, rows=rows))
         return self.add(y, self.constant(w.tensor("bias", outputs, rows=rows))) if bias else y
+
+    def head_linear(self, x: Value, stack: Weight) -> Value:
+        return self._add(ops.HeadLinear(stack), x, width=x.width // stack.depth * stack.outputs)
+
+    def repeat(self, x: Value, width: int) -> Value:
+        return x if width == x.width else self._add(ops.Repeat(width // x.width), x, width=width)
 
     def split(self, x: Value, *widths: int) -> list[Value]:
         starts = accumulate(widths, initial=0)
@@ -62,10 +69,24 @@ class CircuitBuilder:
     def silu_gate(self, gate: Value, x: Value) -> Value:
         return self._add(ops.Pointwise.SILU_GATE, gate, x)
 
-    def softplus_decay(self, x: Value, a_log: Weight, bias: Weight) -> Value:
-        """exp(-exp(a_log) * softplus(x + bias))"""
-        rate = self.constant(Weight(a_log.name, a_log.shape, Transform.NEGATIVE_EXP))
-        return self._add(ops.Pointwise.SOFTPLUS_DECAY, self.add(x, self.constant(bias)), rate)
+    def glu(self, gate: Value, up: Value, activation: ops.Situ | None) -> Value:
+        return self._add(activation or ops.Pointwise.SILU_GATE, gate, up)
+
+    def decay(self, x: Value, a_log: Weight, bias: Weight, floor: float | None = None) -> Value:
+        """exp(-exp(a_log) * softplus(x + bias)), or exp(floor * sigmoid(exp(a_log) * (x + bias))), by head."""
+        first, *others = (replace(form, transform=Transform.NEGATIVE_EXP) for form in (a_log, *a_log.alternatives))
+        rate = self.repeat(self.constant(first.or_stored_as(*others)), x.width)
+        op = ops.Pointwise.SOFTPLUS_DECAY if floor is None else ops.BoundedDecay(floor)
+        return self._add(op, self.add(x, self.constant(bias)), rate)
+
+    def mix(self, values: Sequence[Value], norm: Weight, query: Weight, eps: float) -> Value:
+        return self._add(ops.Mix(eps), self.constant(norm), self.constant(query), *values)
+
+    def route(self, logits: Value, op: ops.Route, bias: Weight | None = None) -> Value:
+        return self._add(op, logits, *([self.constant(bias)] if bias else []), width=2 * op.chosen)
+
+    def experts(self, x: Value, routes: Value, op: ops.Experts) -> Value:
+        return self._add(op, x, routes, width=op.down.outputs)
 
     def rope_angles(self, frequencies: Sequence[float], gain: float) -> Value:
         return self._add(ops.RopeAngles(tuple(frequencies), gain), width=2 * len(frequencies))
@@ -80,6 +101,13 @@ class CircuitBuilder:
         stored = self._add(ops.StoreKv(cache), k, v, width=0)
         return self._add(ops.Attend(cache, head_dim**-0.5, first_position), q, stored)
 
+    def latent_attention(
+        self, q: Value, shared_q: Value, latent: Value, shared: Value, scale: float, *, layer: Weights, storage: str
+    ) -> Value:
+        cache = LatentCache(layer.path, latent.width, shared.width, storage)
+        stored = self._add(ops.StoreLatent(cache), latent, shared, width=0)
+        return self._add(ops.AttendLatent(cache, scale), q, shared_q, stored)
+
     def causal_conv(self, x: Value, w: Weights, taps: int) -> Value:
         return self._add(ops.CausalConv(w.tensor("weight", x.width, 1, taps), ConvWindow(w.path, x.width, taps)), x)
 
@@ -87,7 +115,9 @@ class CircuitBuilder:
         self, q: Value, k: Value, v: Value, decay: Value, beta: Value, key_dim: int, *, layer: Weights, storage: str
     ) -> Value:
         """Consecutive value heads share a key head."""
-        state = RecurrentMatrix(layer.path, beta.width, key_dim, v.width // beta.width, storage)
+        state = RecurrentMatrix(
+            layer.path, beta.width, key_dim, v.width // beta.width, storage, decay.width > beta.width
+        )
         return self._add(ops.DeltaRule(state), q, k, v, decay, beta, width=v.width)
 
     def _add(self, op: ops.Op, *inputs: Value, width: int | None = None) -> Value:

@@ -1,8 +1,9 @@
 """A circuit: pure values, computed by ops, behind a few entry points."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 from outrider.circuit import ops
 from outrider.circuit.states import State
@@ -42,8 +43,10 @@ class Entry:
         weights = {}
         for value in self.values:
             match value.op:
-                case ops.Linear(weight=weight) | ops.Embed(table=weight):
+                case ops.Linear(weight=weight) | ops.HeadLinear(weight=weight) | ops.Embed(table=weight):
                     weights[weight] = True
+                case ops.Experts(gate, up, down):
+                    weights |= dict.fromkeys((gate, up, down), True)
                 case ops.Constant(weight=weight) | ops.CausalConv(taps=weight):
                     weights[weight] = False
         return weights
@@ -53,7 +56,7 @@ class Entry:
         states: list[State] = []
         for value in self.values:
             match value.op:
-                case ops.StoreKv(cache=state) | ops.CausalConv(window=state) | ops.DeltaRule(state=state):
+                case ops.StoreKv(state) | ops.StoreLatent(state) | ops.CausalConv(window=state) | ops.DeltaRule(state):
                     states.append(state)
         return tuple(states)
 
@@ -75,3 +78,16 @@ class Circuit:
     @property
     def vocab_size(self) -> int:
         return self.logits.output.width
+
+    @property
+    def num_parameters(self) -> int:
+        """Without the draft head's. A tied tensor counts once."""
+        return _count_stored([*self.forward.weights, *self.logits.weights])
+
+    @property
+    def num_draft_parameters(self) -> int:
+        return _count_stored(self.draft.weights.keys() - self.forward.weights.keys()) if self.draft else 0
+
+
+def _count_stored(weights: Iterable[Weight]) -> int:
+    return sum({weight.name: weight.size if weight.is_split else prod(weight.shape) for weight in weights}.values())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from outrider.circuit.states import ConvWindow, KvCache, RecurrentMatrix
+from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentMatrix
 from outrider.circuit.weights import Weight
 
 
@@ -31,6 +31,20 @@ class Linear:
     """(x)"""
 
     weight: Weight
+
+
+@dataclass(frozen=True)
+class HeadLinear:
+    """(x): cuts x into a part for each member of the stack, multiplies each by its member, and joins the results."""
+
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """(x): each column `times` times in a row."""
+
+    times: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,59 @@ class Pointwise(Enum):
 
 
 @dataclass(frozen=True)
+class BoundedDecay:
+    """(a, b): exp(floor * sigmoid(-a * b))"""
+
+    floor: float
+
+
+@dataclass(frozen=True)
+class Situ:
+    """(gate, up): cap(gate) * sigmoid(gate) * cap(up), where cap(x) is c * tanh(x / c), or x if c is None."""
+
+    gate_cap: float
+    up_cap: float | None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """(norm, query, any number of values): the values' sum, weighted by a softmax over them, within each row.
+
+    The score of a value v is sum(v * norm * query) / sqrt(mean(v^2) + eps).
+    """
+
+    eps: float
+
+
+@dataclass(frozen=True)
+class Route:
+    """(logits) or (logits, bias): the numbers of `chosen` experts, as floats, then their weights.
+
+    A score is the sigmoid or the softmax of the logits. The experts with the highest score + bias are chosen, best
+    first, and ties go to the lowest number. An expert's weight is gain * score, or if `normalised`,
+    gain * score / (the sum of the chosen scores + 1e-20).
+    """
+
+    chosen: int
+    sigmoid: bool
+    normalised: bool
+    gain: float
+
+
+@dataclass(frozen=True)
+class Experts:
+    """(x, routes): the sum, in the order of the routes, of weight * down[e](activation(gate[e](x), up[e](x))).
+
+    With no `activation`, it is silu(gate) * up.
+    """
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    activation: Situ | None
+
+
+@dataclass(frozen=True)
 class RopeAngles:
     """(): gain * [cos | sin] of each row's position times the frequencies."""
 
@@ -101,6 +168,24 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class StoreLatent:
+    """(latent, shared): as StoreKv."""
+
+    cache: LatentCache
+
+
+@dataclass(frozen=True)
+class AttendLatent:
+    """(q, shared_q, stored): as Attend, with one key and value for all heads.
+
+    A head's score is scale * (q . latent + shared_q . shared), and its output the weighted sum of the latents.
+    """
+
+    cache: LatentCache
+    scale: float
+
+
+@dataclass(frozen=True)
 class CausalConv:
     """(x): a depthwise convolution over positions, then SiLU."""
 
@@ -110,7 +195,10 @@ class CausalConv:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """(q, k, v, decay, beta): h = decay * h;  h += k (x) beta * (v - k h);  gives q h."""
+    """(q, k, v, decay, beta): h = decay * h;  h += k (x) beta * (v - k h);  gives q h.
+
+    `decay` has a column for each head, or with `channel_decay` for each key channel (a row of h) of each head.
+    """
 
     state: RecurrentMatrix
 
@@ -120,15 +208,24 @@ Op = (
     | Constant
     | Embed
     | Linear
+    | HeadLinear
+    | Repeat
     | Slice
     | Concat
     | RmsNorm
     | L2Norm
     | Pointwise
+    | BoundedDecay
+    | Situ
+    | Mix
+    | Route
+    | Experts
     | RopeAngles
     | Rope
     | StoreKv
     | Attend
+    | StoreLatent
+    | AttendLatent
     | CausalConv
     | DeltaRule
 )

@@ -14,6 +14,16 @@ class KvCache:
 
 
 @dataclass(frozen=True)
+class LatentCache:
+    """For every token, one row that all heads share: a latent, which is both key and value, then more of the key."""
+
+    name: str
+    latent_dim: int
+    shared_dim: int
+    storage: str
+
+
+@dataclass(frozen=True)
 class RecurrentMatrix:
     """The delta rule's `h`, [heads, key_dim, value_dim] for each sequence."""
 
@@ -22,6 +32,11 @@ class RecurrentMatrix:
     key_dim: int
     value_dim: int
     storage: str
+    channel_decay: bool = False  # each key channel decays at its own rate, and not each head
+
+    @property
+    def decays_per_head(self) -> int:
+        return self.key_dim if self.channel_decay else 1
 
 
 @dataclass(frozen=True)
@@ -33,4 +48,4 @@ class ConvWindow:
     taps: int
 
 
-State = KvCache | RecurrentMatrix | ConvWindow
+State = KvCache | LatentCache | RecurrentMatrix | ConvWindow

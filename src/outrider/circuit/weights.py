@@ -1,6 +1,6 @@
 """Names for a checkpoint's tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import prod
 
@@ -38,6 +38,9 @@ class Weight:
     members: int | None = None  # of a stack
     transposed: bool = False  # of a stack: a member's stored rows are its inputs
     alternatives: tuple["Weight", ...] = field(default=(), compare=False)  # how other checkpoints store the same values
+
+    def or_stored_as(self, *alternatives: "Weight") -> "Weight":
+        return replace(self, alternatives=alternatives)
 
     @property
     def names(self) -> list[str]:

@@ -6,14 +6,21 @@ from collections.abc import Callable, Mapping
 from outrider.checkpoints import Checkpoint, open_checkpoint
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
-from outrider.models import llama, qwen35
+from outrider.models import kimi, llama, qwen35
 from outrider.models.config import Config
 
 # By the config's model_type.
 _FAMILIES: Mapping[str, Callable[[Config], Circuit]] = {
     "llama": llama.build,
+    "qwen2": llama.build_qwen2,
+    "qwen3": llama.build_qwen3,
     "qwen3_5": qwen35.build,
     "qwen3_5_text": qwen35.build,
+    "qwen3_5_moe": qwen35.build_moe,
+    "qwen3_5_moe_text": qwen35.build_moe,
+    "qwen3_next": qwen35.build_next,
+    "kimi_linear": kimi.build,
+    "kimi_k3": kimi.build,
 }
 
 

@@ -55,6 +55,33 @@ class Config:
             raise self.bad(key, f"a divisor of {whole}")
         return value
 
+    def indices(self, key: str, allowed: range) -> set[int]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or any(type(value) is not int or value not in allowed for value in values):
+            raise self.bad(key, f"a list of whole numbers from {allowed[0]} to {allowed[-1]}")
+        return set(values)
+
+    def per_layer(self, key: str, default: list[str], *, among: tuple[str, ...]) -> list[str]:
+        kinds = self.get(key, default)
+        if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in among for kind in kinds):
+            raise self.bad(key, f"a list with {' or '.join(among)} for each of the {len(default)} layers")
+        return kinds
+
+    def spelling(self, *keys: str) -> str:
+        """Of several names for one setting, the first that is present."""
+        return next((key for key in keys if self.get(key) is not None), keys[0])
+
+    def refuse(self, key: str, feature: str, *, unless: object = False) -> None:
+        """For a feature that is not implemented. `unless` is the value that turns it off."""
+        if self.get(key, unless) != unless:
+            raise self.unsupported(key, feature)
+
+    def unsupported(self, key: str, feature: str) -> CheckpointError:
+        return CheckpointError(
+            f"In the config.json of {self.model}, {key} is {self.values[key]!r:.80}, "
+            f"but Outrider does not implement {feature}."
+        )
+
     def bad(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.get(key) is None else f"{self.values[key]!r:.80}"
         return CheckpointError(f"In the config.json of {self.model}, {key} is {found}, but must be {expected}.")

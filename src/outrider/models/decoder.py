@@ -1,4 +1,4 @@
-"""What the families share: the sizes of a decoder, its feed-forward block, and its two ends."""
+"""What the families share: the sizes of a decoder, and its two ends."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from outrider.circuit import CircuitBuilder, Entry, Role, Value, Weight, Weights
 from outrider.models.config import Config
 
 MODEL = Weights("model")
+ATTENTION, RECURRENT = "full_attention", "linear_attention"  # in layer_types
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -13,7 +14,6 @@ _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Decoder:
     vocab_size: int
     width: int
-    ffn_width: int
     layers: int
     heads: int
     kv_heads: int
@@ -33,23 +33,20 @@ class Decoder:
     def lm_head(self, c: CircuitBuilder) -> Entry:
         return c.entry(c.project(c.hidden(self.width), self._vocabulary(_EMBEDDING if self.tied else _LM_HEAD)))
 
-    def swiglu(self, c: CircuitBuilder, x: Value, w: Weights, *, bias: bool = False) -> Value:
-        gate = c.linear(x, w["gate_proj"], self.ffn_width, bias=bias)
-        up = c.linear(x, w["up_proj"], self.ffn_width, bias=bias)
-        return c.linear(c.silu_gate(gate, up), w["down_proj"], self.width, bias=bias)
-
     def _vocabulary(self, name: str) -> Weight:
         return Weight(name, (self.vocab_size, self.width), role=Role.VOCABULARY)
 
 
 def read_decoder(config: Config, *, tied: bool, head_dim: int | None = None) -> Decoder:
-    config.text("hidden_act", "silu", among=("silu", "swish"))
+    config.refuse("dual_chunk_attention_config", "dual chunk attention", unless={})
+    layers = config.count("num_hidden_layers", most=1024)
+    if config.flag("use_sliding_window", False) and config.count("max_window_layers", 28, least=0) < layers:
+        raise config.unsupported("use_sliding_window", "sliding-window attention")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads", most=4096)
     return Decoder(
         vocab_size=config.count("vocab_size"),
         width=width,
-        ffn_width=config.count("intermediate_size"),
-        layers=config.count("num_hidden_layers", most=1024),
+        layers=layers,
         heads=heads,
         kv_heads=config.divisor("num_key_value_heads", heads, heads),
         head_dim=config.count("head_dim", head_dim or width // heads, most=4096),
@@ -57,3 +54,15 @@ def read_decoder(config: Config, *, tied: bool, head_dim: int | None = None) -> 
         attention_bias=config.flag("attention_bias", False),
         tied=tied,
     )
+
+
+def unnest(outer: Config) -> tuple[Config, bool]:
+    """The text model's part of a config, which may be a vision model's, and whether its LM head is tied."""
+    config = outer.section("text_config") if outer.get("text_config") else outer
+    return config, outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
+
+
+def of_each_head(heads: int, sizes: tuple[int, ...], part: int) -> tuple[range, ...]:
+    """The rows of one part, in a projection that holds each head's parts side by side."""
+    starts = range(sum(sizes[:part]), heads * sum(sizes), sum(sizes))
+    return tuple(range(start, start + sizes[part]) for start in starts)

@@ -1,13 +1,17 @@
-"""Dense Qwen3.5: Gated DeltaNet layers, with a gated attention layer after every few, and an MTP head."""
+"""Qwen3.5 and Qwen3-Next: Gated DeltaNet layers, a gated attention layer after every few, and an MTP head.
 
+The feed-forward blocks are dense, or routed experts beside a gated shared one.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from outrider.circuit import Circuit, CircuitBuilder, Value, Weights
+from outrider.circuit import Circuit, CircuitBuilder, Value, Weights, ops
 from outrider.models.config import Config
-from outrider.models.decoder import MODEL, Decoder, read_decoder
+from outrider.models.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
+from outrider.models.feed_forward import SILU, Experts, mlp, router
 from outrider.models.rope import read_rotary
 
-_ATTENTION, _DELTA = "full_attention", "linear_attention"
 _L2_EPS = 1e-6
 
 
@@ -20,40 +24,62 @@ class _DeltaShape:
     conv_taps: int
 
 
-def build(outer: Config) -> Circuit:
-    config = outer.section("text_config") if outer.get("text_config") else outer
-    d = read_decoder(
-        config, head_dim=256, tied=outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
-    )
+_Projections = Callable[[CircuitBuilder, Value, Weights, _DeltaShape], list[Value]]  # gives qkv, z, b and a
+
+
+def build(config: Config) -> Circuit:
+    return _build(config, "Qwen3.5", _separate_projections, has_experts=False, default_mtp_layers=0)
+
+
+def build_moe(config: Config) -> Circuit:
+    return _build(config, "Qwen3.5-MoE", _separate_projections, has_experts=True, default_mtp_layers=0)
+
+
+def build_next(config: Config) -> Circuit:
+    """Its checkpoints have an MTP head that their config does not mention."""
+    return _build(config, "Qwen3-Next", _interleaved_projections, has_experts=True, default_mtp_layers=1)
+
+
+def _build(outer: Config, family: str, project: _Projections, *, has_experts: bool, default_mtp_layers: int) -> Circuit:
+    config, tied = unnest(outer)
+    d = read_decoder(config, head_dim=256, tied=tied)
     rotary = read_rotary(config, d.head_dim, config.count("max_position_embeddings", 32768), fraction=0.25)
     delta = _read_delta_shape(config)
+    sparse_layers = _read_sparse_layers(config, d.layers) if has_experts else set()
+    config.text("hidden_act", "silu", among=SILU)
+    config.text("output_gate_type", "silu", among=SILU)
+    config.refuse("attn_output_gate", "this family's attention without its gate", unless=True)
+    config.refuse("mtp_use_dedicated_embeddings", "an MTP head with an embedding of its own")
 
     c = CircuitBuilder()
     angles = c.rope_angles(rotary.frequencies, rotary.gain)
 
-    def layer(x: Value, w: Weights, kind: str, first_position: int = 0) -> Value:
+    def layer(x: Value, w: Weights, kind: str, is_sparse: bool, first_position: int = 0) -> Value:
         y = _norm(c, x, w["input_layernorm"], d)
-        if kind == _ATTENTION:
+        if kind == ATTENTION:
             x = c.add(x, _gated_attention(c, y, angles, w["self_attn"], d, first_position))
         else:
-            x = c.add(x, _gated_delta(c, y, w["linear_attn"], d, delta))
-        return c.add(x, d.swiglu(c, _norm(c, x, w["post_attention_layernorm"], d), w["mlp"]))
+            x = c.add(x, _gated_delta(c, project(c, y, w["linear_attn"], delta), w["linear_attn"], d, delta))
+        y = _norm(c, x, w["post_attention_layernorm"], d)
+        y = _moe(c, y, w["mlp"], config) if is_sparse else mlp(c, y, w["mlp"], config.count("intermediate_size"))
+        return c.add(x, y)
 
     x = embedded = d.embed(c)
     for index, kind in enumerate(_read_layer_kinds(config, d.layers)):
-        x = layer(x, MODEL["layers"][index], kind)
+        x = layer(x, MODEL["layers"][index], kind, index in sparse_layers)
     forward = c.entry(_norm(c, x, MODEL["norm"], d))
 
     draft = None
-    if config.count("mtp_num_hidden_layers", 0, least=0):
+    if config.count("mtp_num_hidden_layers", default_mtp_layers, least=0):
         w = Weights("mtp")  # position 0 has no hidden state before it, and so no row
         token = _norm(c, embedded, w["pre_fc_norm_embedding"], d)
         before = _norm(c, c.hidden(d.width), w["pre_fc_norm_hidden"], d)
-        x = layer(c.linear(c.concat(token, before), w["fc"], d.width), w["layers"][0], _ATTENTION, first_position=1)
+        x = c.linear(c.concat(token, before), w["fc"], d.width)
+        x = layer(x, w["layers"][0], ATTENTION, bool(sparse_layers), first_position=1)
         draft = c.entry(_norm(c, x, w["norm"], d))
 
     aliases = (("model.", "model.language_model."), *d.aliases)  # as it is nested in a vision checkpoint
-    return Circuit("Qwen3.5", rotary.max_context, forward, d.lm_head(c), draft, aliases)
+    return Circuit(family, rotary.max_context, forward, d.lm_head(c), draft, aliases)
 
 
 def _norm(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, group: int | None = None) -> Value:
@@ -64,8 +90,7 @@ def _gated_attention(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: 
     dim, bias = d.head_dim, d.attention_bias
 
     def half_of_q_proj(half: int) -> Value:  # it holds each head's query and gate side by side
-        rows = tuple(range((2 * head + half) * dim, (2 * head + half + 1) * dim) for head in range(d.heads))
-        return c.linear(x, w["q_proj"], 2 * d.heads * dim, bias=bias, rows=rows)
+        return c.linear(x, w["q_proj"], 2 * d.heads * dim, bias=bias, rows=of_each_head(d.heads, (dim, dim), half))
 
     q = c.rope(_norm(c, half_of_q_proj(0), w["q_norm"], d, dim), angles, dim)
     k = c.rope(_norm(c, c.linear(x, w["k_proj"], d.kv_heads * dim, bias=bias), w["k_norm"], d, dim), angles, dim)
@@ -74,17 +99,42 @@ def _gated_attention(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: 
     return c.linear(c.sigmoid_gate(half_of_q_proj(1), y), w["o_proj"], d.width, bias=bias)
 
 
-def _gated_delta(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: _DeltaShape) -> Value:
+def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:
     keys, values = s.key_heads * s.key_dim, s.value_heads * s.value_dim
-    qkv = c.causal_conv(c.linear(x, w["in_proj_qkv"], 2 * keys + values), w["conv1d"], s.conv_taps)
-    q, k, v = c.split(qkv, keys, keys, values)
+    widths = {"qkv": 2 * keys + values, "z": values, "b": s.value_heads, "a": s.value_heads}
+    return [c.linear(x, w[f"in_proj_{name}"], width) for name, width in widths.items()]
+
+
+def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:
+    """Two tensors, which hold each key head's parts side by side."""
+    group = s.value_heads // s.key_heads
+    sizes = {"qkvz": (s.key_dim, s.key_dim, group * s.value_dim, group * s.value_dim), "ba": (group, group)}
+
+    def take(name: str, letters: str) -> Value:
+        rows = tuple(rows for letter in letters for rows in of_each_head(s.key_heads, sizes[name], name.index(letter)))
+        return c.linear(x, w[f"in_proj_{name}"], s.key_heads * sum(sizes[name]), rows=rows)
+
+    return [take("qkvz", "qkv"), take("qkvz", "z"), take("ba", "b"), take("ba", "a")]
+
+
+def _gated_delta(c: CircuitBuilder, projections: list[Value], w: Weights, d: Decoder, s: _DeltaShape) -> Value:
+    qkv, z, b, a = projections
+    keys = s.key_heads * s.key_dim
+    q, k, v = c.split(c.causal_conv(qkv, w["conv1d"], s.conv_taps), keys, keys, z.width)
     q, k = c.l2_norm(q, s.key_dim, _L2_EPS, gain=s.key_dim**-0.5), c.l2_norm(k, s.key_dim, _L2_EPS)
-    a = c.linear(x, w["in_proj_a"], s.value_heads)
-    decay = c.softplus_decay(a, w.tensor("A_log", s.value_heads), w.tensor("dt_bias", s.value_heads))
-    beta = c.sigmoid(c.linear(x, w["in_proj_b"], s.value_heads))
-    y = c.delta_rule(q, k, v, decay, beta, s.key_dim, layer=w, storage="ssm_h_storage")
+    decay = c.decay(a, w.tensor("A_log", s.value_heads), w.tensor("dt_bias", s.value_heads))
+    y = c.delta_rule(q, k, v, decay, c.sigmoid(b), s.key_dim, layer=w, storage="ssm_h_storage")
     y = c.rms_norm(y, w["norm"], d.eps, group=s.value_dim)  # the one norm that scales by its weight alone
-    return c.linear(c.silu_gate(c.linear(x, w["in_proj_z"], values), y), w["out_proj"], d.width)
+    return c.linear(c.silu_gate(z, y), w["out_proj"], d.width)
+
+
+def _moe(c: CircuitBuilder, x: Value, w: Weights, config: Config) -> Value:
+    experts = Experts.read(config, "num_experts", "num_experts_per_tok")
+    choice = ops.Route(experts.chosen, sigmoid=False, normalised=config.flag("norm_topk_prob", True), gain=1.0)
+    routes = c.route(router(c, x, w["gate"], experts.count), choice)
+    routed = c.experts(x, routes, experts.op(w["experts"], ("gate_proj", "up_proj", "down_proj"), x.width, None))
+    shared_width = config.count("shared_expert_intermediate_size")
+    return c.add(routed, mlp(c, x, w["shared_expert"], shared_width, gate=router(c, x, w["shared_expert_gate"], 1)))
 
 
 def _read_delta_shape(config: Config) -> _DeltaShape:
@@ -100,7 +150,10 @@ def _read_delta_shape(config: Config) -> _DeltaShape:
 
 def _read_layer_kinds(config: Config, layers: int) -> list[str]:
     interval = config.count("full_attention_interval", 4)
-    kinds = config.get("layer_types", [_DELTA if (index + 1) % interval else _ATTENTION for index in range(layers)])
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (_ATTENTION, _DELTA) for kind in kinds):
-        raise config.bad("layer_types", f"a list with {_ATTENTION} or {_DELTA} for each of the {layers} layers")
-    return kinds
+    default = [RECURRENT if (index + 1) % interval else ATTENTION for index in range(layers)]
+    return config.per_layer("layer_types", default, among=(ATTENTION, RECURRENT))
+
+
+def _read_sparse_layers(config: Config, layers: int) -> set[int]:
+    step = config.count("decoder_sparse_step", 1)
+    return set(range(step - 1, layers, step)) - config.indices("mlp_only_layers", range(layers))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from outrider.checks import whole_number
-from outrider.circuit import Circuit, ConvWindow, KvCache, RecurrentMatrix, State
+from outrider.circuit import Circuit, ConvWindow, KvCache, LatentCache, RecurrentMatrix, State
 from outrider.errors import OptionError
 
 _FLOAT_BYTES = 4
@@ -99,7 +99,7 @@ def plan_state(circuit: Circuit, inputs: StateInputs) -> StatePlan:
     if inputs.verify:
         rows = inputs.verify.max_draft_tokens + 1
         # A logged row is a head's key, correction and decay, or a convolution's input.
-        row_floats = {h.name: h.heads * (h.key_dim + h.value_dim + 1) for h in matrices}
+        row_floats = {h.name: h.heads * (h.key_dim + h.value_dim + h.decays_per_head) for h in matrices}
         row_floats |= {window.name: window.channels for window in windows}
         log_bytes = {name: rows * floats * _FLOAT_BYTES for name, floats in row_floats.items()}
         pools.append(_pool("verify", inputs.verify.slots, "slot", log_bytes))
@@ -115,10 +115,14 @@ def plan_state(circuit: Circuit, inputs: StateInputs) -> StatePlan:
 def _kv_pool(name: str, states: tuple[State, ...], inputs: StateInputs, kv: KvInputs | None) -> Pool | None:
     token_bytes = {}
     for cache in states:
-        if isinstance(cache, KvCache):
+        if isinstance(cache, KvCache | LatentCache):
             dtype = _dtype(cache, inputs, _KV_ELEMENT_BYTES)
             scale_bytes = _FLOAT_BYTES if dtype is StateDtype.Q8 else 0  # per token and head, so it never spans tokens
-            token_bytes[cache.name] = 2 * cache.heads * (cache.head_dim * _KV_ELEMENT_BYTES[dtype] + scale_bytes)
+            if isinstance(cache, KvCache):
+                values, scales = 2 * cache.heads * cache.head_dim, 2 * cache.heads
+            else:
+                values, scales = cache.latent_dim + cache.shared_dim, 2
+            token_bytes[cache.name] = values * _KV_ELEMENT_BYTES[dtype] + scales * scale_bytes
     if kv is None:
         return None
     block_bytes = {layer: size * kv.block_size for layer, size in token_bytes.items()}
@@ -134,7 +138,9 @@ def _pool(name: str, count: int, unit: str, sizes: Mapping[str, int], note: str 
     return Pool(name, count * end, detail, count, end, parts) if parts else None
 
 
-def _dtype(state: KvCache | RecurrentMatrix, inputs: StateInputs, allowed: Mapping[StateDtype, int]) -> StateDtype:
+def _dtype(
+    state: KvCache | LatentCache | RecurrentMatrix, inputs: StateInputs, allowed: Mapping[StateDtype, int]
+) -> StateDtype:
     if state.storage not in inputs.formats:
         raise OptionError(f"formats has no dtype for {state.storage!r}, which this model needs.")
     dtype = inputs.formats[state.storage]

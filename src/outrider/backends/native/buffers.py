@@ -1,7 +1,8 @@
 """Gives each of an entry's values a place in scratch memory, which is reused once the value is dead."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from outrider.backends.native._native import staged_row_bytes
 from outrider.backends.native.fusion import Instruction, Matmul, reads, writes
@@ -14,12 +15,18 @@ class Buffers:
     """Places are in bytes per row: multiply by the most rows to get an offset."""
 
     values: Mapping[Value, range]  # neither the entry's output, nor constants or slices
-    staged: Mapping[tuple[Value, Weight], range]  # a matmul's input, in the form that a weight needs
+    staged: Mapping[tuple[Value, Weight], range]  # by an op's first input: what a weight multiplies, in its form
+    expert_work: Mapping[Value, list[range]]  # as `expert_work_bytes` lists it
     row_bytes: int
 
 
 def row_bytes(value: Value) -> int:
     return aligned(4 * value.width)
+
+
+def expert_work_bytes(op: ops.Experts) -> tuple[int, int, int]:
+    """For each expert that a row visits: its hidden values, its result, and the bookkeeping of the sort."""
+    return 4 * op.down.depth, 4 * op.down.outputs, 20
 
 
 def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mapping[Weight, Stored]) -> Buffers:
@@ -39,21 +46,38 @@ def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mappin
         value: take(row_bytes(value), last_use[value]) for value in entry.values if isinstance(value.op, ops.Hidden)
     }
     staged: dict[tuple[Value, Weight], range] = {}
+    expert_work: dict[Value, list[range]] = {}
     for index, instruction in enumerate(instructions):
         for value in writes(instruction):
             if value.width and value is not entry.output:
                 values[value] = take(row_bytes(value), last_use[value])
-        if isinstance(instruction, Matmul):
+            if isinstance(value.op, ops.Experts):
+                visits = value.inputs[1].width // 2
+                expert_work[value] = [take(aligned(visits * size), index) for size in expert_work_bytes(value.op)]
+        for x, weights, per_row in _products(instruction):
             forms: dict[Hashable, range] = {}
-            for weight in instruction.weights:
+            for weight in weights:
                 place = stored[weight]
                 assert place.format
                 form = weight if place.input_scales else place.format
                 if form not in forms:
-                    forms[form] = take(aligned(staged_row_bytes(place.format, instruction.x.width)), index)
-                staged[instruction.x, weight] = forms[form]
+                    forms[form] = take(aligned(per_row * staged_row_bytes(place.format, weight.depth)), index)
+                staged[x, weight] = forms[form]
         live = {place: until for place, until in live.items() if until > index}
-    return Buffers(values, staged, max((place.stop for place in (*values.values(), *staged.values())), default=0))
+    places = chain(values.values(), staged.values(), *expert_work.values())
+    return Buffers(values, staged, expert_work, max((place.stop for place in places), default=0))
+
+
+def _products(instruction: Instruction) -> Iterator[tuple[Value, list[Weight], int]]:
+    """The op's first input, weights that multiply the same vectors, and how many of those a row has."""
+    if isinstance(instruction, Matmul):
+        yield instruction.x, instruction.weights, 1
+    elif isinstance(op := instruction.op, ops.HeadLinear):
+        yield instruction.inputs[0], [op.weight], instruction.width // op.weight.outputs
+    elif isinstance(op, ops.Experts):
+        x, routes = instruction.inputs
+        yield x, [op.gate, op.up], routes.width // 2
+        yield x, [op.down], routes.width // 2
 
 
 def _owner(value: Value) -> Value:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from outrider.backends import Workload
-from outrider.backends.native._native import MAX_CONV_TAPS, MAX_HEAD_DIM, SPAN_TOKENS
+from outrider.backends.native._native import MAX_CONV_TAPS, MAX_EXPERTS, MAX_HEAD_DIM, MAX_SHARED_DIM, SPAN_TOKENS
 from outrider.backends.native.buffers import Buffers, assign_buffers, row_bytes
 from outrider.backends.native.fusion import Instruction, fuse
 from outrider.backends.native.storage import aligned, place_weights
-from outrider.circuit import ConvWindow, Entry, KvCache, RecurrentMatrix, State, ops
+from outrider.circuit import Entry, Value, ops
 from outrider.errors import CheckpointError
 
 # Room for the threads to share the keys of this many rows. Rows beyond it get the same result, from one thread each.
@@ -31,8 +31,8 @@ class Layout:
         self.workload = workload
         entries = [entry for entry, _ in workload.entries.values()]
         for entry in entries:
-            for state in entry.states:
-                _check_limits(state)
+            for value in entry.values:
+                _check_limits(value)
         self.weights = place_weights(entries, workload.weights)
         self.weights_bytes = max(stored.end for stored in self.weights.values())
 
@@ -50,18 +50,32 @@ class Layout:
 
 
 def _partial_bytes(entries: list[Entry], max_context: int) -> int:
-    attentions = [
-        (value.width, value.op) for entry in entries for value in entry.values if isinstance(value.op, ops.Attend)
-    ]
-    row_floats = max((width + 2 * width // op.cache.head_dim for width, op in attentions), default=0)
+    row_floats = max(_partial_floats(value) for entry in entries for value in entry.values)
     return aligned(min(4 * row_floats * _SPLIT_ROWS * -(-max_context // SPAN_TOKENS), _MOST_PARTIAL_BYTES))
 
 
-def _check_limits(state: State) -> None:
-    match state:
-        case KvCache(head_dim=size) | RecurrentMatrix(key_dim=size):
-            what, most = "dimensions per head", MAX_HEAD_DIM
-        case ConvWindow(taps=size):
-            what, most = "taps", MAX_CONV_TAPS
-    if size > most:
-        raise CheckpointError(f"{state.name} has {size} {what}, and the native kernels take at most {most}.")
+def _partial_floats(value: Value) -> int:
+    if isinstance(value.op, ops.Attend):
+        return value.width + 2 * value.width // value.op.cache.head_dim
+    if isinstance(value.op, ops.AttendLatent):
+        return value.width + 2 * value.width // value.op.cache.latent_dim
+    return 0
+
+
+def _check_limits(value: Value) -> None:
+    def check(name: str, size: int, what: str, most: int) -> None:
+        if size > most:
+            raise CheckpointError(f"{name} has {size} {what}, and the native kernels take at most {most}.")
+
+    match value.op:
+        case ops.StoreKv(cache):
+            check(cache.name, cache.head_dim, "dimensions per head", MAX_HEAD_DIM)
+        case ops.StoreLatent(latents):
+            check(latents.name, latents.latent_dim, "latent dimensions", MAX_HEAD_DIM)
+            check(latents.name, latents.shared_dim, "shared key dimensions", MAX_SHARED_DIM)
+        case ops.DeltaRule(h):
+            check(h.name, h.key_dim, "dimensions per head", MAX_HEAD_DIM)
+        case ops.CausalConv(window=window):
+            check(window.name, window.taps, "taps", MAX_CONV_TAPS)
+        case ops.Route():
+            check("A layer", value.inputs[0].width, "experts", MAX_EXPERTS)

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from outrider.backends import Chunk, Floats, StateMemory
 from outrider.backends.native._native import Device, Format, Function, Matrix, Program
+from outrider.backends.native.buffers import expert_work_bytes
 from outrider.backends.native.fusion import Matmul
 from outrider.backends.native.layout import Layout, Lowered
 from outrider.backends.native.loading import LoadedWeights
-from outrider.circuit import KvCache, RecurrentMatrix, Value, Weight, ops
+from outrider.circuit import KvCache, LatentCache, RecurrentMatrix, Value, Weight, ops
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,10 @@ class NativeRoutine:
         return totals
 
     def _add_matmul(self, matmul: Matmul) -> None:
-        def staged(weight: Weight) -> tuple[Matrix, NDArray[np.uint8]]:
-            return self._memory.weights.matrices[weight], self._place(self._lowered.buffers.staged[matmul.x, weight])
-
         projections = [
             (
-                staged(p.weight),
-                staged(p.gate) if p.gate else None,
+                self._staged(matmul.x, p.weight),
+                self._staged(matmul.x, p.gate) if p.gate else None,
                 self._rows(p.addend) if p.addend else None,
                 self._rows(p.out),
             )
@@ -78,9 +76,20 @@ class NativeRoutine:
         )
         inputs, out = [self._rows(operand) for operand in value.inputs], self._rows(value)
         self._labels += [type(value.op).__name__] * (len(inputs) if isinstance(value.op, ops.Concat) else 1)
+        partials = self._memory.scratch[self._memory.layout.partials].view(np.float32)
         match value.op:
             case ops.Embed(table):
                 program.embed(weights.matrices[table], out)
+            case ops.HeadLinear(stack):
+                program.head_matmul(inputs[0], self._staged(value.inputs[0], stack), value.width // stack.outputs, out)
+            case ops.Route(_, sigmoid, normalised, gain):
+                program.route(inputs[0], inputs[1] if inputs[1:] else None, out, sigmoid, normalised, gain)
+            case ops.Experts() as experts:
+                self._add_experts(value, experts)
+            case ops.Mix(eps):
+                program.mix(inputs[0], inputs[1], inputs[2:], out, eps)
+            case ops.Repeat():
+                program.repeat(inputs[0], out)
             case ops.Concat():
                 for part in inputs:
                     program.pointwise(Function.COPY, part, None, out[:, : part.shape[1]])
@@ -92,6 +101,10 @@ class NativeRoutine:
                 program.norm(inputs[0], None, out, group, eps / group, gain * group**-0.5)
             case ops.Pointwise() as function:
                 program.pointwise(Function[function.name], inputs[0], inputs[1] if inputs[1:] else None, out)
+            case ops.BoundedDecay(floor):
+                program.pointwise(Function.BOUNDED_DECAY, inputs[0], inputs[1], out, floor)
+            case ops.Situ() as situ:
+                program.pointwise(Function.SITU, inputs[0], inputs[1], out, *_caps(situ))
             case ops.RopeAngles(frequencies, gain):
                 program.rope_angles(frequencies, gain, out)
             case ops.Rope(head_dim):
@@ -101,9 +114,13 @@ class NativeRoutine:
                     inputs[0], inputs[1], kept[cache.name], self._format(cache), cache.heads, cache.head_dim
                 )
             case ops.Attend(cache, scale, first_position):
-                partials = self._memory.scratch[self._memory.layout.partials].view(np.float32)
                 blocks = kept[cache.name], self._format(cache), cache.heads, cache.head_dim
                 program.attention(inputs[0], out, *blocks, scale, first_position, partials)
+            case ops.StoreLatent(latents):
+                program.store_latent(inputs[0], inputs[1], kept[latents.name], self._format(latents))
+            case ops.AttendLatent(latents, scale):
+                blocks = kept[latents.name], self._format(latents), latents.latent_dim, latents.shared_dim
+                program.latent_attention(inputs[0], inputs[1], out, *blocks, scale, partials)
             case ops.CausalConv(taps, window):
                 program.causal_conv(inputs[0], weights.small[taps], out, kept[window.name], logs.get(window.name))
             case ops.DeltaRule(h):
@@ -114,7 +131,30 @@ class NativeRoutine:
             case op:
                 raise NotImplementedError(f"No native kernel for {op}.")
 
-    def _format(self, state: KvCache | RecurrentMatrix) -> Format:
+    def _add_experts(self, value: Value, op: ops.Experts) -> None:
+        x, routes = value.inputs
+        visits = self.max_rows * routes.width // 2
+        hidden, results, order = (
+            self._place(place)[: visits * size].reshape(visits, size)
+            for place, size in zip(self._lowered.buffers.expert_work[value], expert_work_bytes(op), strict=True)
+        )
+        assert op.gate.members
+        self._program.experts(
+            self._rows(x),
+            self._rows(routes),
+            [self._staged(x, stack) for stack in (op.gate, op.up, op.down)],
+            op.gate.members,
+            *_caps(op.activation),
+            hidden.view(np.float32),
+            results.view(np.float32),
+            order.ravel(),
+            self._rows(value),
+        )
+
+    def _staged(self, x: Value, weight: Weight) -> tuple[Matrix, NDArray[np.uint8]]:
+        return self._memory.weights.matrices[weight], self._place(self._lowered.buffers.staged[x, weight])
+
+    def _format(self, state: KvCache | LatentCache | RecurrentMatrix) -> Format:
         return Format[self._memory.layout.workload.formats[state.storage].name]
 
     def _rows(self, value: Value) -> Floats:
@@ -130,3 +170,8 @@ class NativeRoutine:
 
     def _place(self, row_bytes: range) -> NDArray[np.uint8]:
         return self._memory.scratch[row_bytes.start * self.max_rows : row_bytes.stop * self.max_rows]
+
+
+def _caps(situ: ops.Situ | None) -> tuple[float, float]:
+    """To the kernels, 0 is no cap."""
+    return (situ.gate_cap, situ.up_cap or 0) if situ else (0, 0)

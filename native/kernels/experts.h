@@ -1,0 +1,125 @@
+// Products with the members of a stack: routed experts, and a matrix for each head.
+//
+// Rows are grouped by expert, so that each chosen expert is read once and no other at all. A row's product is the same
+// in any group, and its experts are added in the order of its routes.
+#pragma once
+
+#include "kernels/matmul.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+inline void stage_as(const Stack& stack, const float* row, int64_t place) {
+  with_layout(stack.format, [&](auto layout) {
+    using L = decltype(layout);
+    stage_row<L>(row, stack, staged_row<L>(stack, place));
+  });
+}
+
+// Returns how many outputs it computed, from `output` on.
+inline int multiply_member(const Stack& stack, int member, int first_place, int rows, int output, TaskSums& sums) {
+  const MatmulTask task{first_place, rows, stack.first_output(member) + output,
+                        std::min(kTaskOutputs, stack.member_outputs - output)};
+  with_layout(stack.format, [&](auto layout) { multiply_task<decltype(layout)>(stack, task, sums); });
+  return task.outputs;
+}
+
+inline void store_sums(const Floats* sums, int count, float* out) {
+  for_vectors(count, [&](int i, auto lanes) { lanes.store(out + i, sums[i / kLanes]); });
+}
+
+inline void execute(const HeadMatmul& op, const Step& step, Worker& worker) {
+  const Stack& stack = op.weight;
+  share_rows(worker, stack.members * step.rows, stack.depth,
+             [&](int place) { stage_as(stack, op.x[place % step.rows] + place / step.rows * stack.depth, place); });
+  const int strips = ceil_div(stack.member_outputs, kTaskOutputs), groups = ceil_div(step.rows, kTaskRows);
+  worker.share(int64_t{stack.members} * groups * strips, [&](int64_t task) {
+    const int head = task / strips / groups, first = task / strips % groups * kTaskRows;
+    const int rows = std::min(kTaskRows, step.rows - first), output = task % strips * kTaskOutputs;
+    TaskSums sums;
+    const int count = multiply_member(stack, head, head * step.rows + first, rows, output, sums);
+    for (int r = 0; r < rows; ++r) store_sums(sums[r], count, op.out[first + r] + head * stack.member_outputs + output);
+  });
+}
+
+// A counting sort. An expert with more visits than a task takes gets several groups.
+inline void sort_visits(const Experts& op, int rows) {
+  const int experts = op.gate.members, chosen = op.routes.width / 2;
+  int32_t next[kMaxExperts];
+  std::fill_n(next, experts, 0);
+  for (int row = 0, visit = 0; row < rows; ++row) {
+    for (int i = 0; i < chosen; ++i) {
+      const float number = op.routes[row][i];
+      ++next[op.sorted[visit++] = number >= 0 && number < experts ? static_cast<int>(number) : 0];
+    }
+  }
+  int groups = 0;
+  for (int expert = 0, first = 0; expert < experts; ++expert) {
+    const int end = first + std::exchange(next[expert], first);
+    for (; first < end; first += op.groups[groups++].visits)
+      op.groups[groups] = {expert, first, std::min(kTaskRows, end - first)};
+  }
+  *op.num_groups = groups;
+  for (int visit = 0; visit < rows * chosen; ++visit) op.sorted[visit] = next[op.sorted[visit]]++;
+}
+
+// body(group, first output) for each strip of each group.
+//
+// A thread that falls behind must still count a phase's tasks rightly, when later layers have overwritten the groups.
+// So the count is a bound that depends only on the step, and the real tasks are spread evenly over it.
+template <class Body>
+void share_groups(const Experts& op, const Stack& stack, int visits, Worker& worker, Body&& body) {
+  const int64_t strips = ceil_div(stack.member_outputs, kTaskOutputs);
+  const int64_t most_groups = std::min(visits, stack.members + visits / kTaskRows);
+  worker.share(most_groups * strips, [&](int64_t slot) {
+    const int64_t groups = *op.num_groups, task = slot * groups / most_groups;
+    if (task < (slot + 1) * groups / most_groups) body(op.groups[task / strips], task % strips * kTaskOutputs);
+  });
+}
+
+inline void execute(const Experts& op, const Step& step, Worker& worker) {
+  const int chosen = op.routes.width / 2, visits = step.rows * chosen;
+  worker.share(1, [&](int) { sort_visits(op, step.rows); });
+
+  share_rows(worker, step.rows, op.x.width, [&](int row) {
+    const int32_t* places = op.sorted + row * chosen;
+    const auto stage_visits = [&](const Stack& stack) {
+      const int64_t bytes = staged_row_bytes(stack.format, stack.depth);
+      stage_as(stack, op.x[row], places[0]);
+      for (int i = 1; i < chosen; ++i)
+        std::memcpy(stack.staged + places[i] * bytes, stack.staged + places[0] * bytes, bytes);
+    };
+    stage_visits(op.gate);
+    if (op.up.staged != op.gate.staged) stage_visits(op.up);
+  });
+  share_groups(op, op.gate, visits, worker, [&](const ExpertGroup& group, int output) {
+    TaskSums gates, ups;
+    const int count = multiply_member(op.gate, group.expert, group.first, group.visits, output, gates);
+    multiply_member(op.up, group.expert, group.first, group.visits, output, ups);
+    for (int r = 0; r < group.visits; ++r) {
+      float* hidden = op.hidden[group.first + r] + output;
+      for_vectors(count, [&](int i, auto lanes) {
+        lanes.store(hidden + i, activate(op.glu, gates[r][i / kLanes], ups[r][i / kLanes]));
+      });
+    }
+  });
+
+  share_rows(worker, visits, op.hidden.width, [&](int place) { stage_as(op.down, op.hidden[place], place); });
+  share_groups(op, op.down, visits, worker, [&](const ExpertGroup& group, int output) {
+    TaskSums sums;
+    const int count = multiply_member(op.down, group.expert, group.first, group.visits, output, sums);
+    for (int r = 0; r < group.visits; ++r) store_sums(sums[r], count, op.results[group.first + r] + output);
+  });
+
+  share_rows(worker, step.rows, op.out.width, [&](int row) {
+    const int32_t* places = op.sorted + row * chosen;
+    const float* weights = op.routes[row] + chosen;
+    for_vectors(op.out.width, [&](int i, auto lanes) {
+      Floats sum{};
+      for (int e = 0; e < chosen; ++e)
+        sum = multiply_add(lanes.load(op.results[places[e]] + i), splat(weights[e]), sum);
+      lanes.store(op.out[row] + i, sum);
+    });
+  });
+}
+
+}  // namespace outrider::OUTRIDER_ISA
