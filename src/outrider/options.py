@@ -45,7 +45,11 @@ def _only_off(name: str, value: Any) -> bool:
 class EngineOptions(Options, kind="engine option"):
     """A count that is None is chosen to fit the memory budget. One that is given is met, or refused."""
 
-    weights: str = option("auto", one_of("auto", "f32", "bf16", "q8", "q4"), "auto (q8), f32, bf16, q8 or q4.")
+    weights: str = option(
+        "auto",
+        one_of("auto", "f32", "bf16", "q8", "q4"),
+        "auto (a quantised file as stored, else q8), f32, bf16, q8 or q4.",
+    )
     kv_cache_dtype: str = option("f16", one_of("f32", "f16", "q8"), "The format of K and V: f32, f16 or q8.")
     ssm_h_storage: str = option("f32", one_of("f32", "bf16"), "The format of recurrent state: f32 or bf16.")
     backend: str = option("native", one_of("native"), "What runs the model: native.")

@@ -7,11 +7,11 @@ from gguf.quants import dequantize
 
 from outrider.backends import Chunk
 from outrider.backends.native._native import Device, Format, Matrix, Program, matrix_bytes, staged_row_bytes
+from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
 
 pytestmark = pytest.mark.kernels
 
 OUTPUTS, DEPTH = 75, 768
-F16_FIELDS = {"Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
 @pytest.fixture(params=list(F16_FIELDS))
@@ -20,15 +20,7 @@ def kind(request):
 
 
 def random_blocks(kind, fill=None):
-    """Any bytes are a block, as long as its f16 fields are finite. Some of those are subnormal."""
-    rng = np.random.default_rng(0)
-    depth, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    blocks = rng.integers(0, 256, (OUTPUTS, DEPTH // depth, size), np.uint8)
-    if fill is not None:
-        blocks[:] = fill
-    for at in F16_FIELDS[kind]:
-        blocks[..., at : at + 2] = rng.normal(0, 1e-3, (*blocks.shape[:2], 1)).astype("<f2").view(np.uint8)
-    return blocks.reshape(OUTPUTS, -1)
+    return draw_blocks(np.random.default_rng(0), kind, (OUTPUTS, DEPTH), fill)
 
 
 def values_of(kind, blocks):

@@ -1,15 +1,17 @@
 """Backends run a circuit's entry points. This is what the layers above may assume of one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.circuit import Entry
+from outrider.circuit import Entry, Weight
+from outrider.circuit.stored import StoredAs
 from outrider.state import StateDtype
 
+Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
@@ -37,6 +39,7 @@ class Workload:
     weights: str
     formats: Mapping[str, StateDtype]
     max_context: int
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict)  # matrices that keep their type, whatever `weights`
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ class Checkpoint:
         """Whether it is a GGUF file with tensors in blocks, of whichever type. Needs no weights."""
         return False
 
+    def stored_type(self, name: str) -> str | None:
+        """ggml's name for the type of a GGUF file's tensor, in blocks or not. Needs no weights."""
+        return None
+
     def block_type(self, name: str) -> str | None:
         """What the store's method will say. Needs no weights."""
         return None

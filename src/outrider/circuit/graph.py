@@ -1,12 +1,13 @@
 """A circuit: pure values, computed by ops, behind a few entry points."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
 from outrider.circuit import ops
 from outrider.circuit.states import State
+from outrider.circuit.stored import StoredAs
 from outrider.circuit.weights import Weight
 
 
@@ -70,6 +71,7 @@ class Circuit:
     draft: Entry | None = field(default=None, repr=False)  # tokens and the hidden states before them -> hidden states
     # A tensor that is not stored under a name that starts with the first prefix is sought under the second.
     aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False, compare=False)  # in a quantised file
 
     @property
     def width(self) -> int:

@@ -111,7 +111,7 @@ def _split_by_fit(model: str, options: EngineOptions, rows: list[Row]) -> tuple[
 def _describe_setup(service: Service) -> dict[str, Any]:
     return {
         "model": service.name,
-        "weights": service.plan.target.layout.workload.weights,
+        "weights": service.plan.target.weights_format,
         "kv_cache_dtype": service.plan.options.kv_cache_dtype,
         "threads": service.threads,
         "isa": service.isa,

@@ -1,11 +1,12 @@
 """All the memory that one model takes at a given capacity. A runner reserves exactly this."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from outrider.backends import Workload
 from outrider.backends.native import BLOCK_TOKENS, Layout
-from outrider.circuit import Circuit, Entry
+from outrider.circuit import Circuit, Entry, Role
 from outrider.runner.head import head_entries
 from outrider.state import KvInputs, StateDtype, StateInputs, StatePlan, VerifyInputs, plan_state
 from outrider.state.plan import PlanItem
@@ -35,8 +36,20 @@ class RunnerPlan:
     state: StatePlan
 
     @property
+    def weights_format(self) -> str:
+        """Of a file that runs as stored, it lists the types, the bulkiest first."""
+        if not self.layout.workload.stored:
+            return self.layout.workload.weights
+        sizes: Counter[str] = Counter()
+        for weight, place in self.layout.weights.items():
+            if place.format and weight.role is not Role.DRAFT_VOCABULARY:
+                is_kept = weight in self.layout.workload.stored
+                sizes[place.format.name if is_kept else place.format.name.lower()] += place.end - place.data.start
+        return f"stored {' + '.join(name for name, _ in sizes.most_common())}"
+
+    @property
     def items(self) -> tuple[PlanItem, ...]:
-        weights = self.layout.workload.weights + (", with the MTP head" if self.draft_vocab else "")
+        weights = self.weights_format + (", with the MTP head" if self.draft_vocab else "")
         return (
             PlanItem("weights", self.layout.weights_bytes, weights),
             PlanItem("scratch", self.layout.scratch_bytes, f"{self.capacity.step_rows:,} rows per step"),
@@ -60,5 +73,6 @@ def plan_runner(
     kv = KvInputs(capacity.kv_blocks, BLOCK_TOKENS)
     verify = VerifyInputs(capacity.max_seqs, capacity.max_draft_tokens) if capacity.max_draft_tokens else None
     state = plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv))
-    layout = Layout(Workload(entries, weights, formats, capacity.max_context))
+    precision, stored = ("q8", circuit.stored) if weights == "auto" else (weights, {})
+    layout = Layout(Workload(entries, precision, formats, capacity.max_context, stored))
     return RunnerPlan(circuit, capacity, draft_vocab, layout, state)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from outrider.backends.native import Device, open_device
 from outrider.checkpoints import Checkpoint, TensorStore, open_checkpoint
+from outrider.circuit import Circuit
 from outrider.engine import Engine, Sampling
-from outrider.models import build_circuit, load_circuit
+from outrider.models import build_circuit
 from outrider.options import EngineOptions
 from outrider.runner import Runner
 from outrider.service.drafters import check_vocabulary, choose_drafters, has_head_tensors
@@ -16,6 +17,7 @@ from outrider.service.fit import fit_memory
 from outrider.service.memory_plan import MemoryPlan
 from outrider.service.progress import Progress, Update
 from outrider.service.prompts import Prompts
+from outrider.service.stored import with_stored_types
 from outrider.speculation import Proposer
 from outrider.speculation.draft_model import DraftModelProposer
 from outrider.speculation.mtp import MtpProposer
@@ -34,8 +36,9 @@ class Loaded:
 
 def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
-    circuit = load_circuit(model)
-    draft_circuit = load_circuit(options.draft_model) if options.uses_draft_model and options.draft_model else None
+    circuit = _circuit_of(open_checkpoint(model))
+    draft_model = options.draft_model if options.uses_draft_model else None
+    draft_circuit = _circuit_of(open_checkpoint(draft_model)) if draft_model else None
     return fit_memory(circuit, options, choose_drafters(os.fspath(model), circuit, draft_circuit, options))
 
 
@@ -43,12 +46,12 @@ def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, thread
     with ExitStack() as files:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             checkpoint = open_checkpoint(model, on_download=on_download)
-            circuit = build_circuit(checkpoint)
+            circuit = _circuit_of(checkpoint)
             prompts = Prompts(checkpoint, circuit.vocab_size)
             draft, draft_circuit = None, None
             if options.uses_draft_model and options.draft_model:
                 draft = open_checkpoint(options.draft_model, on_download=on_download)
-                draft_circuit = build_circuit(draft)
+                draft_circuit = _circuit_of(draft)
                 check_vocabulary(draft, draft_circuit.vocab_size, prompts.tokenizer, circuit.vocab_size)
             plan = fit_memory(circuit, options, choose_drafters(checkpoint.name, circuit, draft_circuit, options))
             stores = [files.enter_context(checkpoint.open_tensors(circuit.aliases))]
@@ -61,6 +64,10 @@ def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, thread
         with progress.bar("Loading", in_bytes=True) as update:
             runners = _read_weights(device, plan, stores, update)
     return Loaded(checkpoint, prompts, plan, device, _assemble(device, plan, runners, prompts))
+
+
+def _circuit_of(checkpoint: Checkpoint) -> Circuit:
+    return with_stored_types(build_circuit(checkpoint), checkpoint)
 
 
 def _read_weights(device: Device, plan: MemoryPlan, stores: list[TensorStore], update: Update) -> list[Runner]:

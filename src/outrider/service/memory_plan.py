@@ -49,5 +49,4 @@ class MemoryPlan:
 
     def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
-        weights = "q8" if self.options.weights == "auto" else self.options.weights
-        return plan_runner(circuit, weights, formats, self.capacity, draft_vocab)
+        return plan_runner(circuit, self.options.weights, formats, self.capacity, draft_vocab)

@@ -48,7 +48,7 @@ class Service:
         """The start-up line."""
         capacity = self.plan.capacity
         return (
-            f"{self.name}: {self.plan.circuit.family}, {self.plan.target.layout.workload.weights} weights, "
+            f"{self.name}: {self.plan.circuit.family}, {self.plan.target.weights_format} weights, "
             f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
             f"speculation {' + '.join(self.plan.drafters.names) or 'off'}, "

@@ -59,7 +59,7 @@ def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mappin
             for weight in weights:
                 place = stored[weight]
                 assert place.format
-                form = weight if place.input_scales else place.format
+                form = weight if place.input_scales or place.input_order else place.format
                 if form not in forms:
                     forms[form] = take(aligned(per_row * staged_row_bytes(place.format, weight.depth)), index)
                 staged[x, weight] = forms[form]

@@ -33,7 +33,7 @@ class Layout:
         for entry in entries:
             for value in entry.values:
                 _check_limits(value)
-        self.weights = place_weights(entries, workload.weights)
+        self.weights = place_weights(entries, workload.weights, workload.stored)
         self.weights_bytes = max(stored.end for stored in self.weights.values())
 
         programs = []

@@ -1,10 +1,11 @@
 """Decides each weight's format, and its place in one block of memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from outrider.backends.native._native import COLUMN_GROUP, Format, matrix_bytes
 from outrider.circuit import Entry, Role, Weight
+from outrider.circuit.stored import StoredAs
 
 _LINE_BYTES = 64
 _NARROW_OUTPUTS = 128  # a gate per head: few bytes, and each output steers a whole head
@@ -28,21 +29,28 @@ class Stored:
     format: Format | None  # None for a small weight, kept as plain f32
     data: slice
     input_scales: slice | None = None
+    input_order: slice | None = None
 
     @property
     def end(self) -> int:
-        return aligned((self.input_scales or self.data).stop)
+        return aligned((self.input_scales or self.input_order or self.data).stop)
 
 
-def place_weights(entries: Iterable[Entry], precision: str) -> dict[Weight, Stored]:
+def place_weights(entries: Iterable[Entry], precision: str, stored: Mapping[Weight, StoredAs]) -> dict[Weight, Stored]:
     """In order of first use, so that a step reads memory from front to back."""
     places: dict[Weight, Stored] = {}
     start = 0
     for entry in entries:
         for weight, is_matrix in entry.weights.items():
-            if weight not in places:
-                places[weight] = _place(weight, _format(weight, precision) if is_matrix else None, start)
-                start = places[weight].end
+            if weight in places:
+                continue
+            if not is_matrix:
+                places[weight] = Stored(None, slice(start, start + 4 * weight.size))
+            elif form := stored.get(weight):
+                places[weight] = _place(weight, Format[form.type], start, is_reordered=form.is_reordered)
+            else:
+                places[weight] = _place(weight, _format(weight, precision), start)
+            start = places[weight].end
     return places
 
 
@@ -58,10 +66,10 @@ def _format(weight: Weight, precision: str) -> Format:
     return Format[precision.upper()]
 
 
-def _place(weight: Weight, matrix_format: Format | None, start: int) -> Stored:
-    if matrix_format is None:
-        return Stored(None, slice(start, start + 4 * weight.size))
-    depth = weight.depth
-    end = start + matrix_bytes(matrix_format, packed_outputs(weight), depth)
+def _place(weight: Weight, matrix_format: Format, start: int, *, is_reordered: bool = False) -> Stored:
+    end = start + matrix_bytes(matrix_format, packed_outputs(weight), weight.depth)
+    per_input = slice(end, end + 4 * weight.depth)
     is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER and not weight.members
-    return Stored(matrix_format, slice(start, end), slice(end, end + 4 * depth) if is_scaled else None)
+    return Stored(
+        matrix_format, slice(start, end), per_input if is_scaled else None, per_input if is_reordered else None
+    )

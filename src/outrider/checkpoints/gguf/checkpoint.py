@@ -14,7 +14,7 @@ from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_hea
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
 from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
-from outrider.checkpoints.gguf.views import Views
+from outrider.checkpoints.gguf.views import View, Views
 from outrider.checkpoints.gguf_names import part_names
 from outrider.checkpoints.open_files import FLOAT_TYPES
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
@@ -66,6 +66,10 @@ class GgufCheckpoint(Checkpoint):
     @property
     def is_quantised(self) -> bool:
         return any(tensor.type.name not in FLOAT_TYPES for header in self.headers for tensor in header.tensors)
+
+    def stored_type(self, name: str) -> str | None:
+        view = self.views.get(name)
+        return view.tensor.type.name if isinstance(view, View) else None
 
     def block_type(self, name: str) -> str | None:
         return self.views[name].block_type if name in self.views else None

@@ -12,7 +12,7 @@ from outrider.checkpoints.gguf.header import Tensor
 from outrider.checkpoints.store import Floats, Indices
 from outrider.errors import CheckpointError
 
-BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
+BLOCK_TYPES = ("Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 _EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9]\d{0,8})(\..*)")
 
 Order = Callable[[Indices], Indices]  # from an index in the checkpoint to its index in the file

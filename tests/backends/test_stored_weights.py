@@ -1,0 +1,131 @@
+"""A quantised file runs as it is stored."""
+
+import mmap
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType
+
+from outrider import LLM, SamplingParams
+from outrider.options import EngineOptions
+from outrider.service import plan_memory
+from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
+from tests.support.stepping import Job, open_service, output_of, run_jobs
+
+pytestmark = pytest.mark.kernels
+
+WIDTH, VOCAB = 256, 301
+PROMPT = np.random.default_rng(0).integers(0, VOCAB, 40).tolist()
+SMALL = {"threads": 1, "memory": "1GiB", "max_context": 128}
+COUNTS = {
+    "block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 2, "context_length": 128,
+    "embedding_length": WIDTH, "feed_forward_length": WIDTH, "attention.head_count": 4, "attention.head_count_kv": 2,
+    "ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.inner_size": WIDTH, "ssm.state_size": 32, "ssm.conv_kernel": 4,
+}  # fmt: skip
+# A type, and a shape or just the rows. The value heads of ssm_out are out of order, and narrower than its superblocks.
+MLP = {
+    "attn_norm": ("F32", (WIDTH,)), "post_attention_norm": ("F32", (WIDTH,)),
+    "ffn_gate": ("Q4_K", WIDTH), "ffn_up": ("Q5_K", WIDTH), "ffn_down": ("Q6_K", WIDTH),
+}  # fmt: skip
+DELTA = {
+    "attn_qkv": ("Q5_K", 384), "attn_gate": ("Q4_0", WIDTH), "ssm_out": ("Q4_K", WIDTH), "ssm_beta": ("F32", 4),
+    "ssm_alpha": ("F16", 4), "ssm_conv1d": ("F32", (384, 4)), "ssm_norm": ("F32", (64,)),
+}  # fmt: skip
+ATTENTION = {
+    "attn_q": ("Q5_0", 512), "attn_k": ("Q8_0", 128), "attn_v": ("Q4_1", 128), "attn_output": ("BF16", WIDTH),
+    "attn_q_norm": ("F32", (64,)), "attn_k_norm": ("F32", (64,)),
+}  # fmt: skip
+HEAD = {
+    "nextn.eh_proj": ("Q8_0", (WIDTH, 2 * WIDTH)),
+    **{f"nextn.{name}": ("F32", (WIDTH,)) for name in ("enorm", "hnorm", "shared_head_norm")},
+}
+
+
+def write_hybrid(path, *, is_quantised=True):
+    rng, out = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen35")
+    for key, count in COUNTS.items():
+        out.add_uint32(f"qwen35.{key}", count)
+    out.add_layer_norm_rms_eps(1e-6)
+    tensors = {"token_embd": ("Q6_K", VOCAB), "output_norm": ("F32", (WIDTH,))}
+    for index, layer in enumerate([MLP | DELTA, MLP | ATTENTION, MLP | ATTENTION | HEAD]):
+        tensors |= {f"blk.{index}.{name}": form for name, form in layer.items()}
+    for name, (kind, rows) in tensors.items():
+        shape = rows if isinstance(rows, tuple) else (rows, WIDTH)
+        stored_type = GGMLQuantizationType[kind if is_quantised or kind == "F32" else "F16"]
+        if stored_type.name in F16_FIELDS:
+            data = draw_blocks(rng, kind, shape)
+        else:
+            values = rng.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
+            data = gguf.quantize(values, stored_type)
+        out.add_tensor(f"{name}.weight", data, raw_dtype=stored_type)
+    out.add_tensor("blk.0.ssm_a", np.float32([-0.1, -0.2, -0.3, -0.4]))
+    out.add_tensor("blk.0.ssm_dt.bias", np.float32([0.1, 0.2, 0.3, 0.4]))
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    return path
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    return write_hybrid(tmp_path_factory.mktemp("stored") / "mixed.gguf")
+
+
+def weights_item(model, **options):
+    return plan_memory(model, EngineOptions(**SMALL | options)).items[0]
+
+
+def test_logits_are_those_of_the_dequantised_file(isa, quantised):
+    with LLM(quantised, **SMALL) as stored, LLM(quantised, weights="f32", **SMALL) as wide:
+        logits, expected = stored.logits(PROMPT), wide.logits(PROMPT)
+    assert np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_the_plan_names_the_types_and_takes_about_the_files_size(quantised):
+    item = weights_item(quantised)
+    assert item.detail.startswith("stored ")
+    assert set(item.detail.removeprefix("stored ").split(",")[0].split(" + ")) == {
+        *F16_FIELDS,
+        "F32",
+        "F16",
+        "BF16",
+        "q8",
+    }
+    assert 1 < item.bytes / quantised.stat().st_size < 1.1  # Q4_1 is widened, and the narrow gates are padded
+    with open_service(quantised) as service:
+        assert f"{item.detail.split(',')[0]} weights" in service.summary
+
+
+def test_a_format_that_is_asked_for_requantises(quantised, tmp_path):
+    plain = write_hybrid(tmp_path / "plain.gguf", is_quantised=False)
+    assert weights_item(quantised, weights="q4") == weights_item(plain, weights="q4")
+    assert weights_item(quantised, weights="q8") == weights_item(plain, weights="auto")
+
+
+def test_the_bytes_reserved_equal_the_plans(quantised, monkeypatch):
+    reserved = []
+
+    class Watched(mmap.mmap):
+        def __init__(self, descriptor, size_bytes, **options):
+            reserved.append(size_bytes)
+
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    options = SMALL | {"prefix_cache": False, "draft_vocab": 100}
+    LLM(quantised, **options).close()
+    assert sum(reserved) == plan_memory(quantised, EngineOptions(**options)).total_bytes
+
+
+@pytest.mark.parametrize(
+    "options", [{"speculate": "mtp", "draft_vocab": 100}, {"speculate": "draft", "threads": 2, "prefill_chunk": 7}]
+)
+def test_drafters_batches_and_threads_change_no_bit(isa, quantised, options):
+    jobs = [Job(PROMPT[:size], SamplingParams(max_tokens=12, seed=size, logprobs=2)) for size in (5, 40)]
+    with open_service(quantised, speculate="off") as plain:
+        expected = [output_of(*run_jobs(plain, [job])) for job in jobs]
+    draft_model = quantised if options["speculate"] == "draft" else None
+    with open_service(quantised, draft_tokens=3, draft_model=draft_model, **options) as service:
+        results = run_jobs(service, jobs)
+    assert list(map(output_of, results)) == expected
+    assert all(result.stats.drafted_tokens for result in results)
