@@ -16,7 +16,7 @@ from benchmarks import commands
 from benchmarks.errors import BenchmarkError
 
 HUB_MODELS = {"s360": "HuggingFaceTB/SmolLM2-360M-Instruct", "s135": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-MODELS = ("hybrid", *HUB_MODELS)
+MODELS = ("hybrid", "moe", *HUB_MODELS)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class WorkDir:
                 if model in HUB_MODELS:
                     _download(HUB_MODELS[model], partial)
                 else:
-                    _run_module("make_hybrid", partial, needs=("torch", "transformers"))
+                    _run_module("make_hybrid", partial, model, needs=("torch", "transformers"))
         return path
 
     def gguf(self, model: str, bits: int) -> Path:
@@ -89,7 +89,7 @@ def _download(repo_id: str, link: Path) -> None:
     link.symlink_to(Path(snapshot).absolute())
 
 
-def _run_module(name: str, *arguments: Path, needs: tuple[str, ...]) -> None:
+def _run_module(name: str, *arguments: Path | str, needs: tuple[str, ...]) -> None:
     """In a process of its own, which keeps torch's threads and OpenMP library out of the one that is timed."""
     if missing := [package for package in needs if not importlib.util.find_spec(package)]:
         raise BenchmarkError(f"Making the models needs {', '.join(missing)}. Run: pip install '.[bench]'")
