@@ -1,10 +1,13 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+import outrider
 from outrider import LLM, load_circuit
 from outrider.errors import CheckpointError
-from tests.support.random_model import CONFIGS
+from tests.support.random_model import CONFIGS, write_random_model
 
 
 def write_config(folder, family, changes):
@@ -14,6 +17,10 @@ def write_config(folder, family, changes):
 
 def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, **parameters}}
+
+
+def kda(**changes):
+    return {"linear_attn_config": CONFIGS["kimi_linear"]["linear_attn_config"] | changes}
 
 
 @pytest.mark.parametrize("load", [load_circuit, LLM])
@@ -58,6 +65,18 @@ def test_a_quantised_checkpoint_is_refused(tmp_path):
         ("qwen35", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim is 1"),
         ("qwen35", {"partial_rotary_factor": 0.3}, "partial_rotary_factor is 0.3, .* an even count"),
         ("qwen35", {"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is .*sliding_attention"),
+        ("qwen35", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid', but must be silu"),
+        ("qwen35_moe", {"num_experts": None}, "num_experts is missing"),
+        ("qwen35_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7, but must be .* from 1 to 6"),
+        ("qwen3_next", {"mlp_only_layers": [3]}, "mlp_only_layers is .* whole numbers from 0 to 2"),
+        ("kimi_linear", {"hidden_act": "gelu"}, "hidden_act is 'gelu', but must be silu or swish or situ"),
+        ("kimi_linear", {"moe_router_activation_func": "softmax"}, "moe_router_activation_func is 'softmax'"),
+        ("kimi_linear", {"mlp_layer_types": ["dense"]}, "mlp_layer_types is .* each of the 3 layers"),
+        ("kimi_linear", kda(kda_layers=[0, 2]), "kda_layers is .* whole numbers from 1 to 3"),
+        ("kimi_linear", kda(kda_layers=[1]), "full_attn_layers is .* not in kda_layers"),
+        ("kimi_k3", kda(gate_lower_bound=5), "gate_lower_bound is 5, but must be a negative number"),
+        ("kimi_k3", {"activation_situ_beta": 0}, "activation_situ_beta is 0"),
     ],
 )
 def test_a_bad_value_is_named_with_what_it_must_be(tmp_path, family, changes, message):
@@ -66,12 +85,57 @@ def test_a_bad_value_is_named_with_what_it_must_be(tmp_path, family, changes, me
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"head_dim": 1024}, "1024 dimensions per head"), ({"linear_conv_kernel_dim": 17}, "17 taps")],
+    ("family", "changes", "feature"),
+    [
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window attention"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512}}, "dual chunk attention"),
+        ("qwen35", {"attn_output_gate": False}, "attention without its gate"),
+        ("qwen35_moe", {"mtp_use_dedicated_embeddings": True}, "an embedding of its own"),
+        ("kimi_linear", {"mla_use_nope": False}, "latent attention with RoPE"),
+        ("kimi_linear", {"num_expert_group": 2}, "groups of experts"),
+        ("kimi_linear", {"n_group": 3, "topk_group": 2}, "groups of experts"),
+        ("kimi_k3", {"dsa_config": {"index_topk": 2048}}, "sparse attention"),
+    ],
 )
-def test_a_size_beyond_the_kernels_is_refused(tmp_path, changes, message):
+def test_a_feature_that_is_not_implemented_is_refused_by_name(tmp_path, family, changes, feature):
+    with pytest.raises(CheckpointError, match=rf"{next(iter(changes))} is .* does not implement .*{feature}"):
+        load_circuit(write_config(tmp_path, family, changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen35", {"head_dim": 1024}, "1024 dimensions per head"),
+        ("qwen35", {"linear_conv_kernel_dim": 17}, "17 taps"),
+        ("qwen35_moe", {"num_experts": 5000}, "5000 experts"),
+        ("kimi_linear", {"kv_lora_rank": 513}, "513 latent dimensions"),
+        ("kimi_linear", {"qk_rope_head_dim": 129}, "129 shared key dimensions"),
+    ],
+)
+def test_a_size_beyond_the_kernels_is_refused(tmp_path, family, changes, message):
     with pytest.raises(CheckpointError, match=f"{message}, and the native kernels take at most"):
-        LLM(write_config(tmp_path, "qwen35", changes))
+        LLM(write_config(tmp_path, family, changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_experts": 7}, r"gate\.weight.* has shape"),
+        ({"moe_intermediate_size": 64}, r"experts\.0\.gate_proj.* has shape"),
+    ],
+)
+def test_experts_that_do_not_match_the_config_are_named(tmp_path, changes, message):
+    with pytest.raises(CheckpointError, match=message):
+        LLM(write_config(write_random_model(tmp_path, "qwen35_moe"), "qwen35_moe", changes))
+
+
+def test_no_family_is_named_in_the_engine_the_cache_or_a_backend():
+    package = Path(outrider.__file__).parent
+    folders = [package / name for name in ("backends", "cache", "circuit", "engine", "runner", "speculation", "state")]
+    files = [path for folder in (*folders, Path(__file__).parents[2] / "native") for path in folder.rglob("*")]
+    sources = [path for path in files if path.suffix in (".py", ".pyi", ".h", ".cpp")]
+    assert len(sources) > 50
+    assert [path for path in sources if re.search(r"qwen|kimi|llama(?!\.cpp)", path.read_text(), re.IGNORECASE)] == []
 
 
 @pytest.mark.parametrize(

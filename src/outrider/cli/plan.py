@@ -8,9 +8,13 @@ import typer
 from outrider.backends.native import BLOCK_TOKENS
 from outrider.cli import output
 from outrider.cli.flags import Model
+from outrider.cli.wording import explain
+from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.service import MemoryPlan, plan_memory
 from outrider.sizes import format_size
+
+_NO_LIMIT_BYTES = 1 << 62
 
 
 def plan(
@@ -20,13 +24,23 @@ def plan(
     options: EngineOptions,
 ) -> None:
     """Show the memory that a model would reserve. Only its config is needed: no weights are read or downloaded."""
-    memory = plan_memory(model, options)
+    try:
+        memory = plan_memory(model, options)
+    except OptionError as error:
+        if options.memory:
+            raise
+        # If this succeeds, the model was only too large for this machine, and its plan is still worth seeing.
+        memory = plan_memory(model, dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
+        output.note(f"{explain(error, [model])} This plan has no budget: give --memory to fit one.")
     if as_json:
         output.write_json(
             {
                 "model": model,
+                "family": memory.circuit.family,
+                "parameters": memory.circuit.num_parameters,
+                "mtp_parameters": memory.circuit.num_draft_parameters,
                 "total_bytes": memory.total_bytes,
-                "budget_bytes": memory.budget_bytes,
+                "budget_bytes": _budget_bytes(memory),
                 "capacity": dataclasses.asdict(memory.capacity) | {"kv_tokens": _kv_tokens(memory)},
                 "items": [{"name": item.name, "bytes": item.bytes, "detail": item.detail} for item in memory.items],
             }
@@ -37,10 +51,14 @@ def plan(
 
 def _write_plan(model: str, memory: MemoryPlan) -> None:
     capacity, total = memory.capacity, memory.total_bytes
-    output.write(f"{model}: {memory.circuit.family}\n\n")
+    circuit = memory.circuit
+    head = f", and {circuit.num_draft_parameters:,} in its MTP head" if circuit.draft else ""
+    output.write(f"{model}: {circuit.family}, {circuit.num_parameters:,} parameters{head}\n\n")
     rows = [(item.name, format_size(item.bytes), f"{item.bytes / total:.1%}", item.detail) for item in memory.items]
     source = "--memory" if memory.options.memory else "what is available, less a margin"
-    rows += [("total", format_size(total), "", ""), ("budget", format_size(memory.budget_bytes), "", source)]
+    rows.append(("total", format_size(total), "", ""))
+    if _budget_bytes(memory) is not None:
+        rows.append(("budget", format_size(memory.budget_bytes), "", source))
     output.write_table(("item", "size", "share", ""), rows, numeric=(1, 2))
     output.write("\n")
     settings = [
@@ -50,6 +68,10 @@ def _write_plan(model: str, memory: MemoryPlan) -> None:
         ("--prefill-chunk", f"{capacity.prefill_chunk:,}", "prompt tokens per step"),
     ]
     output.write_table(("capacity", "", ""), settings, numeric=(1,))
+
+
+def _budget_bytes(memory: MemoryPlan) -> int | None:
+    return None if memory.budget_bytes == _NO_LIMIT_BYTES else memory.budget_bytes
 
 
 def _kv_tokens(memory: MemoryPlan) -> int:

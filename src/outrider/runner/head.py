@@ -1,6 +1,7 @@
 """The entry points that drafting with an MTP head needs, derived from a circuit's own."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from outrider.circuit import Circuit, CircuitBuilder, Entry, Role, ops
 
@@ -15,10 +16,16 @@ def head_entries(circuit: Circuit, vocab: int, draft_rows: int, catch_up_rows: i
         "draft_kv": (Entry.leading_to(stored, circuit.draft.values), catch_up_rows),
     }
     if vocab < circuit.vocab_size:
-        lm_head = circuit.logits.output.op
-        assert isinstance(lm_head, ops.Linear)
-        c = CircuitBuilder()
-        trimmed = replace(lm_head.weight, rows=(range(vocab),), role=Role.DRAFT_VOCABULARY)
-        entries["draft_logits"] = c.entry(c.project(c.hidden(circuit.width), trimmed)), draft_rows
-        entries["head_rows"] = c.entry(c.embed(lm_head.weight)), _HEAD_ROWS_AT_ONCE
+        scores, rows = _trim(circuit.logits, vocab)
+        entries |= {"draft_logits": (scores, draft_rows), "head_rows": (rows, _HEAD_ROWS_AT_ONCE)}
     return entries
+
+
+@lru_cache(maxsize=2)
+def _trim(logits: Entry, vocab: int) -> tuple[Entry, Entry]:
+    """The scores of the lowest ids, and any rows of the LM head. Equal entries let a backend reuse its lowering."""
+    lm_head = logits.output.op
+    assert isinstance(lm_head, ops.Linear)
+    c = CircuitBuilder()
+    trimmed = replace(lm_head.weight, rows=(range(vocab),), role=Role.DRAFT_VOCABULARY)
+    return c.entry(c.project(c.hidden(trimmed.depth), trimmed)), c.entry(c.embed(lm_head.weight))

@@ -1,13 +1,17 @@
 """Where everything goes. It is worked out from the circuit alone, so the plan and the allocation cannot differ."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from outrider.backends import Workload
 from outrider.backends.native._native import MAX_CONV_TAPS, MAX_EXPERTS, MAX_HEAD_DIM, MAX_SHARED_DIM, SPAN_TOKENS
 from outrider.backends.native.buffers import Buffers, assign_buffers, row_bytes
 from outrider.backends.native.fusion import Instruction, fuse
-from outrider.backends.native.storage import aligned, place_weights
-from outrider.circuit import Entry, Value, ops
+from outrider.backends.native.storage import Stored, aligned, place_weights
+from outrider.circuit import Entry, Value, Weight, ops
+from outrider.circuit.stored import StoredAs
 from outrider.errors import CheckpointError
 
 # Room for the threads to share the keys of this many rows. Rows beyond it get the same result, from one thread each.
@@ -29,29 +33,40 @@ class Layout:
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        entries = [entry for entry, _ in workload.entries.values()]
-        for entry in entries:
-            for value in entry.values:
-                _check_limits(value)
-        self.weights = place_weights(entries, workload.weights, workload.stored)
-        self.weights_bytes = max(stored.end for stored in self.weights.values())
-
-        programs = []
-        for name, (entry, rows) in workload.entries.items():
-            instructions = fuse(entry)
-            programs.append((name, entry, rows, instructions, assign_buffers(entry, instructions, self.weights)))
-        end = max(rows * buffers.row_bytes for _, _, rows, _, buffers in programs)
+        entries = tuple(entry for entry, _ in workload.entries.values())
+        self.weights, self.weights_bytes, programs, partial_floats = _lower(
+            entries, workload.weights, frozenset(workload.stored.items())
+        )
+        sized = list(zip(workload.entries.items(), programs, strict=True))
+        end = max(rows * buffers.row_bytes for (_, (_, rows)), (_, buffers) in sized)
         self.entries: dict[str, Lowered] = {}
-        for name, entry, rows, instructions, buffers in programs:
+        for (name, (entry, rows)), (instructions, buffers) in sized:
             start, end = end, end + rows * row_bytes(entry.output)
             self.entries[name] = Lowered(entry, rows, instructions, buffers, slice(start, end))
-        self.partials = slice(end, end + _partial_bytes(entries, workload.max_context))
+        partial_bytes = 4 * partial_floats * _SPLIT_ROWS * -(-workload.max_context // SPAN_TOKENS)
+        self.partials = slice(end, end + aligned(min(partial_bytes, _MOST_PARTIAL_BYTES)))
         self.scratch_bytes: int = self.partials.stop
 
 
-def _partial_bytes(entries: list[Entry], max_context: int) -> int:
-    row_floats = max(_partial_floats(value) for entry in entries for value in entry.values)
-    return aligned(min(4 * row_floats * _SPLIT_ROWS * -(-max_context // SPAN_TOKENS), _MOST_PARTIAL_BYTES))
+class _Lowering(NamedTuple):
+    weights: Mapping[Weight, Stored]
+    weights_bytes: int
+    programs: list[tuple[list[Instruction], Buffers]]
+    partial_floats: int  # of one row and span
+
+
+@lru_cache(maxsize=4)
+def _lower(entries: tuple[Entry, ...], precision: str, stored: frozenset[tuple[Weight, StoredAs]]) -> _Lowering:
+    """The slow part, which no capacity changes. Fitting a budget tries dozens of those."""
+    values = [value for entry in entries for value in entry.values]
+    for value in values:
+        _check_limits(value)
+    weights = place_weights(entries, precision, dict(stored))
+    programs = []
+    for entry in entries:
+        instructions = fuse(entry)
+        programs.append((instructions, assign_buffers(entry, instructions, weights)))
+    return _Lowering(weights, max(place.end for place in weights.values()), programs, max(map(_partial_floats, values)))
 
 
 def _partial_floats(value: Value) -> int:

@@ -1,0 +1,52 @@
+"""`outrider plan` on the configs of published models."""
+
+import json
+
+import pytest
+
+from outrider import host
+from outrider.backends.native import layout
+from tests.support.published import PUBLISHED
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 16 << 30)
+
+    def write(name):
+        (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0]))
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_parameter_count_is_the_published_one(cli, published, name):
+    [plan] = cli("plan", published(name), "--json").objects
+    assert plan["parameters"] == PUBLISHED[name][1]
+
+
+def test_the_head_is_counted_apart(cli, published):
+    head = 81_324_862_720 - 79_674_391_296  # the published files hold the first number
+    assert (
+        f"79,674,391,296 parameters, and {head:,} in its MTP head" in cli("plan", published("Qwen3-Next-80B-A3B")).out
+    )
+
+
+def test_a_model_too_large_for_this_machine_is_shown_with_a_warning(cli, published):
+    outcome = cli("plan", published("Kimi-K3"), "--json")
+    assert (outcome.status, outcome.objects[0]["budget_bytes"]) == (0, None)
+    assert "would fit with --memory 2.7TiB" in outcome.err
+    assert cli("plan", published("Kimi-K3"), "--memory", "1TiB").status == 2
+
+
+def test_a_latent_cache_takes_576_values_per_token_and_layer(cli, published):
+    [plan] = cli("plan", published("Kimi-K3"), "--json", "--memory", "4TiB", "--kv-tokens", "1024").objects
+    assert {item["name"]: item["bytes"] for item in plan["items"]}["kv"] == 1024 * 24 * 576 * 2
+
+
+def test_fitting_a_budget_lowers_the_circuit_once_per_format(cli, published, monkeypatch):
+    fused, fuse = [], layout.fuse
+    monkeypatch.setattr(layout, "fuse", lambda entry: fused.append(len(entry.values)) or fuse(entry))
+    cli("plan", published("Qwen3.5-35B-A3B"))
+    assert 0 < fused.count(max(fused)) <= 5  # q8 and q4, with and without the head, and once more with no budget

@@ -1,0 +1,87 @@
+"""The sizes of published models, and their parameter counts.
+
+The configs are the defaults of transformers 5.27.1's config classes for Qwen3.5-35B-A3B, Qwen3-Next-80B-A3B and
+Kimi-Linear-48B-A3B, and of mlx-lm 0.32.2's for Kimi K3, completed from the keys of its config.json that public code
+quotes. The three dense models' sizes are retyped, and vouched for by their counts. The counts are the Hub's totals
+for the safetensors files as public repositories quote them, less any vision tower and MTP head.
+"""
+
+_QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768}
+_QWEN_HYBRID = {"max_position_embeddings": 262144, "num_key_value_heads": 2}
+_QWEN_MOE = {
+    **_QWEN_HYBRID,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def _kimi(layers, heads, **kda):
+    attention = [*range(4, layers, 4), layers]
+    recurrent = [number for number in range(1, layers) if number not in attention]
+    return {
+        "model_type": "kimi_linear",
+        "vocab_size": 163840,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "first_k_dense_replace": 1,
+        "linear_attn_config": {"kda_layers": recurrent, "full_attn_layers": attention, "num_heads": heads, **kda},
+    }
+
+
+# By name: the config, and the parameters of the text model.
+PUBLISHED = {
+    "Qwen2.5-0.5B": (
+        _QWEN
+        | {"model_type": "qwen2", "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+        | {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True},
+        494_032_768,
+    ),
+    "Qwen3-8B": (
+        _QWEN
+        | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8},
+        8_190_735_360,
+    ),
+    "Qwen3.5-0.8B": (
+        _QWEN_HYBRID
+        | {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584}
+        | {"num_hidden_layers": 24, "num_attention_heads": 8, "linear_num_value_heads": 16}
+        | {"mtp_num_hidden_layers": 1, "tie_word_embeddings": True},
+        752_393_024,
+    ),
+    "Qwen3.5-35B-A3B": (
+        {
+            "model_type": "qwen3_5_moe",
+            "text_config": _QWEN_MOE
+            | {"vocab_size": 248320, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
+            | {"mtp_num_hidden_layers": 1},
+        },
+        34_660_610_688,
+    ),
+    "Qwen3-Next-80B-A3B": (
+        _QWEN
+        | _QWEN_MOE
+        | {"model_type": "qwen3_next", "num_hidden_layers": 48, "num_experts": 512, "num_experts_per_tok": 10},
+        79_674_391_296,
+    ),
+    "Kimi-Linear-48B-A3B": (
+        _kimi(27, 32)
+        | {"hidden_size": 2304, "intermediate_size": 9216, "moe_intermediate_size": 1024, "num_experts": 256}
+        | {"num_experts_per_token": 8, "num_shared_experts": 1, "routed_scaling_factor": 2.446},
+        49_122_681_728,
+    ),
+    "Kimi-K3": (
+        {
+            "model_type": "kimi_k3",
+            "text_config": _kimi(93, 96, gate_lower_bound=-5.0, use_full_rank_gate=True)
+            | {"hidden_size": 7168, "intermediate_size": 33792, "moe_intermediate_size": 3072, "num_experts": 896}
+            | {"num_experts_per_token": 16, "num_shared_experts": 2, "routed_scaling_factor": 1.0}
+            | {"routed_expert_hidden_size": 3584, "latent_moe_use_norm": True, "attn_res_block_size": 12}
+            | {"q_lora_rank": 1536, "mla_use_output_gate": True}
+            | {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
+        },
+        2_779_484_478_208 - 69 * 32,  # each KDA layer's A_log is stored padded, from 96 to 128
+    ),
+}
