@@ -1,6 +1,7 @@
 """What a request gives back. The attributes are also the JSON keys."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +20,10 @@ class Stats:
 @dataclass(frozen=True, kw_only=True)
 class Result:
     token_ids: list[int]  # all that was sampled, the end token included
-    text: str  # without the end token or stop string
-    finish_reason: str  # "stop" or "length"
+    text: str  # without the end token or stop string; from a chat, also without the reasoning and the tool calls
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # each has "id", "name" and "arguments", which is an object
+    finish_reason: str  # "stop", "length" or "tool_calls"
     seed: int
     logprobs: list[float] | None  # per token id, before bias, penalties and temperature
     top_logprobs: list[list[tuple[int, float]]] | None
@@ -32,5 +35,7 @@ class Piece:
     """What is new in a stream. Only the last piece has the result."""
 
     text: str
+    reasoning: str  # all of it comes before any text
+    tool_calls: list[dict[str, Any]]  # each comes whole, once it is complete
     token_ids: list[int]
     result: Result | None = None

@@ -30,6 +30,18 @@ def _stop_strings(name: str, value: Any) -> list[str]:
     return list(strings)
 
 
+def _schema(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise refuse(name, "a JSON schema, as an object", value)
+    return dict(value)
+
+
+def _pattern(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise refuse(name, "a regular expression, as a string", value)
+    return value
+
+
 def _biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise refuse(name, "a mapping from token ids to numbers", value)
@@ -64,6 +76,9 @@ class SamplingParams(Options, kind="sampling option"):
     logprobs: int | None = option(
         None, whole_number(0, _MOST), "Report each token's logprob, and those of this many likeliest tokens."
     )
+    json_schema: Mapping[str, Any] | None = option(None, _schema, "The answer is JSON that fits this schema.")
+    regex: str | None = option(None, _pattern, "The whole answer matches this regular expression.")
+    max_reasoning_tokens: int | None = option(None, whole_number(0), "Close the think block after this many tokens.")
 
 
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,14 +88,14 @@ class Engine:
             drafts = chunk.tokens[chunk.settle_to - chunk.start :]
             num_accepted = 0
             for draft, row_logits in zip([*drafts, None], logits, strict=True):
-                is_accepted = self._emit(sequence, row_logits) == draft
+                is_accepted = self._emit(sequence, row_logits, draft) == draft
                 num_accepted += is_accepted
                 if not is_accepted or sequence.finish_reason:
                     break
             sequence.num_fed = len(sequence.tokens) - 1
             sequence.count_drafts(len(drafts), num_accepted)
 
-    def _emit(self, sequence: Sequence, logits: Floats) -> int:
+    def _emit(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
         """Picks the next token, and notes whether the output ends there. Returns -1 if there is none to pick."""
         request = sequence.request
         try:
@@ -108,7 +108,7 @@ class Engine:
         count = request.params.logprobs
         logprobs = None if count is None else self._sampling.logprobs(sequence.sampler, logits, token, count)
         is_end = token in request.end_tokens
-        if request.listener.add(token, logprobs, is_end=is_end) or is_end:
+        if request.listener.add(token, logprobs, is_end=is_end, was_drafted=token == draft) or is_end:
             sequence.finish_reason = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             sequence.finish_reason = "length"

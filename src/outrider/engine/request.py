@@ -19,7 +19,7 @@ class Listener(Protocol):
 
     cancelled: bool  # any thread may set it; the request then ends before its next step
 
-    def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool) -> bool:
+    def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool, was_drafted: bool) -> bool:
         """Takes the next token. True ends the output there."""
         ...
 

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from outrider.engine import Logprobs, check_not_forked
@@ -12,21 +13,34 @@ from outrider.sampling import SamplingParams
 from outrider.text import TextStream
 
 
+@dataclass(frozen=True)
+class Delta:
+    """A piece, with what is known of each of its tokens."""
+
+    piece: Piece
+    logprobs: list[Logprobs]  # empty unless the request asks for them
+    drafted: list[bool]  # whether the token was an accepted draft
+
+
 class Generation:
-    """The engine's `Listener`. The caller uses `result`, `pieces` and `cancel`.
+    """The engine's `Listener`. A thread waits in `result` or `pieces`; an event loop uses `watch` and `take`.
 
     Unless it streams, the caller is woken only at the end. With no `text`, the model has no tokenizer.
     """
 
     def __init__(self, params: SamplingParams, text: TextStream | None, *, streams: bool) -> None:
         self.cancelled = False
+        self.stop_string: str | None = None  # at the end, the one that was met
+        self.reasoning_tokens = 0  # at the end, how many of the output's tokens were reasoning
+        self._on_news: Callable[[], object] | None = None
+        self._drafted: list[bool] = []
         self._process = os.getpid()
         self._params, self._text, self._streams = params, text, streams
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._new_text = ""
         self._num_sent = 0
-        self._pieces: SimpleQueue[Piece | None] = SimpleQueue()  # None is the last
+        self._deltas: SimpleQueue[Delta | None] = SimpleQueue()  # None is the last
         self._outcome: Result | BaseException | None = None
         self._ended = threading.Event()
 
@@ -45,20 +59,33 @@ class Generation:
     def pieces(self) -> Iterator[Piece]:
         """For one reader. Leaving it early cancels the request."""
         try:
-            for piece in iter(self._pieces.get, None):
-                yield piece
+            for delta in iter(self._deltas.get, None):
+                yield delta.piece
                 check_not_forked(self._process)
             self.result()
         finally:
             self.cancel()
+
+    def watch(self, on_news: Callable[[], object]) -> None:
+        """Calls `on_news` now, after each piece, and at the end. It runs on the engine's thread, so it must be quick.
+
+        Once woken, read `has_ended` before calling `take`, and no piece is missed. If it raises, the request ends.
+        """
+        self._on_news = on_news
+        self._notify()
+
+    def take(self) -> list[Delta]:
+        """What is new. It never waits. For one reader."""
+        return [delta for _ in range(self._deltas.qsize()) if (delta := self._deltas.get())]
 
     def cancel(self) -> None:
         if not self.has_ended:
             self.cancelled = True
             self.fail(RequestError("The request was cancelled."))
 
-    def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool) -> bool:
+    def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool, was_drafted: bool) -> bool:
         self._token_ids.append(token)
+        self._drafted.append(was_drafted)
         if logprobs:
             self._logprobs.append(logprobs)
         if self._text is None or is_end:
@@ -75,11 +102,14 @@ class Generation:
     def finish(self, reason: str, stats: Stats) -> None:
         if self._text:
             self._new_text += self._text.finish()
+            self.stop_string = self._text.stop_string
         has_logprobs = self._params.logprobs is not None
         assert self._params.seed is not None
         result = Result(
             token_ids=self._token_ids,
             text=self._text.text if self._text else "",
+            reasoning="",
+            tool_calls=[],
             finish_reason="stop" if self._text and self._text.stopped else reason,
             seed=self._params.seed,
             logprobs=[entry.chosen for entry in self._logprobs] if has_logprobs else None,
@@ -94,10 +124,22 @@ class Generation:
         self._end(error)
 
     def _send(self, result: Result | None) -> None:
-        self._pieces.put(Piece(text=self._new_text, token_ids=self._token_ids[self._num_sent :], result=result))
+        new = slice(self._num_sent, None)
+        piece = Piece(text=self._new_text, reasoning="", tool_calls=[], token_ids=self._token_ids[new], result=result)
         self._new_text, self._num_sent = "", len(self._token_ids)
+        self._deltas.put(Delta(piece, self._logprobs[new], self._drafted[new]))
+        self._notify()
 
     def _end(self, outcome: Result | BaseException) -> None:
         self._outcome = self._outcome or outcome
         self._ended.set()
-        self._pieces.put(None)
+        self._deltas.put(None)
+        self._notify()
+
+    def _notify(self) -> None:
+        if on_news := self._on_news:
+            try:
+                on_news()
+            except Exception:  # its event loop has closed, which must not harm the other requests of the step
+                self._on_news = None
+                self.cancel()

@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,6 +65,8 @@ class Service:
         """Checks a request, and starts nothing. The prompt comes from `prompts`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
+        if params.json_schema is not None or params.regex is not None or params.max_reasoning_tokens is not None:
+            raise RequestError("json_schema, regex and max_reasoning_tokens are not implemented.")
         self._check_length(prompt, room_for_output=1)
         self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
         params = complete(params, self._defaults)
@@ -72,6 +74,22 @@ class Service:
         text = TextStream(tokenizer, stop=params.stop, prompt_ids=prompt) if tokenizer else None
         end_tokens = () if params.ignore_eos else self._end_tokens
         return Request(prompt, params, end_tokens, Generation(params, text, streams=streams))
+
+    def prepare_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+        streams: bool = False,
+    ) -> Request:
+        """As `prepare`, for a conversation in OpenAI's shapes. It may be slow, so keep it off an event loop."""
+        if tool_choice not in (None, "auto") or not parallel_tool_calls:
+            raise RequestError("tool_choice and parallel_tool_calls are not implemented.")
+        return self.prepare(self.prompts.from_chat(messages, tools, template_kwargs), params, streams=streams)
 
     def start(self, requests: Sequence[Request]) -> list[Generation]:
         """Requests from `prepare`, which reach the scheduler together."""

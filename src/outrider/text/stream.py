@@ -14,7 +14,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, *, stop: Sequence[str] = (), prompt_ids: Sequence[int] = ()) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
         self._token_bytes = tokenizer.token_bytes
         self._opens_text = len(prompt_ids) == 0
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -22,6 +22,10 @@ class TextStream:
         self._stop_opening = re.compile("|".join({re.escape(string[0]) for string in self._stops}))
         self._held = ""  # the longest end of the text that may yet grow into a stop string
         self._pieces: list[str] = []
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -46,10 +50,10 @@ class TextStream:
         piece = self._held + new_text
         self._held = ""
         if self._stops and self._stop_opening.search(piece):
-            matches = [index for string in self._stops if (index := piece.find(string)) >= 0]
+            matches = [(index, string) for string in self._stops if (index := piece.find(string)) >= 0]
             if matches:
-                self.stopped = True
-                piece = piece[: min(matches)]
+                start, self.stop_string = min(matches)
+                piece = piece[:start]
             elif not final:
                 safe = self._safe_length(piece)
                 piece, self._held = piece[:safe], piece[safe:]
