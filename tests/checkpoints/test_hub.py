@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,8 +14,11 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save
 
+from outrider import load_circuit
 from outrider.checkpoints import open_checkpoint
+from outrider.checkpoints.gguf import header
 from outrider.errors import CheckpointError
+from tests.checkpoints.gguf_cases import convert, write_gguf
 
 REPO = "owner/model"
 COMMIT = "c0ffee" + "0" * 34
@@ -46,7 +50,11 @@ class Handler(BaseHTTPRequestHandler):
             status, code = hub.refusals[filename]
         else:
             body = hub.files[filename]
-            if self.command == "GET":
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                if hub.knows_ranges:
+                    status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+                hub.range_bytes += len(body)
+            elif self.command == "GET":
                 hub.downloads.append(filename)
         self.send_response(status)
         self.send_header("X-Repo-Commit", COMMIT)
@@ -70,6 +78,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = SMALL | SHARDS | UNWANTED
         self.refusals, self.requests, self.downloads = {}, [], []
+        self.knows_ranges, self.range_bytes = True, 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -219,7 +228,8 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path):
     ("filenames", "fault"),
     [
         (["README.md"], "no config.json"),
-        (["model-q4.gguf"], "GGUF"),
+        (["model-q4.gguf"], "as in owner/model:Q4,"),
+        (["config.json", "a.Q8_0.gguf", "a.f16.gguf", "mmproj-F32.gguf"], "from Q8_0, F16\\.$"),
         (["config.json", "pytorch_model.bin"], "pickled PyTorch weights"),
         (["config.json", "model.safetensors.index.json", "a.safetensors"], "lacks b.safetensors"),
     ],
@@ -229,3 +239,66 @@ def test_repos_that_cannot_be_run_cost_no_weights(hub, filenames, fault):
     with pytest.raises(CheckpointError, match=fault):
         tensor_names(open_checkpoint(REPO))
     assert set(hub.downloads) <= set(SMALL)
+
+
+OTHER_GGUFS = ["m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf", "m-IQ4_XS.gguf", "mmproj-Q4_K_M.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf"]
+
+
+@pytest.fixture
+def gguf_parts(hub, source, tmp_path, monkeypatch):
+    """A split Q4_K_M model among other files. Its config needs one of its tensors."""
+    monkeypatch.setattr(header, "_CHUNK_BYTES", 1000)
+    write_gguf(tmp_path / "m-Q4_K_M.gguf", *convert(source("llama-llama3")), split_max_tensors=12)
+    parts = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.files = dict.fromkeys(OTHER_GGUFS, b"x") | parts
+    return parts
+
+
+@pytest.mark.parametrize("tag", ["Q4_K_M", "q4_k_m", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"])
+def test_a_tag_downloads_only_its_files_and_a_plan_only_their_headers(hub, gguf_parts, tag):
+    assert load_circuit(f"{REPO}:{tag}").family == "Llama"
+    fetched_bytes = hub.range_bytes
+    assert hub.downloads == []
+    assert 0 < fetched_bytes < 4000
+
+    calls = []
+    checkpoint = open_checkpoint(f"{REPO}:{tag}", on_download=lambda *call: calls.append(call))
+    assert hub.range_bytes == fetched_bytes
+    names = tensor_names(checkpoint)
+    assert sorted(hub.downloads) == sorted(gguf_parts)
+    assert calls[-1] == (sum(map(len, gguf_parts.values())),) * 2
+
+    hub.requests.clear()
+    again = open_checkpoint(f"{REPO}:{tag}")
+    assert (again.config, tensor_names(again), hub.requests) == (checkpoint.config, names, [])
+
+
+def test_a_mirror_that_ignores_ranges(hub, gguf_parts):
+    hub.knows_ranges = False
+    checkpoint = open_checkpoint(f"{REPO}:Q4_K_M")
+    tensor_names(checkpoint)
+    assert checkpoint.config == open_checkpoint(f"{REPO}:Q4_K_M").config
+
+
+@pytest.mark.parametrize(
+    ("tag", "fault"),
+    [("Q4_K", "no file for Q4_K.*Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, IQ4_XS, Q4_K_S, UD-Q4_K_M"), ("Q8_0", "several")],
+)
+def test_a_tag_must_name_one_model(hub, gguf_parts, tag, fault):
+    with pytest.raises(CheckpointError, match=fault):
+        open_checkpoint(f"{REPO}:{tag}")
+
+
+def test_a_gguf_repo_that_is_gated_or_lacks_a_part(hub, gguf_parts):
+    hub.refusals = dict.fromkeys(hub.files, (403, "GatedRepo"))
+    with pytest.raises(CheckpointError, match="is gated"):
+        open_checkpoint(f"{REPO}:Q4_K_M")
+    del hub.files[max(gguf_parts)]
+    with pytest.raises(CheckpointError, match=f"lacks {max(gguf_parts)}"):
+        open_checkpoint(f"{REPO}:Q4_K_M")
+
+
+def test_a_tiktoken_file_is_a_small_file(hub):
+    hub.files = {"config.json": b'{"model_type": "kimi_linear"}', "tiktoken.model": b"x", "tokenization_kimi.py": b"x"}
+    assert open_checkpoint(REPO).has_tokenizer
+    assert sorted(hub.downloads) == ["config.json", "tiktoken.model"]

@@ -37,7 +37,9 @@ def build_moe(config: Config) -> Circuit:
 
 def build_next(config: Config) -> Circuit:
     """Its checkpoints have an MTP head that their config does not mention."""
-    return _build(config, "Qwen3-Next", _interleaved_projections, has_experts=True, default_mtp_layers=1)
+    is_separate = config.flag("separate_projections", False)  # as a GGUF file has them
+    project = _separate_projections if is_separate else _interleaved_projections
+    return _build(config, "Qwen3-Next", project, has_experts=True, default_mtp_layers=1)
 
 
 def _build(outer: Config, family: str, project: _Projections, *, has_experts: bool, default_mtp_layers: int) -> Circuit:

@@ -47,7 +47,7 @@ _SPLITTERS = {
     "tekken": _Splitter((_cased_words(1, after_marks="/"),), keeps_words=True, adds_bos=True),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitter((_words(r"\p{L}", 1),))),
     "qwen35": _Splitter((_words(r"\p{L}\p{M}", 1),)),
-    "kimi-k2": _Splitter((_KIMI,), keeps_words=True),
+    "kimi-k2": _Splitter((_KIMI,)),
 }
 
 
@@ -74,16 +74,17 @@ def build_backend(vocabulary: Vocabulary, model: str) -> tokenizers.Tokenizer:
 
 
 def _byte_level(vocabulary: Vocabulary, splitter: _Splitter) -> tokenizers.Tokenizer:
-    ids = vocabulary.ids
-    if vocabulary.merges is None:
+    ids, keeps_words = vocabulary.ids, splitter.keeps_words
+    if vocabulary.merges is None:  # as in tiktoken
+        keeps_words = True
         merges = _implied_merges(vocabulary, sorted(ids, key=ids.__getitem__))
     else:
         merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
     try:
-        model = models.BPE(ids, merges, ignore_merges=splitter.keeps_words)
+        model = models.BPE(ids, merges, ignore_merges=keeps_words)
     except Exception:  # the library refuses a merge that names no token, as in a pruned vocabulary
         merges = [(left, right) for left, right in merges if left in ids and right in ids and left + right in ids]
-        model = models.BPE(ids, merges, ignore_merges=splitter.keeps_words)
+        model = models.BPE(ids, merges, ignore_merges=keeps_words)
     backend = tokenizers.Tokenizer(model)
     if vocabulary.composes:
         backend.normalizer = normalizers.NFC()

@@ -92,6 +92,7 @@ def open_gguf(
         headers.append(read_header(part, read))
         if fetch_weights is None:
             headers[-1].check_size(part.stat().st_size)
+    _check_parts(headers)
     metadata = Metadata(name, headers[0].metadata)
     metadata.require("general.type", "model")
     architecture = metadata.text("general.architecture", among=tuple(_FAMILIES))
@@ -111,8 +112,7 @@ def open_gguf(
     )
 
 
-def _list_tensors(name: str, headers: Sequence[Header]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+def _check_parts(headers: Sequence[Header]) -> None:
     for index, header in enumerate(headers):
         split = Metadata(str(header.path), header.metadata, "split.")
         number, count = split.count("no", 0, least=0), split.count("count", 1, least=0) or 1
@@ -121,6 +121,11 @@ def _list_tensors(name: str, headers: Sequence[Header]) -> dict[str, Tensor]:
                 f"{header.path} is part {number + 1} of {count} of a model, so its name must end in "
                 f"-{number + 1:05}-of-{count:05}.gguf."
             )
+
+
+def _list_tensors(name: str, headers: Sequence[Header]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for header in headers:
         for tensor in header.tensors:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise CheckpointError(f"{name} is damaged: it stores tensor {tensor.name!r} twice.")

@@ -1,0 +1,160 @@
+"""The GGUF files that llama.cpp was run on, rewritten from seeds. `llama_cpp_oracle` stores what it gave."""
+
+import json
+import zlib
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from safetensors.numpy import save_file
+
+from benchmarks import make_gguf
+from outrider import LLM, load_circuit
+from outrider.circuit import Transform
+from tests.support import FIXTURES
+
+ORACLE = FIXTURES / "llama-cpp"
+TOKENS = [(index * index * 7 + index * 3) % 59 for index in range(40)]
+
+# llama.cpp uses rms_norm_eps where the hybrids' own code has a fixed 1e-6.
+_DENSE = {
+    "vocab_size": 59,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-2,
+    "rope_theta": 500.0,
+}
+_LLAMA = _DENSE | {"model_type": "llama"}
+_HYBRID = _DENSE | {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-6,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]},
+}
+_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+_KDA = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
+_KIMI = _DENSE | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-6,
+    "linear_attn_config": _KDA,
+    "kv_lora_rank": 96,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "mla_use_nope": True,
+    "first_k_dense_replace": 1,
+    "num_experts": 5,
+    "num_experts_per_token": 2,
+    "num_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+    "routed_scaling_factor": 1.5,
+}
+_ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
+CONFIGS = {
+    "llama": _LLAMA | {"head_dim": 32, "attention_bias": True, "mlp_bias": True},
+    "llama-linear": _LLAMA | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "tie_word_embeddings": True},
+    "llama-llama3": _LLAMA
+    | {"rope_scaling": _ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "qwen2": _DENSE | {"model_type": "qwen2"},
+    "qwen3-yarn": _DENSE | {"model_type": "qwen3", "head_dim": 32, "rope_scaling": _ORIGINAL | {"rope_type": "yarn"}},
+    "qwen35": _HYBRID | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen35-moe": _HYBRID | _MOE | {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next": _HYBRID | _MOE | {"model_type": "qwen3_next", "rope_parameters": None},
+    "kimi-linear": _KIMI | {"model_type": "kimi_linear"},
+    "kimi-k3": _KIMI
+    | {
+        "model_type": "kimi_k3",
+        "linear_attn_config": _KDA | {"gate_lower_bound": -0.5, "use_full_rank_gate": True},
+        "hidden_act": "situ",
+        "activation_situ_beta": 2.0,
+        "activation_situ_linear_beta": 3.0,
+        "attn_res_block_size": 2,
+        "q_lora_rank": 32,
+        "mla_use_output_gate": True,
+        "routed_expert_hidden_size": 96,
+        "latent_moe_use_norm": True,
+    },
+}
+# Wide enough for K-quants, which nothing in Python can write: the quantised file is stored.
+WIDE = CONFIGS["qwen35"] | {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_value_heads": 8,
+    "mtp_num_hidden_layers": 0,
+}
+WIDE_FILE = ORACLE / "wide-Q4_K_M.gguf"
+
+
+def write_checkpoint(folder, config):
+    """A tensor's values depend on its name and shape alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    circuit = load_circuit(folder)
+    entries = filter(None, (circuit.forward, circuit.logits, circuit.draft))
+    tensors = {name: _draw(name, weight) for entry in entries for weight in entry.weights for name in weight.names}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def _draw(name, weight):
+    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(weight.shape)
+    if len(weight.shape) > 1:
+        return (values / np.sqrt(weight.shape[-1])).astype(np.float32)
+    mean = -2 if name.endswith("A_log") else int("norm" in name and weight.transform is Transform.NONE)
+    return (0.3 * values + mean).astype(np.float32)
+
+
+def convert(folder):
+    """The metadata and the tensors, for a test to change."""
+    keys, tensors = make_gguf.convert(folder)
+    return keys, dict(tensors)
+
+
+def write_gguf(file, keys, tensors, kind="F32", **options):
+    make_gguf.write(file, keys, tensors.items(), lambda name: GGMLQuantizationType[kind], **options)
+    return file
+
+
+def joined(tensors):
+    """As converters store the matrices that have one input, when they are new or are told to."""
+    tensors = dict(tensors)
+    joins = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    }
+    for whole, parts in joins.items():
+        for first in [name for name in tensors if f".{parts[0]}." in name]:
+            names = [first.replace(parts[0], part) for part in parts]
+            if all(name in tensors for name in names):
+                axis = int(tensors[first].ndim == 3)
+                tensors[first.replace(parts[0], whole)] = np.concatenate([tensors.pop(name) for name in names], axis)
+    return tensors
+
+
+def our_logits(model, tokens=TOKENS, **options):
+    settings = {"weights": "f32", "kv_cache_dtype": "f32", "speculate": "off", "max_context": 512, "max_seqs": 1}
+    with LLM(model, threads=1, memory="1GiB", progress=False, **settings | options) as llm:
+        return llm.logits(tokens)
+
+
+def relative_error(logits, expected):
+    return float(np.linalg.norm(logits - expected) / np.linalg.norm(expected))

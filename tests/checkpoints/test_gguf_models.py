@@ -1,0 +1,154 @@
+"""GGUF files give llama.cpp's logits, and the tensors of the checkpoints that they were made from."""
+
+import logging
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType, dequantize
+
+from benchmarks import make_gguf
+from outrider import LLM, SamplingParams
+from outrider.checkpoints import open_checkpoint
+from outrider.text import Tokenizer, end_token_ids
+from tests.checkpoints import gguf_cases as cases
+from tests.checkpoints.gguf_cases import CONFIGS, convert, joined, our_logits, relative_error, write_gguf
+from tests.support import TINY
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return dict(np.load(cases.ORACLE / "logits.npz"))
+
+
+def read_all(model):
+    with open_checkpoint(model).open_tensors() as store:
+        return {name: store.read(name) for name in store.names}
+
+
+def assert_same_tensors(model, other):
+    found, expected = read_all(model), read_all(other)
+    assert found.keys() == expected.keys()
+    for name, values in found.items():
+        np.testing.assert_array_equal(values, expected[name], name)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_are_llama_cpps_and_the_checkpoints(source, theirs, tmp_path, name):
+    logits = our_logits(write_gguf(tmp_path / "model.gguf", *convert(source(name))))
+    np.testing.assert_allclose(logits, theirs[name], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, our_logits(source(name)), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_q4_0_is_as_near_to_f32_as_in_llama_cpp(source, theirs, tmp_path, name):
+    logits = our_logits(write_gguf(tmp_path / "model.gguf", *convert(source(name)), "Q4_0"), weights="auto")
+    assert relative_error(logits, theirs[name]) < 1.1 * relative_error(theirs[f"{name}-Q4_0"], theirs[name])
+
+
+@pytest.mark.parametrize("weights", ["auto", "f32"])
+def test_a_file_from_llama_quantize_is_as_near_to_f32_as_in_llama_cpp(theirs, tmp_path, weights):
+    exact, peer = our_logits(cases.write_checkpoint(tmp_path, cases.WIDE)), theirs["wide-Q4_K_M"]
+    logits = our_logits(cases.WIDE_FILE, weights=weights)
+    assert relative_error(logits, exact) < 1.02 * relative_error(peer, exact)
+    assert relative_error(logits, peer) < 0.3 * relative_error(peer, exact)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-moe", "qwen3-next"])
+def test_the_mtp_head_comes_back(source, tmp_path, name):
+    found, expected = read_all(write_gguf(tmp_path / "model.gguf", *convert(source(name)))), read_all(source(name))
+    head = [name for name in expected if name.startswith("mtp.")]
+    assert len(head) >= 15
+    for name in head:
+        np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=2e-7, err_msg=name)
+
+
+def test_a_head_that_was_left_out_is_not_promised(source, tmp_path):
+    keys, tensors = convert(source("qwen35"))
+    trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.3.")}
+    assert open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, trunk)).config["mtp_num_hidden_layers"] == 0
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35", "qwen35-moe", "kimi-linear"])
+def test_joined_matrices_are_the_same_model(source, tmp_path, name):
+    keys, tensors = convert(source(name))
+    assert len(joined(tensors)) < len(tensors)
+    apart = write_gguf(tmp_path / "apart.gguf", keys, tensors, "Q8_0")
+    assert_same_tensors(write_gguf(tmp_path / "joined.gguf", keys, joined(tensors), "Q8_0"), apart)
+
+
+def test_a_split_model_opens_from_any_part_or_its_folder(source, tmp_path):
+    keys, tensors = convert(source("qwen35"))
+    whole = write_gguf(tmp_path / "whole.gguf", keys, tensors)
+    (tmp_path / "parts").mkdir()
+    write_gguf(tmp_path / "parts" / "model.gguf", keys, tensors, split_max_tensors=25, small_first_shard=True)
+    parts = sorted((tmp_path / "parts").iterdir())
+    assert len(parts) == 4
+    for model in (parts[0], parts[2], tmp_path / "parts"):
+        assert_same_tensors(model, whole)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35-moe", "kimi-k3", "wide"])
+def test_rows_and_blocks_agree_with_the_whole_tensor(source, tmp_path, name):
+    file = cases.WIDE_FILE if name == "wide" else write_gguf(tmp_path / "m.gguf", *convert(source(name)), "Q8_0")
+    checkpoint, rng, kinds, num_reordered = open_checkpoint(file), np.random.default_rng(0), set(), 0
+    assert checkpoint.is_quantised
+    with checkpoint.open_tensors() as store:
+        for tensor in store.names:
+            whole, kind, order = store.read(tensor), store.block_type(tensor), store.column_order(tensor)
+            assert checkpoint.block_type(tensor) == kind
+            assert np.array_equal(checkpoint.column_order(tensor), order)
+            first, end = sorted(rng.choice(len(whole) + 1, 2, replace=False))
+            np.testing.assert_array_equal(store.read(tensor, range(first, end)), whole[first:end], tensor)
+            assert store.read(tensor, range(first, first)).shape == (0, *whole.shape[1:])
+            if kind:
+                values = dequantize(store.read_blocks(tensor, range(first, end)), GGMLQuantizationType[kind])
+                np.testing.assert_array_equal(values, whole[first:end, slice(None) if order is None else order], tensor)
+            kinds.add(kind)
+            num_reordered += order is not None
+    assert kinds >= ({"Q4_K", "Q6_K"} if name == "wide" else {"Q8_0"})
+    assert num_reordered == (name == "wide")  # only a K-quant's blocks span several value heads
+
+
+def test_other_types_are_widened_with_one_notice(source, tmp_path, caplog):
+    keys, tensors = convert(source("qwen2"))
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors, "Q5_1"))
+    with caplog.at_level(logging.INFO), checkpoint.open_tensors() as store:
+        assert store.block_type("lm_head.weight") is None
+        assert 0 < relative_error(store.read("lm_head.weight"), tensors["output.weight"]) < 0.05
+    [notice] = caplog.messages
+    assert "16 tensors of type Q5_1" in notice
+    assert not open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors, "F16")).is_quantised
+
+
+def test_identity_follows_the_file(source, tmp_path):
+    def identity(model):
+        with open_checkpoint(model).open_tensors() as store:
+            return store.identity()
+
+    keys, tensors = convert(source("qwen2"))
+    file = write_gguf(tmp_path / "model.gguf", keys, tensors)
+    first = identity(file)
+    assert identity(file) == first != identity(source("qwen2"))
+    write_gguf(tmp_path / "next.gguf", keys, tensors | {"output.weight": -tensors["output.weight"]}).replace(file)
+    assert identity(file) != first
+
+
+def test_the_trained_fixture_chats_and_drafts_as_its_checkpoint_does(tmp_path):
+    def answer(model):
+        with LLM(model, threads=1, weights="f32", speculate="mtp", draft_tokens=2, max_context=256) as llm:
+            result = llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(temperature=0))
+        return result.text, result.token_ids, result.stats.prompt_tokens, result.stats.accepted_tokens
+
+    file = tmp_path / "model"  # as Ollama stores it, with no suffix
+    make_gguf.main(TINY, file)
+    (tmp_path / "chat_template.jinja").write_text("a neighbour, which is no part of the file")
+    assert answer(file) == answer(TINY)
+    checkpoint = open_checkpoint(file)
+    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint)) == {2032, 2034}
+
+
+def test_sampling_defaults_come_from_the_file(source, tmp_path):
+    keys, tensors = convert(source("qwen2"))
+    keys |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "tokenizer.ggml.eot_token_id": 7}
+    settings = open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors)).generation_config
+    assert settings == {"temperature": 0.6, "top_k": 20, "eos_token_id": [7]}

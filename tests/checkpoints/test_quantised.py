@@ -1,0 +1,103 @@
+"""Block FP8 against torch's float8, and MXFP4 against the gguf package."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType, dequantize
+from safetensors.torch import load_file, save_file
+
+from outrider.checkpoints import open_checkpoint
+from outrider.errors import CheckpointError
+from tests.checkpoints.gguf_cases import our_logits
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [24, 40]}
+MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized", "transform_config": {}}
+
+
+def write(folder, config, tensors):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def draw_fp8(name, shape, rng, scale_type=torch.float32):
+    """The stored tensors, and the values that they stand for."""
+    *stack, rows, columns = shape
+    codes = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
+    codes = torch.where(codes % 128 == 127, 0, codes).view(torch.float8_e4m3fn)  # no NaN
+    scales = (
+        torch.from_numpy(rng.uniform(1e-3, 2e-3, (*stack, -(-rows // 24), -(-columns // 40)))).float().to(scale_type)
+    )
+    spread = scales.float().repeat_interleave(24, -2).repeat_interleave(40, -1)[..., :rows, :columns]
+    return {name: codes, f"{name}_scale_inv": scales}, codes.float() * spread
+
+
+def draw_mxfp4(name, shape, rng):
+    """Drawn in ggml's layout, where a byte holds values j and j + 16 of its block."""
+    blocks = rng.integers(256, size=(shape[0], shape[1] // 32, 17), dtype=np.uint8)
+    blocks[..., 0] = rng.integers(120, 124, blocks.shape[:2])
+    codes = np.concatenate([blocks[..., 1:] % 16, blocks[..., 1:] // 16], axis=2).reshape(shape)
+    stored = {f"{name}_packed": codes[:, 0::2] + 16 * codes[:, 1::2], f"{name}_scale": blocks[..., 0].copy()}
+    values = dequantize(blocks.reshape(shape[0], -1), GGMLQuantizationType.MXFP4)
+    return {key: torch.from_numpy(array) for key, array in stored.items()}, torch.from_numpy(values)
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("shape", [(50, 90), (48, 40), (3, 30, 41)])
+def test_fp8_values(tmp_path, shape, scale_type):
+    stored, values = draw_fp8("w", shape, np.random.default_rng(0), scale_type)
+    with open_checkpoint(write(tmp_path, {"quantization_config": FP8}, stored)).open_tensors() as store:
+        assert list(store.names) == ["w"]
+        for first, end in [(0, shape[0]), (1, 2), (2, 2), (shape[0] // 2, shape[0] - 1)]:
+            np.testing.assert_array_equal(store.read("w", range(first, end)), values[first:end].numpy())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "draw", "part"),
+    [("qwen3-next", FP8, draw_fp8, "_proj"), ("kimi-k3", MXFP4, draw_mxfp4, ".experts.")],
+)
+def test_a_model_runs_as_its_widened_copy_does(source, tmp_path, name, settings, draw, part):
+    config, rng = json.loads((source(name) / "config.json").read_text()), np.random.default_rng(0)
+    wide, packed = load_file(source(name) / "model.safetensors"), {}
+    for key, tensor in wide.items():
+        stored, wide[key] = draw(key, tuple(tensor.shape), rng) if part in key else ({key: tensor}, tensor)
+        packed |= stored
+    assert len(packed) > len(wide)
+    quantised = config | {"quantization_config": settings}
+    if name == "kimi-k3":  # as it is published
+        quantised = {"model_type": "kimi_k3", "text_config": quantised}
+        packed = {f"language_model.{key}": tensor for key, tensor in packed.items()}
+    logits = our_logits(write(tmp_path / "packed", quantised, packed))
+    assert np.isfinite(logits).all()
+    np.testing.assert_array_equal(logits, our_logits(write(tmp_path / "wide", config, wide)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [
+        ({"quant_method": "awq"}, "quant_method 'awq'"),
+        ({"quant_method": "fp8"}, "weight_block_size None"),
+        (FP8 | {"weight_block_size": [0, 128]}, r"weight_block_size \[0, 128\]"),
+        (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (MXFP4 | {"format": "pack-quantized"}, "format 'pack-quantized'"),
+        (MXFP4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"group_size": 64, "bits": 4}, "'bits': 4"),
+    ],
+)
+def test_other_forms_are_refused_before_any_weights(tmp_path, settings, fault):
+    for config in ({"quantization_config": settings}, {"text_config": {"quantization_config": settings}}):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        with pytest.raises(CheckpointError, match=fault):
+            open_checkpoint(tmp_path)
+
+
+def test_scales_that_are_absent_or_of_another_block_size(tmp_path):
+    stored, _ = draw_fp8("w", (50, 90), np.random.default_rng(0))
+    with pytest.raises(CheckpointError, match="has no 'w_scale_inv'"):
+        open_checkpoint(write(tmp_path, {"quantization_config": FP8}, {"w": stored["w"]})).open_tensors()
+    config = {"quantization_config": FP8 | {"weight_block_size": [128, 128]}}
+    with pytest.raises(CheckpointError, match=r"'w_scale_inv'.*scales of shape \[1, 1\]"):
+        open_checkpoint(write(tmp_path, config, stored)).open_tensors()
