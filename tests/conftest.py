@@ -1,9 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from outrider.backends.native._native import usable_isas
 from tests.support.random_model import CONFIGS, KERNEL_FAMILIES, write_random_model
 
+os.environ["OUTRIDER_WEIGHT_CACHE"] = "off"  # keeps tests, and the processes that they start, out of the user's cache
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
