@@ -35,10 +35,17 @@ template <class L, int kRows>
 OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors, const ByteBlock<L>* x,
                                     int64_t x_stride, Floats (&totals)[kRows][kPanelVectors]) {
   constexpr bool kNibbles = L::kBits == 4;
+  // Sums start from the correction, which saves an addition, unless they stay in 16 bits.
+  constexpr bool kEndsCorrected = kNibbles && kShortSums && L::kOffset,
+                 kStartsCorrected = L::kOffset && !kEndsCorrected;
   constexpr int kPartGroups = kGroups / L::kParts;
   OUTRIDER_UNROLL
   for (int part = 0; part < L::kParts; ++part) {
     Ints sums[kRows][kPanelVectors] = {};
+    if constexpr (kStartsCorrected) {
+      OUTRIDER_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Ints{} + x[r * x_stride].corrections[part];
+    }
     OUTRIDER_UNROLL
     for (int pair = 0; pair < kPartGroups / 2; ++pair) {
       const int group = part * kPartGroups + 2 * pair;
@@ -60,7 +67,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
       OUTRIDER_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         Ints exact = dot_total<kNibbles>(sums[r][v]);
-        if constexpr (L::kOffset != 0) exact += row.corrections[part];
+        if constexpr (kEndsCorrected) exact += row.corrections[part];
         totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
       }
     }
