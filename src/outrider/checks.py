@@ -68,6 +68,12 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise refuse(name, "a string", value)
+    return value
+
+
 def option(default: Any, check: Check, description: str) -> Any:
     """A dataclass field that serves both Python and the command line. None always stands for the default."""
     return dataclasses.field(default=default, metadata={"check": check, "help": description})

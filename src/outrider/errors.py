@@ -15,3 +15,7 @@ class OptionError(OutriderError, ValueError):
 
 class RequestError(OutriderError, ValueError):
     """One request cannot be served. Other requests are unharmed."""
+
+
+class BlobError(OutriderError, ValueError):
+    """Stored state is damaged, or is not this model's."""

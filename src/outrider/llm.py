@@ -40,7 +40,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the model's memory. Requests that are still running fail."""
+        """Writes out the disk cache, and frees the model's memory. Requests that are still running fail."""
         self._service.close()
 
     def generate(
@@ -103,6 +103,14 @@ class LLM:
     def draft_distribution(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[tuple[int, float]]:
         """Makes this a `speculation.DraftModel`."""
         return self._distributions(prefix, draft_tokens, every_position=False)[0]
+
+    def export_prefix(self, token_ids: Prompt, *, cache_salt: str | None = None) -> bytes:
+        """The state from which a prompt that begins with these tokens resumes. It is computed if it is not cached."""
+        return self._service.export_prefix(self._service.prompts.from_raw(token_ids), cache_salt)
+
+    def import_prefix(self, blob: bytes, *, cache_salt: str | None = None) -> int:
+        """Puts exported state in the prefix cache, and returns how many tokens it covers."""
+        return self._service.import_prefix(blob, cache_salt)
 
     def tokenize(self, text: str) -> list[int]:
         """With what the checkpoint's tokenizer adds, such as a BOS, as in a raw prompt."""

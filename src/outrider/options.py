@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider import host
-from outrider.checks import Options, flag, one_of, option, refuse, whole_number
+from outrider.checks import Options, flag, number, one_of, option, refuse, whole_number
 from outrider.errors import OptionError
 from outrider.sizes import parse_size
 from outrider.speculation import Proposer
@@ -16,6 +16,12 @@ _DEFAULT_DEPTH, _DEEPEST_DRAFT = 16, 64
 
 def _memory(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
+
+
+def _disk_size(name: str, value: Any) -> int:
+    if isinstance(value, str) and "%" in value:
+        raise refuse(name, "a size such as 20GiB, or a count of bytes", value)
+    return parse_size(name, value, 0)
 
 
 def _drafter(name: str, value: Any) -> Any:
@@ -33,12 +39,6 @@ def _path(name: str, value: Any) -> Any:
     ):
         raise refuse(name, "a name or a path", value)
     return value
-
-
-def _only_off(name: str, value: Any) -> bool:
-    if flag(name, value):
-        raise refuse(name, "off, as this release has no prefix cache", value)
-    return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,15 @@ class EngineOptions(Options, kind="engine option"):
     draft_vocab: int | None = option(
         None, whole_number(1), "How many of the lowest token ids the MTP head scores. By default 32,768."
     )
-    prefix_cache: bool = option(False, _only_off, "Reuse the state of earlier prompts. Only off is available.")
+    prefix_cache: bool = option(True, flag, "Reuse the state of earlier prompts.")
+    cache_memory: int | None = option(
+        None, _memory, "The prefix cache's size. By default, the smaller of 4 GiB and a quarter of the budget."
+    )
+    cache_alpha: float = option(
+        1.0, number(0, 1e6), "In eviction, the weight of compute saved per byte against recency. 0 is LRU."
+    )
+    cache_dir: str | os.PathLike[str] | None = option(None, _path, "A folder in which the prefix cache also lives.")
+    cache_disk_limit: int | None = option(None, _disk_size, "The most that the folder holds. By default 20GiB.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +103,10 @@ class EngineOptions(Options, kind="engine option"):
         """The most drafts that a sequence has in a step."""
         depths = self.draft_tokens, self.max_draft_tokens, _DEFAULT_DEPTH
         return 0 if self.speculate == "off" else next(depth for depth in depths if depth is not None)
+
+    @property
+    def disk_limit_bytes(self) -> int:
+        return self.cache_disk_limit or 20 << 30
 
     @property
     def uses_draft_model(self) -> bool:

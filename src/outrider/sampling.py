@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.checks import Options, flag, number, option, refuse, whole_number
+from outrider.checks import Options, flag, number, option, refuse, text, whole_number
 from outrider.errors import OptionError
 
 _FALLBACKS: Mapping[str, float] = {
@@ -79,6 +79,7 @@ class SamplingParams(Options, kind="sampling option"):
     json_schema: Mapping[str, Any] | None = option(None, _schema, "The answer is JSON that fits this schema.")
     regex: str | None = option(None, _pattern, "The whole answer matches this regular expression.")
     max_reasoning_tokens: int | None = option(None, whole_number(0), "Close the think block after this many tokens.")
+    cache_salt: str | None = option(None, text, "Requests share cached prefixes only if their salts are equal.")
 
 
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from outrider import SamplingParams
 from outrider.backends import Chunk
 from outrider.speculation import DraftFixed, MtpProposerState
 from tests.support import FIXTURES, TINY
-from tests.support.stepping import Job, open_service, poison, run_jobs
+from tests.support.stepping import Job, open_service, poison, run_jobs, watch_drafts
 
 EXPECTED = load_file(FIXTURES / "qwen35-tiny-expected.safetensors")
 TOKENS = EXPECTED["tokens"].tolist()
@@ -17,21 +17,6 @@ EXACT = {"weights": "f32", "kv_cache_dtype": "f32", "speculate": "mtp", "max_con
 
 def greedy(max_tokens):
     return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-
-
-def watch(service, sits_out=lambda length: False):
-    """Returns a dict that gets each draft, by the tokens before it."""
-    [proposer] = service.engine.speculator.proposers
-    propose, seen = proposer.propose, {}
-
-    def watched(drafts):
-        drafts = [draft for draft in drafts if not sits_out(len(draft.context.tokens))]
-        if drafts:
-            propose(drafts)
-        seen.update((tuple(draft.context.tokens), list(draft.tokens)) for draft in drafts)
-
-    proposer.propose = watched
-    return seen
 
 
 def force(service, tokens):
@@ -61,7 +46,7 @@ def test_acceptance_is_llama_cpps(prompt, drafted, accepted, prefill_chunk):
 def test_first_drafts_are_the_oracles(prompt_tokens, prefill_chunk, depth, sits_out):
     with open_service(TINY, **EXACT, draft_tokens=depth, prefill_chunk=prefill_chunk) as service:
         poison(service)
-        drafts = watch(service, sits_out)
+        drafts = watch_drafts(service, sits_out)
         force(service, TOKENS)
         [result] = run_jobs(service, [Job(TOKENS[:prompt_tokens], greedy(130 - prompt_tokens))])
     assert 0 < result.stats.accepted_tokens < result.stats.drafted_tokens
@@ -75,7 +60,7 @@ def test_chained_drafts_have_the_oracles_logits(prompt_tokens):
         runner, logits = service.engine.runner, []
         draft_logits = runner.draft_logits
         runner.draft_logits = lambda hidden: logits.append(draft_logits(hidden).copy()) or logits[-1]
-        watch(service, lambda length: length > 128 or 122 < length < 128)
+        watch_drafts(service, lambda length: length > 128 or 122 < length < 128)
         force(service, TOKENS)
         run_jobs(service, [Job(TOKENS[:prompt_tokens], greedy(133 - prompt_tokens))])
     np.testing.assert_allclose(np.concatenate(logits[-4:]), EXPECTED["chain_logits"], rtol=0, atol=1e-3)
@@ -87,7 +72,7 @@ def test_at_a_fixed_depth_batching_changes_no_draft(options):
     drafts = []
     for max_seqs in (1, 4):
         with open_service(TINY, **EXACT | options, draft_tokens=3, max_seqs=max_seqs, prefill_chunk=16) as service:
-            drafts.append(watch(service))
+            drafts.append(watch_drafts(service))
             run_jobs(service, jobs)
     assert drafts[0] == drafts[1]
     assert len(drafts[0]) > 40
@@ -95,7 +80,7 @@ def test_at_a_fixed_depth_batching_changes_no_draft(options):
 
 def test_a_trimmed_vocabulary_drafts_low_ids_added_tokens_and_those_of_the_context():
     with open_service(TINY, **EXACT, draft_tokens=2, draft_vocab=128) as service:
-        drafts, added = watch(service), service.prompts.tokenizer.added_token_ids
+        drafts, added = watch_drafts(service), service.prompts.tokenizer.added_token_ids
         chat = service.prompts.from_chat([{"role": "user", "content": "Count to 5."}])
         run_jobs(service, [Job(TOKENS, greedy(60)), Job(chat, greedy(40))])
     rare = [(token, before) for before, draft in drafts.items() for token in draft if token >= 128]

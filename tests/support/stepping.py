@@ -1,5 +1,6 @@
 """Steps an engine from the test's own thread, so that each request arrives at a known step."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +39,18 @@ def run_jobs(service, jobs):
 def assert_nothing_is_held(engine):
     scheduler = engine.scheduler
     assert scheduler.slots.num_free == scheduler.slots.size
-    assert scheduler.blocks.num_free == scheduler.blocks.size
+    assert scheduler.num_free_blocks == engine.runner.plan.capacity.kv_blocks
+    assert_blocks_are_accounted_for(engine)
+
+
+def assert_blocks_are_accounted_for(engine):
+    held = [block for sequence in engine.scheduler.running for block in sequence.blocks]
+    if engine.cache:
+        index = engine.cache.index
+        cached = [block for node in index.tree.nodes for block in node.blocks + node.snapshot]
+        assert len(cached) == index.used_blocks <= index.budget_blocks
+        held += cached
+    assert Counter(held) == engine.scheduler.blocks.references
 
 
 def output_of(result):
@@ -58,3 +70,18 @@ def _request(service, job):
     params = SamplingParams(seed=0)
     logits = np.empty((len(job.prompt), service.plan.circuit.vocab_size), np.float32)
     return Request(job.prompt, params, (), Generation(params, None, streams=False), logits)
+
+
+def watch_drafts(service, sits_out=lambda length: False):
+    """Returns a dict that gets each draft, by the tokens before it."""
+    [proposer] = service.engine.speculator.proposers
+    propose, seen = proposer.propose, {}
+
+    def watched(drafts):
+        drafts = [draft for draft in drafts if not sits_out(len(draft.context.tokens))]
+        if drafts:
+            propose(drafts)
+        seen.update((tuple(draft.context.tokens), list(draft.tokens)) for draft in drafts)
+
+    proposer.propose = watched
+    return seen

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli import output
+from outrider.cli import cache, output
 from outrider.cli.batch import batch
 from outrider.cli.bench import bench
 from outrider.cli.flags import with_flags
@@ -44,6 +44,10 @@ def _build_app() -> typer.Typer:
     app.callback()(_outrider)
     for command in (run, batch, plan, bench):
         app.command()(with_flags(command))
+    caches = typer.Typer(help="Look after a disk cache.")
+    for action in (cache.info, cache.prune, cache.clear):
+        caches.command()(action)
+    app.add_typer(caches, name="cache")
     return app
 
 

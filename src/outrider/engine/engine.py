@@ -1,5 +1,6 @@
 """One step: schedule, propose, run, accept. Plain decoding is the same step with no drafts."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from itertools import accumulate, islice
 
 from outrider.backends import Chunk, Floats
 from outrider.backends.native import BLOCK_TOKENS
+from outrider.cache import PrefixCache
+from outrider.engine.caching import Caching
 from outrider.engine.request import Request
 from outrider.engine.sampling import Sampling
 from outrider.engine.scheduler import Scheduler
@@ -20,10 +23,10 @@ from outrider.speculation.speculator import Fed, Speculator
 class Engine:
     """Only one thread may use it at a time."""
 
-    def __init__(self, runner: Runner, sampling: Sampling, speculator: Speculator) -> None:
-        self.runner = runner
-        self.speculator = speculator
-        self.scheduler = Scheduler(runner.plan.capacity, BLOCK_TOKENS)
+    def __init__(self, runner: Runner, sampling: Sampling, speculator: Speculator, cache: PrefixCache | None) -> None:
+        self.runner, self.speculator, self.cache = runner, speculator, cache
+        self._caching = Caching(cache, runner, speculator) if cache else None
+        self.scheduler = Scheduler(runner.plan.capacity, BLOCK_TOKENS, self._caching)
         self._sampling = sampling
 
     @property
@@ -35,17 +38,18 @@ class Engine:
         max_length = min(len(request.prompt) + (request.params.max_tokens or max_context), max_context)
         self.scheduler.add(Sequence(request, self._sampling.new_sampler(request), list(request.prompt), max_length))
 
-    def fail_all(self, error: BaseException, *, waiting_too: bool) -> None:
+    def fail_all(self, error: Exception, *, waiting_too: bool) -> None:
         for sequence in [*self.scheduler.running, *(self.scheduler.waiting if waiting_too else ())]:
-            self.scheduler.remove(sequence)
-            sequence.request.listener.fail(error)
+            sequence.error = error
+            self._report(sequence)
 
     def step(self) -> None:
+        began = time.perf_counter()
         batch = self.scheduler.schedule()
         if not batch:
             return
         sequences = [sequence for sequence, _ in batch]
-        self._propose(sequences)
+        self._propose(sequences, began)
         chunks = [sequence.chunk(num_tokens) for sequence, num_tokens in batch]
         hidden = self.runner.forward(chunks)
 
@@ -53,25 +57,37 @@ class Engine:
         counts = [sequence.num_logit_rows(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
         rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
         logits = self.runner.logits(hidden, rows)
-        fed = []
+        kept = {}
         for sequence, chunk, end, count in zip(sequences, chunks, ends, counts, strict=True):
             own_logits = islice(logits, count)
             self._accept(sequence, chunk, own_logits)
             deque(own_logits, maxlen=0)  # skips the rows after a rejection
             if sequence.speculating and not sequence.error:
-                kept = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
-                fed.append(Fed(sequence.speculating, chunk.start, kept))
-        self.speculator.after_verify(fed)
+                own_hidden = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
+                kept[sequence] = Fed(sequence.speculating, chunk.start, own_hidden)
+        self._commit(kept)
         for sequence in sequences:
             self._report(sequence)
 
-    def _propose(self, sequences: list[Sequence]) -> None:
+    def _commit(self, kept: dict[Sequence, Fed]) -> None:
+        """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""
+        parts = {sequence: fed.split(sequence.settle_at or sequence.num_fed) for sequence, fed in kept.items()}
+        self.speculator.after_verify([first for first, _ in parts.values()])
+        if not self._caching:
+            return
+        for sequence, (_, rest) in parts.items():
+            sequence.is_sound, sequence.settle_at = math.isfinite(kept[sequence].hidden[-1, 0]), None
+            self._caching.after_step(sequence, rest.start)
+            if len(rest.hidden):
+                self.speculator.tell_proposers([rest])
+
+    def _propose(self, sequences: list[Sequence], now: float) -> None:
         limits = []
         for sequence in sequences:
             if sequence.speculating is None:
                 assert sequence.slot is not None
-                sequence.first_step_at = sequence.first_step_at or time.perf_counter()
-                seat = Seat(sequence.slot, sequence.blocks, sequence.sampler)
+                sequence.first_step_at = sequence.first_step_at or now
+                seat = Seat(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
                 sequence.speculating = self.speculator.start(sequence.tokens, seat)
             if sequence.is_decoding:
                 limits.append((sequence.speculating, self.scheduler.make_room_for_drafts(sequence)))
@@ -79,13 +95,13 @@ class Engine:
 
     def _accept(self, sequence: Sequence, chunk: Chunk, logits: Iterator[Floats]) -> None:
         """A draft is accepted exactly when it is the token that would have been picked anyway."""
-        sequence.num_fed = sequence.num_settled = chunk.settle_to
+        drafts = sequence.drafts
+        sequence.num_fed, sequence.num_settled = chunk.start + len(chunk.tokens) - len(drafts), chunk.settle_to
         if (wanted := sequence.request.prompt_logits) is not None:
             for row, values in enumerate(logits, max(chunk.start - sequence.first_logit_position, 0)):
                 wanted[row] = values
             sequence.finish_reason = None if sequence.num_unfed else "length"
         elif not sequence.num_unfed:
-            drafts = chunk.tokens[chunk.settle_to - chunk.start :]
             num_accepted = 0
             for draft, row_logits in zip([*drafts, None], logits, strict=True):
                 is_accepted = self._emit(sequence, row_logits, draft) == draft

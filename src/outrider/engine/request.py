@@ -42,3 +42,4 @@ class Request:
     listener: Listener
     # If given, [rows, vocab] to fill with the logits of the prompt's last rows, in place of generating.
     prompt_logits: Floats | None = None
+    boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off

@@ -1,26 +1,36 @@
 """Decides which rows each step runs. It touches no tensor and no clock."""
 
-from collections import deque
+from collections import Counter, deque
+from itertools import islice
 
+from outrider.cache import Hit
+from outrider.engine.caching import Caching
 from outrider.engine.sequence import Sequence
 from outrider.runner import Capacity
 from outrider.state.allocator import Allocator
 
+_LOOK_AHEAD = 32  # waiting prompts that a new one is compared with
+
 
 class Scheduler:
-    """First come, first served. When blocks run out, the youngest sequence gives its up, and is computed again later.
+    """First come, first served. When blocks run out, the youngest sequence gives its up, and resumes later.
 
-    The pool holds at least one full context, so the oldest sequence always moves on.
+    Running sequences have `kv_blocks` between them, whatever the cache holds. That is at least one full context, so
+    the oldest always moves on.
     """
 
-    def __init__(self, capacity: Capacity, block_size_tokens: int) -> None:
+    def __init__(self, capacity: Capacity, block_size_tokens: int, caching: Caching | None = None) -> None:
         self.slots = Allocator(capacity.max_seqs)
-        self.blocks = Allocator(capacity.kv_blocks)
+        self.blocks = caching.cache.allocator if caching else Allocator(capacity.kv_blocks)
         self.running: list[Sequence] = []  # the oldest first
         self.waiting: deque[Sequence] = deque()
-        self._prefill_chunk = capacity.prefill_chunk
-        self._max_draft_tokens = capacity.max_draft_tokens
+        self._users: Counter[int] = Counter()  # by block: the running sequences that have it
+        self._capacity, self._caching = capacity, caching
         self._block_size_tokens = block_size_tokens
+
+    @property
+    def num_free_blocks(self) -> int:
+        return self._capacity.kv_blocks - len(self._users)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -41,11 +51,13 @@ class Scheduler:
         self._admit()
 
         batch = []
-        prefill_left = self._prefill_chunk
+        prefill_left = self._capacity.prefill_chunk
         for sequence in self.running:
             num_tokens = sequence.num_unfed
             if num_tokens > 1:
                 num_tokens = min(num_tokens, prefill_left)
+                if self._caching:
+                    num_tokens = self._caching.cut(sequence, num_tokens)
                 prefill_left -= num_tokens
             if num_tokens:
                 batch.append((sequence, num_tokens))
@@ -54,34 +66,57 @@ class Scheduler:
     def make_room_for_drafts(self, sequence: Sequence) -> int:
         """How many drafts it may have. They get free blocks only, and none goes where the last token will."""
         length = len(sequence.tokens)
-        most = (len(sequence.blocks) + self.blocks.num_free) * self._block_size_tokens
-        end = min(length + self._max_draft_tokens, sequence.max_length - 1, most)
+        most = (len(sequence.blocks) + self.num_free_blocks) * self._block_size_tokens
+        end = min(length + self._capacity.max_draft_tokens, sequence.max_length - 1, most)
         self._grow(sequence, end)
         return end - length
 
     def drop_spare_blocks(self, sequence: Sequence) -> None:
-        needed = -(-len(sequence.tokens) // self._block_size_tokens)
-        self.blocks.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
+        self._shrink(sequence, self._num_blocks(len(sequence.tokens)))
 
     def _admit(self) -> None:
-        while self.waiting and self.slots.num_free:
-            sequence = self.waiting[0]
-            if not sequence.is_cancelled:
-                if not self._grow(sequence, len(sequence.tokens)):
-                    return
-                sequence.slot = self.slots.take()
-                self.running.append(sequence)
-            self.waiting.popleft()
+        """One that waits for another's prefix keeps its claim to a slot, and lets those behind it pass."""
+        index = 0
+        while index < min(len(self.waiting), self.slots.num_free):
+            sequence = self.waiting[index]
+            if sequence.is_cancelled:
+                del self.waiting[index]
+                continue
+            hit, shared = self._caching.find(sequence) if self._caching else (Hit(), [])
+            if self._caching and self._caching.follows(sequence, hit, self.running):
+                index += 1
+                continue
+            if self._num_blocks(len(sequence.tokens)) - sum(b in self._users for b in shared) > self.num_free_blocks:
+                return
+            del self.waiting[index]
+            self.blocks.retain(shared)
+            self._users.update(shared)
+            sequence.slot, sequence.blocks = self.slots.take(), shared
+            self.running.append(sequence)
+            self._grow(sequence, len(sequence.tokens))
+            if self._caching:
+                self._caching.resume(sequence, hit, islice(self.waiting, _LOOK_AHEAD))
+
+    def _num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size_tokens)
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Gives it blocks for this many tokens, or none."""
-        missing = -(-num_tokens // self._block_size_tokens) - len(sequence.blocks)
-        if missing > self.blocks.num_free:
+        missing = self._num_blocks(num_tokens) - len(sequence.blocks)
+        if missing > self.num_free_blocks:
             return False
         for _ in range(missing):
             sequence.blocks.append(self.blocks.take())
+            self._users[sequence.blocks[-1]] = 1
         return True
+
+    def _shrink(self, sequence: Sequence, num_blocks: int) -> None:
+        for block in sequence.blocks[num_blocks:]:
+            self._users[block] -= 1
+            if not self._users[block]:
+                del self._users[block]
+        self.blocks.release(sequence.blocks[num_blocks:])
+        del sequence.blocks[num_blocks:]
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -90,8 +125,9 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
+        if self._caching and not sequence.error:
+            self._caching.retire(sequence)
         self.running.remove(sequence)
         self.slots.release([sequence.slot])
-        self.blocks.release(sequence.blocks)
-        sequence.slot, sequence.blocks, sequence.num_fed, sequence.num_settled = None, [], 0, 0
-        sequence.speculating = None
+        self._shrink(sequence, 0)
+        sequence.slot, sequence.speculating, sequence.num_fed, sequence.num_settled = None, None, 0, 0

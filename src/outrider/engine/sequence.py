@@ -22,6 +22,12 @@ class Sequence:
     num_settled: int = 0  # those of them that are in its slot; the rest wait in the verify pool
     speculating: Speculating | None = None  # from its first step in this slot
 
+    marks: list[int] = field(default_factory=list)  # where ahead the prefix cache wants its state, in order
+    settle_at: int | None = None  # a mark inside its next chunk
+    num_stored: int = 0  # where the cache last gave or took its state
+    is_sound: bool = True  # False once its state is not finite
+
+    cached_tokens: int = 0
     finish_reason: str | None = None
     error: Exception | None = None
     preemptions: int = 0
@@ -33,6 +39,14 @@ class Sequence:
     @property
     def num_unfed(self) -> int:
         return len(self.tokens) - self.num_fed
+
+    @property
+    def salt(self) -> str:
+        return self.request.params.cache_salt or ""
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.speculating.drafts if self.speculating else []
 
     @property
     def is_cancelled(self) -> bool:
@@ -51,8 +65,8 @@ class Sequence:
         """Its next tokens, which are there to stay, and then its drafts, which may yet be dropped."""
         assert self.slot is not None
         end = self.num_fed + num_tokens
-        tokens = self.tokens[self.num_fed : end] + (self.speculating.drafts if self.speculating else [])
-        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_settled, end)
+        tokens, settle_to = self.tokens[self.num_fed : end] + self.drafts, self.settle_at or end
+        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_settled, settle_to)
 
     def num_logit_rows(self, chunk: Chunk) -> int:
         """How many of the chunk's last rows need logits."""
@@ -68,7 +82,7 @@ class Sequence:
         first_token_at = self.first_token_at or now
         return Stats(
             prompt_tokens=len(self.request.prompt),
-            cached_tokens=0,
+            cached_tokens=self.cached_tokens,
             drafted_tokens=sum(self.drafted_by_depth),
             accepted_tokens=sum(self.accepted_by_depth),
             drafted_by_depth=self.drafted_by_depth,

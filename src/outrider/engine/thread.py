@@ -3,12 +3,15 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import TypeVar
 
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.errors import OutriderError
 
+T = TypeVar("T")
 _CLOSED = "This LLM has been closed."
 
 
@@ -24,7 +27,7 @@ class EngineThread:
         self.engine: Engine | None = engine  # None once closed, which frees its memory
         self._halt = halt
         self._process = os.getpid()
-        self._inbox: SimpleQueue[Sequence[Request] | None] = SimpleQueue()  # None is the last
+        self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()  # None is the last
         self._lock = threading.RLock()  # the garbage collector may call `close` from within `submit`
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="outrider-engine", daemon=True)
@@ -32,11 +35,28 @@ class EngineThread:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """They reach the scheduler together, in order."""
-        check_not_forked(self._process)
-        with self._lock:
-            if self._is_closed:
-                raise OutriderError(_CLOSED)
-            self._inbox.put(requests)
+
+        def add(engine: Engine) -> None:
+            for request in requests:
+                try:
+                    engine.add(request)
+                except Exception as error:
+                    request.listener.fail(error)
+
+        self._post(add)
+
+    def call(self, function: Callable[[Engine], T]) -> T:
+        """Runs it between two steps, and waits for it."""
+        outcome: Future[T] = Future()
+
+        def run(engine: Engine) -> None:
+            try:
+                outcome.set_result(function(engine))
+            except Exception as error:
+                outcome.set_exception(error.with_traceback(None))
+
+        self._post(run)
+        return outcome.result()
 
     def close(self) -> None:
         """Fails every request that has not ended."""
@@ -50,6 +70,13 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _post(self, job: Callable[[Engine], None]) -> None:
+        check_not_forked(self._process)
+        with self._lock:
+            if self._is_closed:
+                raise OutriderError(_CLOSED)
+            self._inbox.put(job)
+
     def _serve(self) -> None:
         engine = self.engine
         assert engine
@@ -59,17 +86,15 @@ class EngineThread:
             except Exception as error:  # the callers get it; the state of those that ran cannot be trusted
                 engine.fail_all(OutriderError(_CLOSED) if self._is_closed else error, waiting_too=False)
         engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
+        if engine.cache:
+            engine.cache.close()
         self.engine = None
 
     def _receive(self, engine: Engine) -> bool:
         """False once it is closed."""
         while engine.is_idle or not self._inbox.empty():
-            requests = self._inbox.get()
-            if requests is None:
+            job = self._inbox.get()
+            if job is None:
                 return False
-            for request in requests:
-                try:
-                    engine.add(request)
-                except Exception as error:
-                    request.listener.fail(error)
+            job(engine)
         return True

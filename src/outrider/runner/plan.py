@@ -12,6 +12,7 @@ from outrider.state import KvInputs, StateDtype, StateInputs, StatePlan, VerifyI
 from outrider.state.plan import PlanItem
 
 _LEAST_LOGIT_ROWS = 32
+_PROMPT_END_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Capacity:
     prefill_chunk: int
     kv_blocks: int
     max_draft_tokens: int = 0
+    cache_blocks: int = 0  # the prefix cache's share of the KV pool, beyond `kv_blocks`
+
+    @property
+    def log_rows(self) -> int:
+        """The verify pool's rows per slot. They also let a prompt's last step leave a snapshot short of its end."""
+        return self.max_draft_tokens + 1 if self.max_draft_tokens else _PROMPT_END_ROWS * bool(self.cache_blocks)
 
     @property
     def step_rows(self) -> int:
@@ -34,6 +41,12 @@ class RunnerPlan:
     draft_vocab: int | None
     layout: Layout
     state: StatePlan
+    state_without_cache: StatePlan
+
+    @property
+    def block_bytes(self) -> int:
+        """What one block number stands for, in all pools."""
+        return sum(pool.entry_bytes for pool in self.state.items if pool.name in ("kv", "draft_kv"))
 
     @property
     def weights_format(self) -> str:
@@ -49,11 +62,12 @@ class RunnerPlan:
 
     @property
     def items(self) -> tuple[PlanItem, ...]:
+        """All but the prefix cache's blocks."""
         weights = self.weights_format + (", with the MTP head" if self.draft_vocab else "")
         return (
             PlanItem("weights", self.layout.weights_bytes, weights),
             PlanItem("scratch", self.layout.scratch_bytes, f"{self.capacity.step_rows:,} rows per step"),
-            *self.state.items,
+            *self.state_without_cache.items,
         )
 
 
@@ -70,9 +84,9 @@ def plan_runner(
         entries |= head_entries(circuit, draft_vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
     else:
         circuit = replace(circuit, draft=None)
-    kv = KvInputs(capacity.kv_blocks, BLOCK_TOKENS)
-    verify = VerifyInputs(capacity.max_seqs, capacity.max_draft_tokens) if capacity.max_draft_tokens else None
-    state = plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv))
+    verify = VerifyInputs(capacity.max_seqs, capacity.log_rows - 1) if capacity.log_rows else None
+    pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
+    states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]
     precision, stored = ("q8", circuit.stored) if weights == "auto" else (weights, {})
     layout = Layout(Workload(entries, precision, formats, capacity.max_context, stored))
-    return RunnerPlan(circuit, capacity, draft_vocab, layout, state)
+    return RunnerPlan(circuit, capacity, draft_vocab, layout, *states)

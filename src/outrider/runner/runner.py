@@ -17,7 +17,7 @@ class Runner:
     """It keeps no books: its caller says which slot and blocks each chunk has."""
 
     def __init__(self, device: Device, plan: RunnerPlan, store: TensorStore, on_loaded: Callable[[int], None]) -> None:
-        self.plan = plan
+        self.plan, self.isa = plan, device.isa
         self.pools: dict[str, NDArray[np.uint8]] = {}  # by name: [blocks or slots, bytes]
         kept: dict[str, NDArray[np.uint8]] = {}
         logs: dict[str, NDArray[np.uint8]] = {}
@@ -25,7 +25,9 @@ class Runner:
             memory = self.pools[pool.name] = reserve(pool.bytes).reshape(pool.count, pool.entry_bytes)
             for state, part in pool.parts.items():
                 (logs if pool.name == "verify" else kept)[state] = memory[:, part.start : part.stop]
-        self.routines = NativeModel(device, plan.layout, store, StateMemory(kept, logs), on_loaded).routines
+        self.state = StateMemory(kept, logs)
+        model = NativeModel(device, plan.layout, store, self.state, on_loaded)
+        self.routines, self.weights_memory = model.routines, model.weights_memory
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """The hidden states of the chunks' rows, good until the next call."""

@@ -18,6 +18,7 @@ _WIDTHS = ((8, 512, 16), (4, 256, 16), (2, 128, 16), (1, 64, 8), (1, 16, 4))
 _ROOMY_CONTEXT = 4096  # below this, a longer context is worth more than a wider step
 _LEAST_CONTEXT = 64
 _LEAST_MARGIN_BYTES = 256 << 20
+_MOST_DEFAULT_CACHE_BYTES = 4 << 30
 
 
 def fit_memory(circuit: Circuit, options: EngineOptions, drafters: Drafters) -> MemoryPlan:
@@ -56,28 +57,43 @@ def _best_plan(circuit: Circuit, options: EngineOptions, drafters: Drafters, bud
         is_depth_given = options.draft_tokens or options.max_draft_tokens
         depth = options.draft_depth if is_depth_given else min(options.draft_depth, default_depth)
         capacity = Capacity(context, max_seqs, chunk, blocks, depth)
-        plan = _cut_kv(MemoryPlan(circuit, options, used, capacity, budget_bytes))
+        plan = _cut_kv(_with_cache(MemoryPlan(circuit, options, used, capacity, budget_bytes)))
         if plan.total_bytes <= budget_bytes and plan.capacity.max_context >= min(context, _ROOMY_CONTEXT):
             break
     return plan
+
+
+def _with_cache(plan: MemoryPlan) -> MemoryPlan:
+    """By default the cache gets a quarter of the budget, but at most half of what a short context leaves."""
+    options, size_bytes = plan.options, plan.options.cache_memory
+    if not options.prefix_cache or not plan.target.block_bytes:
+        return plan
+    if size_bytes is None:
+        least_tokens = options.kv_tokens or options.max_context or min(plan.capacity.max_context, _LEAST_CONTEXT)
+        least = _with_blocks(replace(plan, capacity=replace(plan.capacity, cache_blocks=1)), _blocks(least_tokens))
+        size_bytes = min(
+            _MOST_DEFAULT_CACHE_BYTES, plan.budget_bytes // 4, (plan.budget_bytes - least.total_bytes) // 2
+        )
+    return replace(plan, capacity=replace(plan.capacity, cache_blocks=max(size_bytes, 0) // plan.block_bytes))
+
+
+def _with_blocks(plan: MemoryPlan, blocks: int) -> MemoryPlan:
+    context = min(plan.capacity.max_context, blocks * BLOCK_TOKENS)
+    return replace(plan, capacity=replace(plan.capacity, kv_blocks=blocks, max_context=context))
 
 
 def _cut_kv(plan: MemoryPlan) -> MemoryPlan:
     """The plan with as many of its blocks as fit, and a context that they hold."""
     if plan.options.kv_tokens or plan.total_bytes <= plan.budget_bytes:
         return plan
-
-    def with_blocks(blocks: int) -> MemoryPlan:
-        context = min(plan.capacity.max_context, blocks * BLOCK_TOKENS)
-        return replace(plan, capacity=replace(plan.capacity, kv_blocks=blocks, max_context=context))
-
-    least = with_blocks(_blocks(plan.options.max_context or min(plan.capacity.max_context, _LEAST_CONTEXT)))
+    least = _with_blocks(plan, _blocks(plan.options.max_context or min(plan.capacity.max_context, _LEAST_CONTEXT)))
     if least.total_bytes >= plan.budget_bytes:
         return least
     # Bytes grow with blocks almost in a line, so cutting by the slope from `least` takes only a few rounds.
     while (excess := plan.total_bytes - plan.budget_bytes) > 0:
         spare_blocks = plan.capacity.kv_blocks - least.capacity.kv_blocks
-        plan = with_blocks(plan.capacity.kv_blocks + -excess * spare_blocks // (plan.total_bytes - least.total_bytes))
+        change = -excess * spare_blocks // (plan.total_bytes - least.total_bytes)
+        plan = _with_blocks(plan, plan.capacity.kv_blocks + change)
     return plan
 
 
@@ -94,6 +110,10 @@ def _too_small(plan: MemoryPlan) -> OptionError:
 
 def _what_fits(plan: MemoryPlan) -> Iterator[str]:
     options = plan.options
+    if options.cache_memory:
+        other = _best_plan(plan.circuit, replace(options, cache_memory=None), plan.drafters, plan.budget_bytes)
+        if other.total_bytes <= plan.budget_bytes:
+            yield f"cache_memory={max(other.capacity.cache_blocks * other.block_bytes, 1)}"
     given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
     free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
     for weights in dict.fromkeys([options.weights, "q8", "q4"]):

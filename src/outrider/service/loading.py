@@ -12,6 +12,7 @@ from outrider.engine import Engine, Sampling
 from outrider.models import build_circuit
 from outrider.options import EngineOptions
 from outrider.runner import Runner
+from outrider.service.cache_setup import check_cache_dir, open_cache
 from outrider.service.drafters import check_vocabulary, choose_drafters, has_head_tensors
 from outrider.service.fit import fit_memory
 from outrider.service.memory_plan import MemoryPlan
@@ -43,6 +44,7 @@ def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> Memory
 
 
 def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, threads: int, progress: Progress) -> Loaded:
+    check_cache_dir(options)
     with ExitStack() as files:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             checkpoint = open_checkpoint(model, on_download=on_download)
@@ -90,7 +92,8 @@ def _assemble(device: Device, plan: MemoryPlan, runners: list[Runner], prompts: 
         proposers.append(DraftModelProposer(runners[1], sampling.scratch))
     if plan.drafters.custom is not None:
         proposers.append(plan.drafters.custom)
-    return Engine(runners[0], sampling, Speculator(proposers, vocab_size, plan.options.draft_tokens))
+    speculator = Speculator(proposers, vocab_size, plan.options.draft_tokens)
+    return Engine(runners[0], sampling, speculator, open_cache(plan.options, runners))
 
 
 def _counter(update: Update, total: int) -> Callable[[int], None]:

@@ -31,6 +31,10 @@ class MemoryPlan:
         return self._plan(self.drafters.model, None) if self.drafters.model else None
 
     @property
+    def block_bytes(self) -> int:
+        return self.target.block_bytes + (self.draft_model.block_bytes if self.draft_model else 0)
+
+    @property
     def items(self) -> tuple[PlanItem, ...]:
         items = list(self.target.items)
         if self.drafters.head_vocab:
@@ -39,6 +43,10 @@ class MemoryPlan:
             items.append(NgramProposer.plan(self.capacity))
         if self.draft_model:
             items += [PlanItem(f"draft_model_{item.name}", item.bytes, item.detail) for item in self.draft_model.items]
+        cache_blocks = self.capacity.cache_blocks
+        items.append(
+            PlanItem("prefix_cache", cache_blocks * self.block_bytes, f"{cache_blocks:,} blocks, for KV and snapshots")
+        )
         vocab_size = self.circuit.vocab_size
         items.append(PlanItem("sampler", Sampling.scratch_bytes(vocab_size), f"{vocab_size:,} tokens"))
         return tuple(item for item in items if item.bytes)

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,13 @@ from outrider.checkpoints import Checkpoint
 from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.text import ChatTemplate, Tokenizer
+from outrider.text.boundaries import find_boundaries
+
+
+class ChatPrompt(list[int]):
+    """Token ids, with the offsets at which a later prompt is likely to branch off."""
+
+    boundaries: tuple[int, ...] = ()
 
 
 class Prompts:
@@ -45,7 +53,12 @@ class Prompts:
         if self.template is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
         text = self.template.render(messages, tools=tools, template_kwargs=template_kwargs)
-        return self.from_raw(tokenizer.encode(text, add_special_tokens=False))
+        prompt = ChatPrompt(self.from_raw(tokenizer.encode(text, add_special_tokens=False)))
+        render = partial(
+            self.template.render, tools=tools, template_kwargs=template_kwargs, add_generation_prompt=False
+        )
+        prompt.boundaries = find_boundaries(render, tokenizer, messages, text, prompt)
+        return prompt
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:
         if isinstance(token_ids, np.ndarray):

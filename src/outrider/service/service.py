@@ -10,6 +10,7 @@ import numpy as np
 from outrider import host
 from outrider.backends import Floats
 from outrider.backends.native import choose_isa
+from outrider.cache import PrefixCache
 from outrider.engine import Engine, EngineThread, Request
 from outrider.errors import RequestError
 from outrider.options import EngineOptions
@@ -17,6 +18,7 @@ from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
 from outrider.service.loading import load
 from outrider.service.progress import Progress
+from outrider.service.prompts import ChatPrompt
 from outrider.sizes import format_size
 from outrider.text import TextStream, end_token_ids
 
@@ -40,7 +42,7 @@ class Service:
         self.close()
 
     def close(self) -> None:
-        """Returns at once, even in the middle of a step."""
+        """Waits for the disk cache to be written, but not for a step to end."""
         self._finalizer()
 
     @property
@@ -73,7 +75,8 @@ class Service:
         tokenizer = self.prompts.need_tokenizer() if params.stop else self.prompts.tokenizer
         text = TextStream(tokenizer, stop=params.stop, prompt_ids=prompt) if tokenizer else None
         end_tokens = () if params.ignore_eos else self._end_tokens
-        return Request(prompt, params, end_tokens, Generation(params, text, streams=streams))
+        boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) else ()
+        return Request(prompt, params, end_tokens, Generation(params, text, streams=streams), boundaries=boundaries)
 
     def prepare_chat(
         self,
@@ -96,7 +99,7 @@ class Service:
         self._thread.submit(requests)
         return [request.listener for request in requests if isinstance(request.listener, Generation)]
 
-    def logits(self, prompt: list[int], num_rows: int) -> Floats:
+    def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
         """Those of the prompt's last `num_rows` tokens."""
         self._check_length(prompt, room_for_output=0)
         shape = num_rows, self.plan.circuit.vocab_size
@@ -104,13 +107,25 @@ class Service:
             logits = np.empty(shape, np.float32)
         except MemoryError:
             raise RequestError(f"There is no memory for {shape[0]} rows of {shape[1]} logits.") from None
-        params = SamplingParams(seed=0)
-        [generation] = self.start([Request(prompt, params, (), Generation(params, None, streams=False), logits)])
+        params = SamplingParams(seed=0, cache_salt=salt)
+        generation = Generation(params, None, streams=False)
+        self.start([Request(prompt, params, (), generation, logits, boundaries=(len(prompt) - num_rows,))])
         try:
             generation.result()
         finally:
             generation.cancel()
         return logits
+
+    def export_prefix(self, prompt: list[int], salt: str | None) -> bytes:
+        if len(prompt) < 2:
+            raise RequestError("A prefix needs at least 2 tokens, as the state of its last is never kept.")
+        self._thread.call(_need_cache)
+        self.logits(prompt, 1, salt)  # leaves the state in the cache
+        return self._thread.call(lambda engine: _need_cache(engine).export(salt or "", prompt[:-1]))
+
+    def import_prefix(self, blob: bytes, salt: str | None) -> int:
+        salt = SamplingParams(cache_salt=salt).cache_salt
+        return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 
     def _check_length(self, prompt: list[int], room_for_output: int) -> None:
         context, most = self.plan.capacity.max_context, self.plan.circuit.max_context
@@ -119,3 +134,9 @@ class Service:
         problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
         fix = f"Shorten it, or raise max_context (the model allows {most})." if context < most else "Shorten it."
         raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
+
+
+def _need_cache(engine: Engine) -> PrefixCache:
+    if engine.cache is None:
+        raise RequestError("This needs the prefix cache, which is off or has no memory.")
+    return engine.cache

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from outrider.backends import Chunk
 from outrider.runner import Runner
-from outrider.speculation.proposer import Context, Draft, Proposer, Verified
+from outrider.speculation.proposer import CachedProposer, Context, Draft, Verified
 
 
 @dataclass
@@ -17,7 +17,7 @@ class _Progress:
     num_settled: int = 0  # the rows after these are guesses, which a recurrent layer only logs
 
 
-class DraftModelProposer(Proposer):
+class DraftModelProposer(CachedProposer):
     """It keeps up with a prompt. With the output, it catches up only when it is asked to draft."""
 
     def __init__(self, runner: Runner, scratch: NDArray[np.uint8]) -> None:
@@ -25,13 +25,13 @@ class DraftModelProposer(Proposer):
         self._scratch = scratch
 
     def new_state(self, context: Context) -> _Progress:
-        return _Progress()
+        return _Progress(context._seat.num_cached, context._seat.num_cached)
 
     def propose(self, drafts: Sequence[Draft]) -> None:
         capacity = self.runner.plan.capacity
         for draft in drafts:
             if len(draft.context.tokens) - draft.context.state.num_fed > 1 + capacity.max_draft_tokens:
-                self.catch_up(draft.context, len(draft.context.tokens) - 1)
+                self.flush(draft.context, len(draft.context.tokens) - 1)
         chunks = [self._feed(draft.context, draft.context.tokens[draft.context.state.num_fed :]) for draft in drafts]
         while drafts:
             last_rows = (np.cumsum([len(chunk.tokens) for chunk in chunks]) - 1).tolist()
@@ -52,10 +52,9 @@ class DraftModelProposer(Proposer):
                 len(hidden) > 1 + self.runner.plan.capacity.max_draft_tokens
                 or start + len(hidden) < len(context.tokens) - 1
             ):
-                self.catch_up(context, start + len(hidden))
+                self.flush(context, start + len(hidden))
 
-    def catch_up(self, context: Context, end: int) -> None:
-        """Leaves the slot with the state after `end` tokens."""
+    def flush(self, context: Context, end: int) -> None:
         progress: _Progress = context.state
         while progress.num_settled < end:
             tokens = context.tokens[progress.num_fed : min(end, progress.num_fed + self.runner.plan.capacity.step_rows)]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from outrider.backends import Chunk, Floats
 from outrider.runner import Runner
 from outrider.speculation.draft_fixed import DraftFixed
-from outrider.speculation.proposer import Context, Draft, Proposer, Verified
+from outrider.speculation.proposer import CachedProposer, Context, Draft, Verified
 from outrider.speculation.rare_tokens import RareTokens
 
 
@@ -34,7 +34,7 @@ class MtpProposerState:
         return self.seq_len - 1 if self.seq_len else None
 
 
-class MtpProposer(Proposer):
+class MtpProposer(CachedProposer):
     def __init__(
         self, runner: Runner, num_tokens: int, added_tokens: Sequence[int], scratch: NDArray[np.uint8]
     ) -> None:
@@ -45,7 +45,13 @@ class MtpProposer(Proposer):
     def new_state(self, context: Context) -> MtpProposerState:
         rows = self.fixed.embed[context._seat.slot]
         rare_tokens = RareTokens(rows, self._rare_ids, self._added_tokens) if self._rare_ids else None
-        return MtpProposerState(context._seat.blocks, _rare_tokens=rare_tokens)
+        # A snapshot puts the last hidden state back. Without snapshots, the next row came with the blocks.
+        waiting = int(context._seat.num_cached > 0 and "recurrent" in self._runner.pools)
+        seq_len = context._seat.num_cached - waiting
+        return MtpProposerState(context._seat.blocks, seq_len, pending_catchup=waiting, _rare_tokens=rare_tokens)
+
+    def flush(self, context: Context, end: int) -> None:
+        self.catch_up([(context, None)])
 
     def propose(self, drafts: Sequence[Draft]) -> None:
         self.catch_up([(draft.context, None) for draft in drafts])

@@ -9,7 +9,8 @@ from outrider.runner import Capacity
 from outrider.speculation.proposer import Context, Draft, Proposer, Verified
 from outrider.state.plan import PlanItem
 
-_SIZES = (8, 4, 2, 1)
+_SIZES = (1, 2, 4, 8)
+_MULTIPLIER, _MODULUS = 1_000_003, 2**31 - 1
 _LONGEST_CHECK = 32
 _MOST_BUCKETS = 1 << 17
 # An edit replaces a few tokens, and the copy then goes on close to where it broke off.
@@ -28,10 +29,23 @@ class NgramIndex:
         self._broke_at, self._broke_from = -_LONGEST_EDIT, 0
 
     def extend(self, end: int) -> None:
+        if end - self._end > 2 * _LONGEST_CHECK:  # a prompt: only its last tokens decide what is followed
+            self._file(end - _LONGEST_CHECK)
         for position in range(self._end, end):
             self._follow(position)
             self._look_up(position + 1)
         self._end = max(self._end, end)
+
+    def _file(self, end: int) -> None:
+        """Does to the table, at once, what `_look_up` would."""
+        first = max(self._end - _SIZES[-1], 0)
+        tokens, table = np.array(self._tokens[first:end], np.int64), np.frombuffer(self._table, np.int32)
+        hashes = np.zeros_like(tokens)
+        for size in range(1, _SIZES[-1] + 1):
+            hashes = (hashes[size > 1 :] * _MULTIPLIER + tokens[: len(tokens) - size + 1] + 1) % _MODULUS
+            if size in _SIZES:
+                np.maximum.at(table, hashes % len(table), np.arange(first + size, end + 1, dtype=np.int32))
+        self._end, self.source, self.strength = end, 0, 0
 
     def _follow(self, position: int) -> None:
         tokens = self._tokens
@@ -48,11 +62,14 @@ class NgramIndex:
                     return
 
     def _look_up(self, end: int) -> None:
-        for size in _SIZES:
-            if size <= end:
-                bucket = hash(tuple(self._tokens[end - size : end])) % len(self._table)
+        code = 0
+        for size in range(1, min(_SIZES[-1], end) + 1):
+            code = (code * _MULTIPLIER + self._tokens[end - size] + 1) % _MODULUS
+            if size in _SIZES:
+                bucket = code % len(self._table)
                 earlier, self._table[bucket] = self._table[bucket], end
-                if self.strength < size and earlier < end and (length := self._match(earlier, end)) > self.strength:
+                is_worth_checking = self.strength < _SIZES[-1] and earlier < end
+                if is_worth_checking and (length := self._match(earlier, end)) > self.strength:
                     self.source, self.strength = earlier, length
 
     def _match(self, earlier: int, end: int) -> int:

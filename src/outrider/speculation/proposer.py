@@ -18,6 +18,7 @@ class Seat(NamedTuple):
     slot: int
     blocks: Sequence[int]
     sampler: Sampler
+    num_cached: int = 0  # the tokens whose state came from the prefix cache
 
 
 @dataclass(eq=False)
@@ -72,4 +73,15 @@ class Proposer(ABC):
         """Adds to each draft the tokens that it expects after `draft.context.tokens`: none, or any number."""
 
     def after_verify(self, outcomes: Sequence[Verified]) -> None:  # noqa: B027
-        """Called after every step: also after a prompt's chunks, and when this proposer was not asked."""
+        """Called after every step: also after a prompt's chunks, and when this proposer was not asked.
+
+        Tokens that come from the prefix cache are never fed, so the first `start` need not be 0.
+        """
+
+
+class CachedProposer(Proposer):
+    """One whose state the prefix cache keeps with the target's."""
+
+    @abstractmethod
+    def flush(self, context: Context, end: int) -> None:
+        """Brings its blocks and its slot up to the `end` tokens that it has been told of."""

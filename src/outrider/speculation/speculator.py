@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outrider.backends import Floats
 from outrider.speculation.depth import DepthController, Guesses
 from outrider.speculation.ngram import NgramProposer
-from outrider.speculation.proposer import Context, Draft, Proposer, Seat, Verified
+from outrider.speculation.proposer import CachedProposer, Context, Draft, Proposer, Seat, Verified
 
 
 @dataclass(eq=False)
@@ -32,6 +32,10 @@ class Fed(NamedTuple):
     sequence: Speculating
     start: int
     hidden: Floats  # a row for each fed token that stays
+
+    def split(self, position: int) -> tuple["Fed", "Fed"]:
+        sequence, start, hidden = self
+        return Fed(sequence, start, hidden[: position - start]), Fed(sequence, position, hidden[position - start :])
 
 
 class Speculator:
@@ -83,12 +87,20 @@ class Speculator:
             self._controller.record_step(num_rows, num_emitted, self._clock() - self._proposed_at, self._guess_seconds)
         else:
             self._controller.skip_step()
-        for index, proposer in enumerate(self.proposers):
-            proposer.after_verify([_outcome(fed, index) for fed in batch])
+        self.tell_proposers(batch)
         for sequence, start, _ in batch:
             for guesses, draft in sequence.attempts:
                 self._controller.record_outcome(guesses, draft.tokens, draft.context.tokens[start + 1 :])
             sequence.attempts = []
+
+    def tell_proposers(self, batch: Sequence[Fed]) -> None:
+        for index, proposer in enumerate(self.proposers):
+            proposer.after_verify([_outcome(fed, index) for fed in batch])
+
+    def flush(self, sequence: Speculating, end: int) -> None:
+        for proposer, context in zip(self.proposers, sequence.contexts, strict=True):
+            if isinstance(proposer, CachedProposer):
+                proposer.flush(context, end)
 
     def _ask(self, index: int, limits: Sequence[tuple[Speculating, int]]) -> bool:
         proposer, usual = self.proposers[index], self._controller.acceptance[index].mean

@@ -1,4 +1,4 @@
-"""Hands out the blocks or slots of a pool. It holds no tensor."""
+"""Hands out the blocks or slots of a pool, and counts their references. It holds no tensor."""
 
 import heapq
 from collections.abc import Iterable
@@ -9,21 +9,27 @@ class Allocator:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._taken: set[int] = set()
-        self._returned: list[int] = []  # a heap; all above it and `_taken` has never been used
+        self.references: dict[int, int] = {}
+        self._returned: list[int] = []  # a heap; all above it and `references` has never been used
 
     @property
     def num_free(self) -> int:
-        return self.size - len(self._taken)
+        return self.size - len(self.references)
 
     def take(self) -> int:
         if not self.num_free:
             raise RuntimeError("The pool is empty.")
-        index = heapq.heappop(self._returned) if self._returned else len(self._taken)
-        self._taken.add(index)
+        index = heapq.heappop(self._returned) if self._returned else len(self.references)
+        self.references[index] = 1
         return index
+
+    def retain(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self.references[index] += 1
 
     def release(self, indices: Iterable[int]) -> None:
         for index in indices:
-            self._taken.remove(index)
-            heapq.heappush(self._returned, index)
+            self.references[index] -= 1
+            if not self.references[index]:
+                del self.references[index]
+                heapq.heappush(self._returned, index)

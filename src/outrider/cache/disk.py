@@ -1,0 +1,190 @@
+"""The disk tier. A file is named by a hash of the tokens that lead to it, so equal prefixes share their files.
+
+A block's file has its K and V. A point's file has the rows after the last whole block, and any snapshot there.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from outrider.backends.native import BLOCK_TOKENS
+from outrider.cache.folder import Folder
+from outrider.cache.storage import Storage, pour
+from outrider.errors import BlobError
+from outrider.runner.part import Memory, Part
+from outrider.state.frames import frame, unframe
+
+_VERSION = 1
+_TAG = b"FILE"
+
+
+class Prefix(NamedTuple):
+    salt: str
+    tokens: list[int]
+    blocks: Sequence[int]
+
+
+class _Names:
+    """The names of one prefix's files, within a shelf."""
+
+    def __init__(self, salt: str, tokens: list[int]) -> None:
+        self._ids = np.array(tokens, "<u4")
+        self._keys = [blake2b(salt.encode(errors="surrogatepass"), digest_size=20).digest()]  # after each block
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+            self._keys.append(self._key(end // BLOCK_TOKENS - 1, end))
+
+    def block(self, index: int) -> str:
+        return f"blocks/{self._keys[index + 1].hex()}"
+
+    def points_after(self, num_blocks: int) -> str:
+        return f"points/{self._keys[num_blocks].hex()}"
+
+    def point(self, length: int) -> str:
+        return f"{self.points_after(length // BLOCK_TOKENS)}/{self._key(length // BLOCK_TOKENS, length).hex()}"
+
+    def _key(self, num_blocks: int, end: int) -> bytes:
+        tokens = self._ids[num_blocks * BLOCK_TOKENS : end]
+        return blake2b(self._keys[num_blocks] + tokens.tobytes(), digest_size=20).digest()
+
+
+class DiskTier:
+    """Whatever goes wrong is a miss, with one warning of each kind."""
+
+    def __init__(self, path: Path, limit_bytes: int, storage: Storage) -> None:
+        self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
+        self._shelves = {part: path / f"v{_VERSION}-{part.fingerprint.hex()}" for part in storage.parts}
+        self._warned: set[str] = set()
+        self._writer = ThreadPoolExecutor(1, "outrider-disk")
+        self._submit(self._look_around)
+
+    def close(self) -> None:
+        """Waits until all is written."""
+        self._writer.shutdown()
+
+    def load(self, prefix: Prefix, start: int, slot: int) -> int:
+        """Extends the state of the first `start` tokens, in these blocks and this slot. Returns its new length."""
+        names, first = _Names(prefix.salt, prefix.tokens), start // BLOCK_TOKENS
+        end = first
+        while end < len(prefix.tokens) // BLOCK_TOKENS and self._exists(names.block(end)):
+            end += 1
+        loaded = first
+        for length in self._lengths(names, start, min(len(prefix.tokens), (end + 1) * BLOCK_TOKENS - 1)):
+            if length // BLOCK_TOKENS > end:
+                continue
+            while loaded < length // BLOCK_TOKENS and self._load_file(names.block(loaded), prefix.blocks[loaded]):
+                loaded += 1
+            if loaded < length // BLOCK_TOKENS:
+                end = loaded
+            elif not self._needs_point(length) or self._load_point(names.point(length), prefix, length, slot):
+                return length
+        return start
+
+    def save(
+        self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], *, target_only: bool
+    ) -> Future[None] | None:
+        """The blocks must stay as they are until it is done. A `snapshot` is that of the one point."""
+        parts = self._storage.parts[:1] if target_only else self._storage.parts
+        return self._submit(partial(self._save, prefix, points, snapshot, parts))
+
+    def _needs_point(self, length: int) -> bool:
+        return bool(self._storage.snapshot_blocks or length % BLOCK_TOKENS)
+
+    def _lengths(self, names: _Names, start: int, most: int) -> Iterator[int]:
+        """Those beyond `start` that the files offer, the longest first."""
+        shelf = self._shelves[self._storage.parts[0]]
+        for index in range(most // BLOCK_TOKENS, start // BLOCK_TOKENS - 1, -1):
+            has_points = os.access(shelf / names.points_after(index), os.F_OK)
+            first = index * BLOCK_TOKENS
+            for length in range(min(most, first + BLOCK_TOKENS - 1), max(first - 1, start), -1):
+                if not self._needs_point(length) or (has_points and self._exists(names.point(length))):
+                    yield length
+
+    def _exists(self, name: str) -> bool:
+        return all(os.access(f"{shelf}/{name}", os.F_OK) for shelf in self._shelves.values())
+
+    def _load_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
+        snapshots: list[Memory] = []
+        num_rows = length % BLOCK_TOKENS
+        if not self._load_file(name, prefix.blocks[(length - 1) // BLOCK_TOKENS], num_rows, snapshots):
+            return False
+        pour(snapshots, self._storage.slot(slot))
+        return True
+
+    def _load_file(
+        self, name: str, block: int, num_rows: int = BLOCK_TOKENS, snapshots: list[Memory] | None = None
+    ) -> bool:
+        for part, shelf in self._shelves.items():
+            path = shelf / name
+            try:
+                _, sections = unframe(path.read_bytes(), _TAG)
+                if not sections or sections[0] != _label(path, shelf):
+                    raise BlobError("It was written under another name.")
+                part.write_kv([block], num_rows, sections[1 : 1 + part.num_kv_sections])
+                if snapshots is not None:
+                    snapshots.append(part.snapshot_from_sections(sections[1 + part.num_kv_sections :]))
+            except FileNotFoundError:  # another process has pruned it
+                return False
+            except (OSError, BlobError) as error:
+                self._warn("read", f"cannot use {path}, so that part of a prompt is computed again. {error}")
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                return False
+        return True
+
+    def _save(self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], parts: Sequence[Part]) -> None:
+        names, now = _Names(prefix.salt, prefix.tokens), time.time_ns()
+        files = [(names.block(index), index, BLOCK_TOKENS) for index in range(len(prefix.tokens) // BLOCK_TOKENS)]
+        files += [(names.point(p), (p - 1) // BLOCK_TOKENS, p % BLOCK_TOKENS) for p in points if self._needs_point(p)]
+        snapshots = cache(lambda: self._storage.read_snapshot(snapshot))
+        with self._folder.locked():
+            # A file counts as used just before the one that it depends on, so that prefixes are pruned from their ends.
+            for depth, (name, index, num_rows) in enumerate(files):
+                for number, part in enumerate(parts):
+                    path, used_at = self._shelves[part] / name, now - 1000 * depth
+                    if path.exists():
+                        os.utime(path, ns=(used_at, used_at))
+                        continue
+                    sections = [_label(path, self._shelves[part]), *part.read_kv([prefix.blocks[index]], num_rows)]
+                    if num_rows < BLOCK_TOKENS:
+                        sections += part.snapshot_to_sections(snapshots()[number])
+                    if not self._folder.write(path, frame(_TAG, sections), used_at, self._limit_bytes):
+                        return
+
+    def _look_around(self) -> None:
+        with self._folder.locked():
+            shelves = self._folder.shelves()
+            if self._folder.drop_unfinished():
+                self._warn("read", "had a file that was left half written, which is now deleted.")
+            elif shelves and not all(shelf in shelves for shelf in self._shelves.values()):
+                self._warn("other", "was written for another model, format, drafter or kernel set, so it starts cold.")
+            self._folder.prune(self._limit_bytes)
+
+    def _submit(self, job: Callable[[], None]) -> Future[None] | None:
+        def guarded() -> None:
+            try:
+                job()
+            except (OSError, MemoryError) as error:
+                self._warn("write", f"cannot be written, so new prompts are cached in memory only: {error}")
+
+        try:
+            return self._writer.submit(guarded)
+        except RuntimeError:  # Python is exiting, and starts no more jobs
+            return None
+
+    def _warn(self, kind: str, problem: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logging.getLogger("outrider").warning("The disk cache in %s %s", self._folder.path, problem)
+
+
+def _label(path: Path, shelf: Path) -> bytes:
+    return str(path.relative_to(shelf.parent)).encode()

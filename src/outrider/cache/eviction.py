@@ -1,0 +1,55 @@
+"""What leaves the cache first. After Marconi (Pan et al., MLSys 2025): recency, plus compute saved per byte."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from outrider.cache.tree import Node
+from outrider.circuit import Circuit, ops
+
+
+@dataclass(frozen=True)
+class Costs:
+    snapshot_blocks: int  # 0 for a model that can resume at any token
+    doubling_tokens: float  # the context at which attention costs a token as much as its matmuls do
+
+    def compute(self, start: int, end: int) -> float:
+        """Of a prefill from one position to another, in tokens of no context."""
+        return (end - start) * (1 + (start + end) / 2 / self.doubling_tokens)
+
+
+def doubling_tokens(circuit: Circuit) -> float:
+    """A rough count of multiplications."""
+    matmuls = per_key = 0
+    for value in circuit.forward.values:
+        match value.op:
+            case ops.Linear(weight) | ops.HeadLinear(weight):
+                matmuls += weight.size
+            case ops.Experts(gate):
+                matmuls += 3 * gate.outputs * gate.depth * value.inputs[1].width // 2
+            case ops.Attend() | ops.AttendLatent():
+                per_key += 2 * value.width
+    return matmuls / per_key if per_key else math.inf
+
+
+def rank(nodes: Iterable[Node], costs: Costs, alpha: float) -> list[Node]:
+    """The leaves, and the inner nodes that have a snapshot to drop: the least useful first."""
+    candidates = [node for node in nodes if node.snapshot or not node.children]
+    recencies = _scaled([node.used_at for node in candidates])
+    efficiencies = _scaled([_saving_per_block(node, costs) for node in candidates])
+    utilities = [recency + alpha * efficiency for recency, efficiency in zip(recencies, efficiencies, strict=True)]
+    return [candidates[index] for index in sorted(range(len(candidates)), key=utilities.__getitem__)]
+
+
+def _saving_per_block(node: Node, costs: Costs) -> float:
+    base = node.parent
+    while costs.snapshot_blocks and base and base.parent and not base.snapshot:
+        base = base.parent
+    freed_blocks = len(node.snapshot) + (0 if node.children else len(node.blocks))
+    return costs.compute(base.end if base else 0, node.end) / freed_blocks
+
+
+def _scaled(values: list[float]) -> list[float]:
+    least = min(values, default=0)
+    spread = max(values, default=0) - least or 1
+    return [(value - least) / spread for value in values]

@@ -1,0 +1,125 @@
+"""A cache's files: written whole or not at all, bounded in size, and safe for several processes."""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_SHELF = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
+_USAGE, _UNFINISHED = "outrider-usage", "outrider-unfinished"
+_LOCK_SECONDS = 10
+_PRUNE_TO = 0.9  # of the limit, so that the folder is seldom scanned
+
+
+class File(NamedTuple):
+    used_at_ns: int
+    size_bytes: int
+    path: str
+
+
+class Folder:
+    """Readers take no lock. Nothing in it but its shelves is ever deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._usage = -1  # the locked file's descriptor
+
+    def shelves(self) -> list[Path]:
+        found = self.path.iterdir() if self.path.exists() else ()
+        return sorted(path for path in found if _SHELF.fullmatch(path.name) and path.is_dir() and not path.is_symlink())
+
+    def files(self, shelf: Path | None = None) -> list[File]:
+        files = []
+        for top in [shelf] if shelf else self.shelves():
+            for folder, _, names in os.walk(top):
+                for name in names:
+                    with contextlib.suppress(FileNotFoundError):
+                        status = os.lstat(path := f"{folder}/{name}")
+                        files.append(File(status.st_mtime_ns, status.st_size, path))
+        return files
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Every method below needs it."""
+        _make_private(self.path)
+        self._usage = os.open(self.path / _USAGE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(self._usage):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("another process keeps it locked")
+                time.sleep(0.005)
+            yield
+        finally:
+            fcntl.flock(self._usage, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+            os.close(self._usage)
+
+    def drop_unfinished(self) -> bool:
+        """Whether a writer had been killed."""
+        try:
+            (self.path / _UNFINISHED).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def write(self, path: Path, data: bytes, used_at_ns: int, limit_bytes: int) -> bool:
+        """Makes room by deleting files that were used before this one. False if that is not enough."""
+        used = self._read_usage()
+        if used + len(data) > limit_bytes and len(data) <= limit_bytes:
+            used = self.prune(min(int(limit_bytes * _PRUNE_TO), limit_bytes - len(data)), used_at_ns)
+        if used + len(data) > limit_bytes:
+            return False
+        self._write_usage(used + len(data))  # first, so that a kill can only make it too high
+        _make_private(path.parent)
+        unfinished = self.path / _UNFINISHED
+        self.drop_unfinished()
+        try:
+            with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(data)
+            os.utime(unfinished, ns=(used_at_ns, used_at_ns))
+            unfinished.replace(path)
+        finally:
+            self.drop_unfinished()
+        return True
+
+    def prune(self, limit_bytes: int, before_ns: float = float("inf")) -> int:
+        """Deletes the least recently used files. Returns the bytes that are left."""
+        files = sorted(self.files())
+        used = sum(file.size_bytes for file in files)
+        for file in files:
+            if (used <= limit_bytes and limit_bytes) or file.used_at_ns >= before_ns:
+                break
+            Path(file.path).unlink(missing_ok=True)
+            used -= file.size_bytes
+        for shelf in self.shelves():
+            for folder, _, names in os.walk(shelf, topdown=False):
+                with contextlib.suppress(OSError):
+                    if not names:
+                        Path(folder).rmdir()
+        self._write_usage(used)
+        return used
+
+    def _read_usage(self) -> int:
+        text = os.pread(self._usage, 20, 0)
+        return int(text) if len(text) == 20 and text.isdigit() else sum(file.size_bytes for file in self.files())
+
+    def _write_usage(self, size_bytes: int) -> None:
+        os.pwrite(self._usage, b"%020d" % size_bytes, 0)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _make_private(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_private(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)

@@ -1,0 +1,114 @@
+"""The index, its bytes and the disk, kept in step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outrider.backends.native import BLOCK_TOKENS
+from outrider.cache.disk import DiskTier, Prefix
+from outrider.cache.index import CacheIndex, Hit
+from outrider.cache.storage import Storage, pour
+from outrider.cache.tree import Node
+from outrider.errors import BlobError, RequestError
+from outrider.runner.part import Part
+from outrider.sizes import format_size
+from outrider.state.allocator import Allocator
+from outrider.state.frames import frame, unframe
+
+_PREFIX_TAG, _PART_TAG = b"PRFX", b"PART"
+
+
+class PrefixCache:
+    """Only the engine's thread may use it."""
+
+    def __init__(self, allocator: Allocator, index: CacheIndex, storage: Storage, disk: DiskTier | None) -> None:
+        self.allocator, self.index, self.disk = allocator, index, disk
+        self.has_snapshots = bool(storage.snapshot_blocks)
+        self._storage = storage
+
+    def close(self) -> None:
+        if self.disk:
+            self.disk.close()
+
+    def restore(self, hit: Hit, blocks: Sequence[int], slot: int) -> None:
+        """`blocks` begin with the hit's own. Where one differs, it gets a copy."""
+        if hit.node:
+            self.index.use(hit.node)
+            last = (hit.length - 1) // BLOCK_TOKENS
+            if (cached := self.index.tree.block_table(hit.node)[last]) != blocks[last]:
+                self._storage.copy_block(cached, blocks[last])
+            pour(self._storage.pages(hit.node.snapshot), self._storage.slot(slot))
+
+    def store(self, prefix: Prefix, slot: int, points: Sequence[int]) -> None:
+        """The slot has the state after all these tokens. `points` are where a later process may want to resume."""
+        node, is_new = self.index.add(prefix.salt, prefix.tokens, len(prefix.tokens), prefix.blocks)
+        if node and is_new:
+            pour(self._storage.slot(slot), self._storage.pages(node.snapshot))
+        if node:
+            self._save(node, prefix, points)
+
+    def export(self, salt: str, tokens: list[int]) -> bytes:
+        hit = self.index.find(salt, tokens, len(tokens))
+        if not hit.node or hit.length < len(tokens):
+            raise self._too_small(len(tokens))
+        blocks = self.index.tree.block_table(hit.node)[: -(-len(tokens) // BLOCK_TOKENS)]
+        parts = [
+            frame(_PART_TAG, [part.fingerprint, *part.read_kv(blocks, len(tokens)), *part.snapshot_to_sections(state)])
+            for part, state in zip(self._storage.parts, self._storage.read_snapshot(hit.node.snapshot), strict=True)
+        ]
+        return frame(_PREFIX_TAG, [np.array(tokens, "<u4").tobytes(), *parts[: 1 if _lacks_drafts(hit.node) else None]])
+
+    def import_(self, salt: str, blob: bytes) -> int:
+        tokens, parts = self._parse(blob)
+        num_blocks = -(-len(tokens) // BLOCK_TOKENS)
+        if num_blocks + self._storage.snapshot_blocks > self.index.budget_blocks:
+            raise self._too_small(len(tokens))
+        self.index.make_room(num_blocks + self._storage.snapshot_blocks)
+        blocks = [self.allocator.take() for _ in range(num_blocks)]
+        try:
+            snapshots = []
+            for part in self._storage.parts:
+                if part in parts:
+                    part.write_kv(blocks, len(tokens), parts[part][: part.num_kv_sections])
+                    snapshots.append(part.snapshot_from_sections(parts[part][part.num_kv_sections :]))
+                else:  # the drafts will be worse, and the tokens the same
+                    snapshots.append(np.zeros(part.snapshot_bytes, np.uint8))
+                    if part.blocks is not None:
+                        part.blocks[blocks] = 0
+            # Blocks that the tree turns out to have already go back before the snapshot takes its own.
+            leaf = self.index.tree.insert(salt, tokens, len(tokens), blocks)
+        finally:
+            self.allocator.release(blocks)
+        leaf.lacks_drafts |= len(parts) < len(self._storage.parts)
+        node, is_new = self.index.add(salt, tokens, len(tokens), ())
+        if not node:
+            raise self._too_small(len(tokens))
+        if is_new:
+            pour(snapshots, self._storage.pages(node.snapshot))
+        self._save(node, Prefix(salt, tokens, ()), [len(tokens)])
+        return len(tokens)
+
+    def _parse(self, blob: bytes) -> tuple[list[int], dict[Part, list[memoryview]]]:
+        _, sections = unframe(blob, _PREFIX_TAG)
+        if not sections or not sections[0] or len(sections[0]) % 4:
+            raise BlobError("The blob is damaged: it has no tokens.")
+        stored = {bytes(own[0]): own[1:] for section in sections[1:] if (own := unframe(section, _PART_TAG)[1])}
+        if self._storage.parts[0].fingerprint not in stored:
+            raise BlobError(
+                "The blob comes from another model, or from other weights, kv_cache_dtype, ssm_h_storage or kernels."
+            )
+        parts = {part: stored[part.fingerprint] for part in self._storage.parts if part.fingerprint in stored}
+        return np.frombuffer(sections[0], "<u4").tolist(), parts
+
+    def _save(self, node: Node, prefix: Prefix, points: Sequence[int]) -> None:
+        if self.disk:
+            prefix = prefix._replace(blocks=self.index.tree.block_table(node))
+            node.saving = self.disk.save(prefix, points, node.snapshot, target_only=_lacks_drafts(node)) or node.saving
+
+    def _too_small(self, num_tokens: int) -> RequestError:
+        budget = format_size(self.index.budget_blocks * self._storage.block_bytes)
+        return RequestError(f"The state of {num_tokens} tokens does not fit the cache's {budget}. Raise cache_memory.")
+
+
+def _lacks_drafts(node: Node) -> bool:
+    return any(step.lacks_drafts for step in node.path())

@@ -1,0 +1,84 @@
+"""`outrider cache`."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outrider.cache.folder import Folder
+from outrider.cli import output
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.sizes import format_size
+
+CacheFolder = Annotated[str, typer.Argument(metavar="FOLDER", help="A folder that was given as --cache-dir.")]
+
+
+def info(
+    path: CacheFolder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Show what a disk cache holds. Each model, set of formats and drafter has a shelf."""
+    shelves = []
+    with _opened(path) as folder:
+        for shelf in folder.shelves():
+            files = folder.files(shelf)
+            num_blocks = sum(Path(file.path).parent.name == "blocks" for file in files)
+            used_at = max((file.used_at_ns for file in files), default=0) // 10**9
+            shelves.append((shelf.name, sum(f.size_bytes for f in files), num_blocks, len(files) - num_blocks, used_at))
+    total = sum(shelf[1] for shelf in shelves)
+    if as_json:
+        keys = "name", "bytes", "blocks", "points", "used_at"
+        output.write_json({"total_bytes": total, "shelves": [dict(zip(keys, s, strict=True)) for s in shelves]})
+        return
+    rows = [
+        (
+            name,
+            format_size(size),
+            f"{blocks:,}",
+            f"{points:,}",
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(used_at)),
+        )
+        for name, size, blocks, points, used_at in shelves
+    ]
+    rows.append(("total", format_size(total), "", "", ""))
+    output.write_table(("shelf", "size", "blocks", "resume points", "last used"), rows, numeric=(1, 2, 3))
+
+
+def prune(
+    path: CacheFolder,
+    limit: Annotated[
+        str | None, typer.Option("--cache-disk-limit", metavar="SIZE", help="The size to cut it to. Default: 20GiB.")
+    ] = None,
+) -> None:
+    """Delete the least recently used state, down to a size."""
+    _cut(path, EngineOptions(cache_disk_limit=limit).disk_limit_bytes)  # type: ignore[arg-type]
+
+
+def clear(path: CacheFolder) -> None:
+    """Delete all cached state. Other files in the folder stay."""
+    _cut(path, 0)
+
+
+def _cut(path: str, limit_bytes: int) -> None:
+    with _opened(path) as folder:
+        before = left = sum(file.size_bytes for file in folder.files())
+        if folder.shelves():
+            with folder.locked():
+                folder.drop_unfinished()
+                left = folder.prune(limit_bytes)
+    output.write(f"Freed {format_size(max(before - left, 0))}; {format_size(left)} left.\n")
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[Folder]:
+    try:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111  # leaves an unknown user's name as it is
+        if not name or not path.is_dir():
+            raise OptionError(f"{name!r} is not a folder.")
+        yield Folder(path)
+    except OSError as error:
+        raise OptionError(f"Cannot use the cache in {name!r}: {error}") from None

@@ -1,0 +1,38 @@
+"""Names all that decides the bits of an entry point's state."""
+
+import hashlib
+from dataclasses import fields, is_dataclass
+from enum import Enum
+
+from xxhash import xxh3_128_digest
+
+from outrider.circuit import Entry, State, Weight
+from outrider.runner.runner import Runner
+
+# Raise it whenever a kernel's results change, even in their last bit: stored state would no longer be exact.
+_ARITHMETIC_VERSION = 1
+
+
+def fingerprint(runner: Runner, entry: Entry, input_source: bytes = b"") -> bytes:
+    """It reads all of the entry's weights. `input_source` is the fingerprint of what gives it hidden states."""
+    layout = runner.plan.layout
+    formats = sorted(
+        {layout.workload.formats[s.storage].value + s.storage for s in entry.states if hasattr(s, "storage")}
+    )
+    digest = hashlib.blake2b(f"{_ARITHMETIC_VERSION} {runner.isa} {formats}".encode() + input_source, digest_size=16)
+    numbers = {value: index for index, value in enumerate(entry.values)}
+    for value in entry.values:
+        digest.update(f"{_settings(value.op)} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
+    for weight in entry.weights:
+        place = layout.weights[weight]
+        digest.update(xxh3_128_digest(runner.weights_memory[place.data.start : place.end].data))
+    return digest.digest()
+
+
+def _settings(op: object) -> object:
+    """Weights and states are left out: their names do not matter, and their sizes show in the bytes and widths."""
+    if isinstance(op, Enum):
+        return op.name
+    assert is_dataclass(op)
+    values = [getattr(op, field.name) for field in fields(op) if getattr(op, field.name) != field.default]
+    return type(op).__name__, [value for value in values if not isinstance(value, Weight | State)]

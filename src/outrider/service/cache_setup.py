@@ -1,0 +1,39 @@
+"""Builds the prefix cache that a plan has room for."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from outrider.backends.native import BLOCK_TOKENS
+from outrider.cache import CacheIndex, DiskTier, PrefixCache, Storage
+from outrider.cache.eviction import Costs, doubling_tokens
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.runner import Runner
+from outrider.runner.part import Part
+from outrider.state.allocator import Allocator
+
+
+def check_cache_dir(options: EngineOptions) -> None:
+    if (path := _cache_dir(options)) and os.path.exists(path) and not path.is_dir():  # noqa: PTH110  # never raises
+        raise OptionError(f"cache_dir must be a folder, but {os.fspath(path)!r} is a file.")
+
+
+def open_cache(options: EngineOptions, runners: Sequence[Runner]) -> PrefixCache | None:
+    """The target's runner comes first."""
+    plan = runners[0].plan
+    if not plan.capacity.cache_blocks:
+        return None
+    parts = [Part(runner) for runner in runners]
+    storage = Storage([*parts, Part(runners[0], target=parts[0])] if plan.draft_vocab else parts)
+    allocator = Allocator(plan.capacity.kv_blocks + plan.capacity.cache_blocks)
+    costs = Costs(storage.snapshot_blocks, doubling_tokens(plan.circuit))
+    index = CacheIndex(allocator, BLOCK_TOKENS, plan.capacity.cache_blocks, costs, options.cache_alpha)
+    path = _cache_dir(options)
+    return PrefixCache(allocator, index, storage, DiskTier(path, options.disk_limit_bytes, storage) if path else None)
+
+
+def _cache_dir(options: EngineOptions) -> Path | None:
+    if not options.prefix_cache or not options.cache_dir:
+        return None
+    return Path(os.path.expanduser(options.cache_dir)).absolute()  # noqa: PTH111  # leaves an unknown user as it is

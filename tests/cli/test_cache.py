@@ -1,0 +1,39 @@
+import pytest
+
+from tests.support import TINY
+
+
+@pytest.fixture
+def folder(cli, tmp_path):
+    for word in ("import ", "return "):
+        cli("run", TINY, word * 40, "--max-tokens", 1, "--cache-dir", tmp_path / "cache")
+    (tmp_path / "cache/notes.txt").write_text("mine")
+    return tmp_path / "cache"
+
+
+def total(cli, folder):
+    return cli("cache", "info", folder, "--json").objects[0]["total_bytes"]
+
+
+def test_a_second_run_reports_its_cached_tokens(cli, folder):
+    assert " cached)" in cli("run", TINY, "import " * 40, "--max-tokens", 1, "--cache-dir", folder).err
+
+
+def test_info_prune_and_clear(cli, folder):
+    size = sum(path.stat().st_size for path in folder.glob("v1-*/**/*") if path.is_file())
+    assert total(cli, folder) == size > 0
+    assert cli("cache", "info", folder).out.count("v1-") == 2
+    assert cli("cache", "prune", folder).out.startswith("Freed 0 B")
+    cli("cache", "prune", folder, "--cache-disk-limit", size // 2)
+    assert 0 < total(cli, folder) <= size // 2
+    assert cli("cache", "clear", folder).status == 0
+    assert {path.name for path in folder.iterdir()} == {"notes.txt", "outrider-usage"}
+
+
+@pytest.mark.parametrize("action", ["info", "prune", "clear"])
+def test_a_folder_that_is_no_cache(cli, tmp_path, action):
+    (tmp_path / "other").mkdir()
+    assert cli("cache", action, tmp_path / "other").status == 0
+    assert not list((tmp_path / "other").iterdir())
+    status, _, error = cli("cache", action, tmp_path / "absent")
+    assert (status, "is not a folder" in error) == (2, True)
