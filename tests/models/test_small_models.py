@@ -36,6 +36,16 @@ BOUNDS = {
     ("qwen35-tiny", "kv_cache_dtype", "q8"): (0.0025, 0.01),
     ("qwen35-tiny", "ssm_h_storage", "bf16"): (0.001, 0.0056),
 }
+# The same for the median row, in models with experts: there a rounding error can send a few rows to another expert.
+MEDIAN_BOUNDS = {
+    ("qwen35-moe", "weights", "q8"): 0.11,
+    ("kimi-linear", "weights", "bf16"): 0.017,
+    ("kimi-linear", "weights", "q8"): 0.08,
+    ("kimi-linear", "weights", "q4"): 0.38,
+    ("kimi-linear", "kv_cache_dtype", "f16"): 0.00024,
+    ("kimi-linear", "kv_cache_dtype", "q8"): 0.011,
+    ("kimi-linear", "ssm_h_storage", "bf16"): 0.017,
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -69,6 +79,15 @@ def test_a_smaller_format_costs_only_its_rounding(name, option, value, isa, refe
     # The lower bound shows that the format was used, and that the upper one is still tight.
     assert overall / 4 < np.sqrt(squares.mean()) < overall
     assert np.sqrt(squares.mean(axis=1).max()) < worst_row
+
+
+@pytest.mark.parametrize(("name", "option", "value"), MEDIAN_BOUNDS)
+def test_a_smaller_format_costs_most_rows_of_a_mixture_only_its_rounding(name, option, value, isa, reference):
+    expected, bound = reference(name), MEDIAN_BOUNDS[name, option, value]
+    with LLM(expected.model, **EXACT | {option: value}) as llm:
+        logits = llm.logits(expected.tokens[:FORMAT_TOKENS])
+    squares = np.square((logits - expected.logits[:FORMAT_TOKENS]) / expected.logits.std())
+    assert bound / 4 < np.median(np.sqrt(squares.mean(axis=1))) < bound
 
 
 @pytest.mark.parametrize("name", ["qwen35-vision-tied-bf16", "llama-tied-sharded-bf16"])

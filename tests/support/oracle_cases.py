@@ -131,6 +131,9 @@ CASES: dict[str, RandomCheckpoint | Stored | Path] = {
         | {"q_lora_rank": 27, "attention_bias": True, "moe_renormalize": False}
         | {"num_attention_heads": 18, "num_key_value_heads": 18, "first_k_dense_replace": 2}
     ),
+    "kimi-linear-widest-latent": RandomCheckpoint(
+        _KIMI | {"kv_lora_rank": 512, "qk_rope_head_dim": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    ),
     "kimi-k3": Stored(FIXTURES / "kimi-k3-tiny"),
     "kimi-k3-plain": Stored(FIXTURES / "kimi-k3-plain"),
     "qwen2-tied": RandomCheckpoint(
