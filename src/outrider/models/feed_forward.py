@@ -38,7 +38,7 @@ class Experts:
     @classmethod
     def read(cls, config: Config, count_key: str, chosen_key: str) -> "Experts":
         count = config.count(count_key, most=1 << 16)
-        return cls(count, config.count(chosen_key, most=count), config.count("moe_intermediate_size"))
+        return cls(count, config.count(chosen_key, most=count), config.count("moe_intermediate_size", most=1 << 18))
 
     def op(self, w: Weights, names: tuple[str, str, str], inputs: int, activation: ops.Situ | None) -> ops.Experts:
         """A checkpoint has a tensor for each expert's gate, up and down, under `names`, or two tensors for all."""
