@@ -92,6 +92,7 @@ def main() -> None:
     for weights in ("q8", "q4"):
         report(f"Outrider ({choose_isa()})", weights, *measure_outrider(args.model, weights, reference))
     for file in args.gguf:
+        report(f"Outrider ({choose_isa()})", file.name, *measure_outrider(str(file), "auto", reference))
         report("llama.cpp", file.name, *measure_llama_cpp(file, reference))
 
 

@@ -42,7 +42,7 @@ def test_logits_are_llama_cpps_and_the_checkpoints(source, theirs, tmp_path, nam
 @pytest.mark.parametrize("name", CONFIGS)
 def test_q4_0_is_as_near_to_f32_as_in_llama_cpp(source, theirs, tmp_path, name):
     logits = our_logits(write_gguf(tmp_path / "model.gguf", *convert(source(name)), "Q4_0"), weights="auto")
-    assert relative_error(logits, theirs[name]) < 1.1 * relative_error(theirs[f"{name}-Q4_0"], theirs[name])
+    assert relative_error(logits, theirs[name]) < 1.05 * relative_error(theirs[f"{name}-Q4_0"], theirs[name])
 
 
 @pytest.mark.parametrize("weights", ["auto", "f32"])
@@ -74,6 +74,19 @@ def test_joined_matrices_are_the_same_model(source, tmp_path, name):
     assert len(joined(tensors)) < len(tensors)
     apart = write_gguf(tmp_path / "apart.gguf", keys, tensors, "Q8_0")
     assert_same_tensors(write_gguf(tmp_path / "joined.gguf", keys, joined(tensors), "Q8_0"), apart)
+
+
+def test_older_layouts_are_the_same_model(source, tmp_path):
+    def check(name, old_name, checkpoint_name, new_names):
+        (keys, tensors), stored = convert(source(name)), read_all(source(name))
+        old = {key: tensor for key, tensor in tensors.items() if key not in new_names}
+        assert len(old) == len(tensors) - 2
+        old_file = write_gguf(tmp_path / "old.gguf", keys, old | {old_name: stored[checkpoint_name]})
+        assert_same_tensors(old_file, write_gguf(tmp_path / "new.gguf", keys, tensors))
+
+    qkvz, kv_b = "model.layers.0.linear_attn.in_proj_qkvz.weight", "model.layers.1.self_attn.kv_b_proj.weight"
+    check("qwen3-next", "blk.0.ssm_in.weight", qkvz, ["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"])
+    check("kimi-linear", "blk.1.attn_kv_b.weight", kv_b, ["blk.1.attn_k_b.weight", "blk.1.attn_v_b.weight"])
 
 
 def test_a_split_model_opens_from_any_part_or_its_folder(source, tmp_path):

@@ -298,6 +298,13 @@ def test_a_gguf_repo_that_is_gated_or_lacks_a_part(hub, gguf_parts):
         open_checkpoint(f"{REPO}:Q4_K_M")
 
 
+def test_a_gguf_file_that_is_truncated_on_the_hub(hub, gguf_parts):
+    first = min(gguf_parts)
+    hub.files[first] = gguf_parts[first][:-5000]
+    with pytest.raises(CheckpointError, match="is truncated"):
+        tensor_names(open_checkpoint(f"{REPO}:Q4_K_M"))
+
+
 def test_a_tiktoken_file_is_a_small_file(hub):
     hub.files = {"config.json": b'{"model_type": "kimi_linear"}', "tiktoken.model": b"x", "tokenization_kimi.py": b"x"}
     assert open_checkpoint(REPO).has_tokenizer

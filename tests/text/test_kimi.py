@@ -82,6 +82,11 @@ def test_a_damaged_file(make_checkpoint, files, change, fault):
         Tokenizer.load(make_checkpoint(files | {"tiktoken.model": change(files["tiktoken.model"])}))
 
 
+def test_the_special_tokens_must_be_named(make_checkpoint, files):
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json is missing or incomplete"):
+        Tokenizer.load(make_checkpoint(files | {"tokenizer_config.json": {}}))
+
+
 @pytest.mark.parametrize("chat", CHATS, ids=lambda chat: chat["name"])
 def test_k3_chats_are_those_of_llama_cpps_template(kimi, chat):
     assert ChatTemplate.load(kimi).render(**chat["request"]) == chat["prompt"]

@@ -31,7 +31,9 @@ def read_kimi_vocabulary(folder: Path) -> Vocabulary:
             f"{_NUM_RESERVED} special ones must follow those. One of the two files is damaged or incomplete."
         )
     ids |= {name: i for i, name in names.items()}
-    return Vocabulary(ids, added, "kimi-k2", eos_id=ids.get(eos))
+    if eos not in ids:
+        raise CheckpointError(f"{config_path} is missing or incomplete: no added_tokens_decoder has {eos!r:.80}.")
+    return Vocabulary(ids, added, "kimi-k2", eos_id=ids[eos])
 
 
 def _read_ids(path: Path) -> dict[str, int]:

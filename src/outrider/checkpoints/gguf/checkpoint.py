@@ -99,7 +99,10 @@ def open_gguf(
     metadata.section("prism").refuse_unread()  # weights that are stored rotated
 
     def read_whole(tensor: Tensor) -> Floats:
-        return widen(np.frombuffer(read(tensor.path, tensor.start, tensor.end - tensor.start), np.uint8), tensor.type)
+        data = read(tensor.path, tensor.start, tensor.end - tensor.start)
+        if tensor.start + len(data) < tensor.end:
+            raise CheckpointError(f"{name} is truncated: it ends before tensor {tensor.name!r} does.")
+        return widen(np.frombuffer(data, np.uint8), tensor.type)
 
     shape, views = metadata.section(architecture), Views(_list_tensors(name, headers), read_whole)
     config = _FAMILIES[architecture](shape, views)

@@ -20,7 +20,7 @@ from outrider.errors import CheckpointError
 ReadBytes = Callable[[Path, int, int], bytes]  # path, offset and count; gives fewer only at the end of the file
 
 _MAX_HEADER_BYTES = 1 << 27  # ten times those of the largest vocabularies
-_CHUNK_BYTES = 1 << 22
+_FIRST_BYTES, _CHUNK_BYTES = 1 << 18, 1 << 22  # only the first part of a split model has a long header
 _MAX_AXES = 4
 _LENGTH = struct.Struct("<Q")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by GGUFValueType
@@ -103,7 +103,7 @@ def read_header(path: Path, read: ReadBytes) -> Header:
 class _Cursor:
     def __init__(self, path: Path, read: ReadBytes) -> None:
         self.path, self._read = path, read
-        self.data = bytearray(read(path, 0, _CHUNK_BYTES))
+        self.data = bytearray(read(path, 0, min(_FIRST_BYTES, _CHUNK_BYTES)))
         self.offset = 0
 
     def damaged(self, fault: str) -> CheckpointError:
@@ -140,7 +140,7 @@ class _Cursor:
         if end > _MAX_HEADER_BYTES:
             raise self.damaged(f"its header claims more than {_MAX_HEADER_BYTES:,} bytes")
         while len(self.data) < end:
-            more = b"" if len(self.data) % _CHUNK_BYTES else self._read(self.path, len(self.data), _CHUNK_BYTES)
+            more = self._read(self.path, len(self.data), _CHUNK_BYTES)
             if not more:
                 raise CheckpointError(
                     f"{self.path} is truncated: it ends inside its header, after {len(self.data):,} bytes. "

@@ -18,6 +18,7 @@ from outrider.checkpoints.gguf.decoder import (
 )
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.views import View, Views, of_each, swapped
+from outrider.checkpoints.store import Indices
 
 _LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
@@ -144,19 +145,20 @@ def _add_norms(views: Views, module: str, block: str, names: Mapping[str, str]) 
 
 def _add_tiled_delta(views: Views, module: str, block: str, s: _Delta) -> None:
     """The checkpoint keeps the value heads of a key head together. The file deals them out in turn."""
-    b, a = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
-    _add_delta(views, module, block, s, (b, a), dealt=s.value_heads // s.key_heads)
+    gates = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
+    _add_delta(views, module, block, s, _take_qkv_and_z(views, block, s) + gates, dealt=s.value_heads // s.key_heads)
 
 
 def _add_grouped_delta(views: Views, module: str, block: str, s: _Delta) -> None:
     group = s.value_heads // s.key_heads
     both = views.take(f"{block}ssm_ba.weight").expect_rows(2 * s.value_heads)
-    b, a = (both.pick(of_each(2 * group, first, group), s.value_heads, both.width) for first in (0, group))
-    _add_delta(views, module, block, s, (b, a), dealt=1)
+    gates = [both.pick(of_each(2 * group, first, group), s.value_heads, both.width) for first in (0, group)]
+    take = _take_interleaved if views.is_stored(f"{block}ssm_in.weight") else _take_qkv_and_z
+    _add_delta(views, module, block, s, take(views, block, s) + gates, dealt=1)
 
 
-def _add_delta(views: Views, module: str, block: str, s: _Delta, gates: tuple[View, View], dealt: int) -> None:
-    qkv, z = _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": s.channels, "attn_gate": s.values})
+def _add_delta(views: Views, module: str, block: str, s: _Delta, inputs: list[View], dealt: int) -> None:
+    qkv, z, *gates = inputs
     conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(s.channels).reshape(s.channels, 1, s.taps)
     decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
     out = views.take(f"{block}ssm_out.weight").expect(z.width, s.values)
@@ -171,6 +173,23 @@ def _add_delta(views: Views, module: str, block: str, s: _Delta, gates: tuple[Vi
     views[f"{module}A_log"] = decay.pick(per_head).then(lambda rates: np.log(-rates))
     views[f"{module}out_proj.weight"] = replace(out, columns=per_value) if min(dealt, s.key_heads) > 1 else out
     views.rename(module, block, {"norm": "ssm_norm"})
+
+
+def _take_qkv_and_z(views: Views, block: str, s: _Delta) -> list[View]:
+    return _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": s.channels, "attn_gate": s.values})
+
+
+def _take_interleaved(views: Views, block: str, s: _Delta) -> list[View]:
+    """The first converter kept the checkpoint's matrix, which has q, k, v and z for one key head after another."""
+    whole = views.take(f"{block}ssm_in.weight").expect_rows(s.channels + s.values)
+    key, value = s.key_dim, s.values // s.key_heads
+    cuts = ((0, key), (key, key), (2 * key, value), (2 * key + value, value))
+    q, k, v, z = (of_each(2 * (key + value), first, count) for first, count in cuts)
+
+    def qkv(rows: Indices) -> Indices:
+        return np.select([rows < s.keys, rows < 2 * s.keys], [q(rows), k(rows - s.keys)], v(rows - 2 * s.keys))
+
+    return [whole.pick(qkv, s.channels, whole.width), whole.pick(z, s.values, whole.width)]
 
 
 def _take_pair(views: Views, block: str, joined: str, rows: Mapping[str, int]) -> list[View]:
