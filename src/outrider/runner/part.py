@@ -113,7 +113,11 @@ class Part:
             if isinstance(state, ConvWindow):
                 windows.append(memory[state.name].view(np.float32).reshape(-1, state.channels))
             elif isinstance(state, RecurrentMatrix):
-                yield _kind(state), windows, list(recurrent_panels(memory[state.name], state, self._formats[state.storage]))
+                yield (
+                    _kind(state),
+                    windows,
+                    list(recurrent_panels(memory[state.name], state, self._formats[state.storage])),
+                )
                 windows = []
 
 
