@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider import host
-from outrider.checks import Options, flag, number, one_of, option, refuse, whole_number
+from outrider.checks import Options, flag, number, one_of, option, refuse, text, whole_number
 from outrider.errors import OptionError
 from outrider.sizes import parse_size
 from outrider.speculation import Proposer
@@ -33,9 +33,9 @@ def _drafter(name: str, value: Any) -> Any:
 def _path(name: str, value: Any) -> Any:
     if (
         not isinstance(value, str | os.PathLike)
-        or not isinstance(text := os.fspath(value), str)
-        or not text
-        or "\0" in text
+        or not isinstance(path := os.fspath(value), str)
+        or not path
+        or "\0" in path
     ):
         raise refuse(name, "a name or a path", value)
     return value
@@ -52,8 +52,8 @@ class EngineOptions(Options, kind="engine option"):
     )
     kv_cache_dtype: str = option("f16", one_of("f32", "f16", "q8"), "The format of K and V: f32, f16 or q8.")
     ssm_h_storage: str = option("f32", one_of("f32", "bf16"), "The format of recurrent state: f32 or bf16.")
-    backend: str = option("native", one_of("native"), "What runs the model: native.")
-    device: str = option("cpu", one_of("cpu"), "Where it runs: cpu.")
+    backend: str = option("native", one_of("native", "torch"), "What runs the model: native or torch.")
+    device: str = option("cpu", text, "cpu, or with the torch backend any of its devices, such as cuda.")
     threads: int | None = option(None, whole_number(1, 1024), "By default, the usable physical cores.")
     memory: int | None = option(
         None, _memory, "The budget for everything: 8GiB, 50% or bytes. By default, what is available less a margin."
@@ -91,12 +91,23 @@ class EngineOptions(Options, kind="engine option"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.backend == "native" and self.device != "cpu":
+            raise refuse("device", "cpu, unless backend is torch", self.device)
+        if self.backend == "torch" and self.weights in ("q8", "q4"):
+            raise refuse("weights", "auto, f32 or bf16 with the torch backend", self.weights)
         if self.speculate == "draft" and not self.draft_model:
             raise OptionError("speculate is draft, which needs a draft_model.")
         if self.draft_model and self.speculate not in ("auto", "draft", "off"):
             raise OptionError("A draft_model is given, so speculate must be auto or draft.")
         if self.max_draft_tokens is not None and (self.draft_tokens or 0) > self.max_draft_tokens:
             raise OptionError(f"draft_tokens is {self.draft_tokens}, above max_draft_tokens, {self.max_draft_tokens}.")
+
+    @property
+    def precision(self) -> str:
+        """`weights`, as far as it is known without a look at the file."""
+        if self.backend == "torch" and self.weights == "auto":
+            return "f32" if self.device == "cpu" else "bf16"
+        return self.weights
 
     @property
     def draft_depth(self) -> int:

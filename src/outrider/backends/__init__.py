@@ -1,12 +1,13 @@
 """Backends run a circuit's entry points. This is what the layers above may assume of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.checkpoints import TensorStore
 from outrider.circuit import Entry, Weight
 from outrider.circuit.stored import StoredAs
 from outrider.state import StateDtype
@@ -57,4 +58,36 @@ class Routine(Protocol):
 
     def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
         """The output, [rows, width], good until this routine runs again. `hidden` has a row for each row."""
+        ...
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call, if the backend can tell."""
+        ...
+
+
+class Model(Protocol):
+    @property
+    def routines(self) -> Mapping[str, Routine]: ...
+
+    def weight_bytes(self, weight: Weight) -> Bytes:
+        """As the backend holds it."""
+        ...
+
+
+class Backend(Protocol):
+    @property
+    def arithmetic(self) -> str:
+        """Names what, besides weights and formats, decides the bits of a result."""
+        ...
+
+    def reserve(self, size_bytes: int) -> Bytes:
+        """Zeroed memory for a pool. It may be on a device: index it, assign to it, or copy it with `np.asarray`."""
+        ...
+
+    def load(self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]) -> Model:
+        """`layout` is of the backend's own kind."""
+        ...
+
+    def halt(self) -> None:
+        """Makes a step in progress, and every later one, raise at once."""
         ...

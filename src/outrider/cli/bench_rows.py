@@ -51,7 +51,7 @@ def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs
     results = [generation.result() for generation in service.start(requests)]
     seconds = time.perf_counter() - began
     num_tokens = sum(len(result.token_ids) for result in results)
-    return Run(num_tokens, seconds, service.engine.runner.take_kernel_seconds()), results
+    return Run(num_tokens, seconds, service.engine.runner.take_kernel_seconds() or None), results
 
 
 def _prefill(service: Service) -> Run:

@@ -19,13 +19,14 @@ def fingerprint(runner: Runner, entry: Entry, input_source: bytes = b"") -> byte
     formats = sorted(
         {layout.workload.formats[s.storage].value + s.storage for s in entry.states if hasattr(s, "storage")}
     )
-    digest = hashlib.blake2b(f"{_ARITHMETIC_VERSION} {runner.isa} {formats}".encode() + input_source, digest_size=16)
+    digest = hashlib.blake2b(
+        f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
+    )
     numbers = {value: index for index, value in enumerate(entry.values)}
     for value in entry.values:
         digest.update(f"{_settings(value.op)} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
     for weight in entry.weights:
-        place = layout.weights[weight]
-        digest.update(xxh3_128_digest(runner.weights_memory[place.data.start : place.end].data))
+        digest.update(xxh3_128_digest(runner.model.weight_bytes(weight).data))
     return digest.digest()
 
 

@@ -38,11 +38,7 @@ class Part:
         elif target.slots:
             self.slots = [pools["verify_hidden"][:, : 4 * circuit.width]]
         self.snapshot_bytes = sum(pool.shape[1] for pool in self.slots)
-        self._kv = [
-            (_kind(cache), kv_views(runner.state.kept[cache.name], cache, self._formats[cache.storage]))
-            for cache in self._entry.states
-            if isinstance(cache, KvCache | LatentCache)
-        ]
+        self._caches = [state for state in self._entry.states if isinstance(state, KvCache | LatentCache)]
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -50,25 +46,29 @@ class Part:
 
     @property
     def num_kv_sections(self) -> int:
-        return len(self._kv)
+        return len(self._caches)
 
     def read_kv(self, blocks: Sequence[int], num_tokens: int) -> list[bytes]:
         return [
-            kind(*(view[list(blocks)].reshape(-1, *view.shape[2:])[:num_tokens] for view in views)).to_bytes()
-            for kind, views in self._kv
+            _kind(cache)(
+                *(view.reshape(-1, *view.shape[2:])[:num_tokens] for view in self._copy(cache, blocks)[1])
+            ).to_bytes()
+            for cache in self._caches
         ]
 
     def write_kv(self, blocks: Sequence[int], num_tokens: int, sections: Sequence[Bytes]) -> None:
-        """It checks every section before it writes one."""
-        layers = [_arrays(kind, section) for (kind, _), section in zip(self._kv, sections, strict=False)]
-        wanted = [[(view.dtype, (num_tokens, *view.shape[2:])) for view in views] for _, views in self._kv]
-        if len(sections) != len(wanted) or [[(a.dtype, a.shape) for a in arrays] for arrays in layers] != wanted:
+        if len(sections) != len(self._caches):
             raise BlobError(_MISFIT)
-        for (_, views), arrays in zip(self._kv, layers, strict=True):
+        for cache, section in zip(self._caches, sections, strict=True):
+            arrays, (memory, views) = _arrays(_kind(cache), section), self._copy(cache, blocks)
+            if [(a.dtype, a.shape) for a in arrays] != [(view.dtype, (num_tokens, *view.shape[2:])) for view in views]:
+                raise BlobError(_MISFIT)
             for view, array in zip(views, arrays, strict=True):
-                for block, first in zip(blocks, range(0, num_tokens, BLOCK_TOKENS), strict=False):
+                for page, first in zip(view, range(0, num_tokens, BLOCK_TOKENS), strict=False):
                     rows = array[first : first + BLOCK_TOKENS]
-                    view[block, : len(rows)] = rows
+                    page[: len(rows)] = rows
+            if num_tokens:
+                self._runner.state.kept[cache.name][list(blocks)] = memory
 
     def snapshot_to_sections(self, snapshot: Memory) -> list[bytes]:
         if self._target:
@@ -98,6 +98,11 @@ class Part:
             for columns, panel in panels:
                 panel[...] = h[..., columns]
         return snapshot
+
+    def _copy(self, cache: KvCache | LatentCache, blocks: Sequence[int]) -> tuple[Memory, list[NDArray[Any]]]:
+        """One layer's share of these blocks, on the host, and its arrays."""
+        memory = np.asarray(self._runner.state.kept[cache.name][list(blocks)])
+        return memory, kv_views(memory, cache, self._formats[cache.storage])
 
     def _recurrent_layers(
         self, snapshot: Memory

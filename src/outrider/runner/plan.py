@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from outrider.backends import Workload
 from outrider.backends.native import BLOCK_TOKENS, Layout
+from outrider.backends.torch.layout import TorchLayout
 from outrider.circuit import Circuit, Entry, Role
 from outrider.runner.head import head_entries
 from outrider.state import KvInputs, StateDtype, StateInputs, StatePlan, VerifyInputs, plan_state
@@ -39,7 +40,7 @@ class RunnerPlan:
     circuit: Circuit  # with a draft entry only if the head runs
     capacity: Capacity
     draft_vocab: int | None
-    layout: Layout
+    layout: Layout | TorchLayout
     state: StatePlan
     state_without_cache: StatePlan
 
@@ -51,7 +52,7 @@ class RunnerPlan:
     @property
     def weights_format(self) -> str:
         """Of a file that runs as stored, it lists the types, the bulkiest first."""
-        if not self.layout.workload.stored:
+        if isinstance(self.layout, TorchLayout) or not self.layout.workload.stored:
             return self.layout.workload.weights
         sizes: Counter[str] = Counter()
         for weight, place in self.layout.weights.items():
@@ -72,7 +73,12 @@ class RunnerPlan:
 
 
 def plan_runner(
-    circuit: Circuit, weights: str, formats: Mapping[str, StateDtype], capacity: Capacity, draft_vocab: int | None
+    circuit: Circuit,
+    backend: str,
+    weights: str,
+    formats: Mapping[str, StateDtype],
+    capacity: Capacity,
+    draft_vocab: int | None,
 ) -> RunnerPlan:
     """`draft_vocab` counts the rows that the MTP head scores. None leaves the head out."""
     entries: dict[str, tuple[Entry, int]] = {
@@ -88,5 +94,6 @@ def plan_runner(
     pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
     states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]
     precision, stored = ("q8", circuit.stored) if weights == "auto" else (weights, {})
-    layout = Layout(Workload(entries, precision, formats, capacity.max_context, stored))
+    workload = Workload(entries, precision, formats, capacity.max_context, stored)
+    layout = TorchLayout(workload) if backend == "torch" else Layout(workload)
     return RunnerPlan(circuit, capacity, draft_vocab, layout, *states)

@@ -6,28 +6,31 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends import Chunk, Floats, StateMemory
-from outrider.backends.native import Device, NativeModel
+from outrider import host
+from outrider.backends import Backend, Chunk, Floats, StateMemory
 from outrider.checkpoints import TensorStore
-from outrider.host import reserve
 from outrider.runner.plan import RunnerPlan
 
 
 class Runner:
     """It keeps no books: its caller says which slot and blocks each chunk has."""
 
-    def __init__(self, device: Device, plan: RunnerPlan, store: TensorStore, on_loaded: Callable[[int], None]) -> None:
-        self.plan, self.isa = plan, device.isa
+    def __init__(
+        self, backend: Backend, plan: RunnerPlan, store: TensorStore, on_loaded: Callable[[int], None]
+    ) -> None:
+        self.plan, self.arithmetic = plan, backend.arithmetic
         self.pools: dict[str, NDArray[np.uint8]] = {}  # by name: [blocks or slots, bytes]
         kept: dict[str, NDArray[np.uint8]] = {}
         logs: dict[str, NDArray[np.uint8]] = {}
         for pool in plan.state.items:
+            # Hidden states pass through the host.
+            reserve = host.reserve if pool.name == "verify_hidden" else backend.reserve
             memory = self.pools[pool.name] = reserve(pool.bytes).reshape(pool.count, pool.entry_bytes)
             for state, part in pool.parts.items():
                 (logs if pool.name == "verify" else kept)[state] = memory[:, part.start : part.stop]
         self.state = StateMemory(kept, logs)
-        model = NativeModel(device, plan.layout, store, self.state, on_loaded)
-        self.routines, self.weights_memory = model.routines, model.weights_memory
+        self.model = backend.load(plan.layout, store, self.state, on_loaded)
+        self.routines = self.model.routines
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """The hidden states of the chunks' rows, good until the next call."""

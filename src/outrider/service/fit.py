@@ -11,6 +11,7 @@ from outrider.options import EngineOptions
 from outrider.runner import Capacity
 from outrider.service.drafters import Drafters
 from outrider.service.memory_plan import MemoryPlan
+from outrider.service.torch_device import open_torch
 from outrider.sizes import format_size
 
 # The defaults of max_seqs, prefill_chunk and max_draft_tokens, and what they shrink to.
@@ -25,7 +26,7 @@ def fit_memory(circuit: Circuit, options: EngineOptions, drafters: Drafters) -> 
     _check_context(circuit, options)
     budget = options.memory
     if budget is None:
-        available = host.available_memory_bytes()
+        available = host.available_memory_bytes() if options.device == "cpu" else open_torch(options).available_bytes()
         budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
     plan = _best_plan(circuit, options, drafters, budget)
     if plan.total_bytes > budget:
@@ -50,31 +51,36 @@ def _best_plan(circuit: Circuit, options: EngineOptions, drafters: Drafters, bud
     attempts = [(drafters, *width) for width in _WIDTHS]
     if options.speculate == "auto" and drafters.head_vocab:
         attempts.append((replace(drafters, head_vocab=None), *_WIDTHS[-1]))
+    plans = []
     for used, default_seqs, default_chunk, default_depth in attempts:
         max_seqs = options.max_seqs or default_seqs
         chunk = min(options.prefill_chunk or default_chunk, max_seqs * context)
         blocks = _blocks(options.kv_tokens) if options.kv_tokens else max_seqs * _blocks(context)
         is_depth_given = options.draft_tokens or options.max_draft_tokens
         depth = options.draft_depth if is_depth_given else min(options.draft_depth, default_depth)
-        capacity = Capacity(context, max_seqs, chunk, blocks, depth)
-        plan = _cut_kv(_with_cache(MemoryPlan(circuit, options, used, capacity, budget_bytes)))
+        plans.append(
+            MemoryPlan(circuit, options, used, Capacity(context, max_seqs, chunk, blocks, depth), budget_bytes)
+        )
+    cache_bytes = _cache_bytes(plans[len(_WIDTHS) - 1])
+    for plan in plans:
+        plan = _cut_kv(
+            replace(plan, capacity=replace(plan.capacity, cache_blocks=cache_bytes and cache_bytes // plan.block_bytes))
+        )
         if plan.total_bytes <= budget_bytes and plan.capacity.max_context >= min(context, _ROOMY_CONTEXT):
             break
     return plan
 
 
-def _with_cache(plan: MemoryPlan) -> MemoryPlan:
-    """By default the cache gets a quarter of the budget, but at most half of what a short context leaves."""
-    options, size_bytes = plan.options, plan.options.cache_memory
-    if not options.prefix_cache or not plan.target.block_bytes:
-        return plan
-    if size_bytes is None:
-        least_tokens = options.kv_tokens or options.max_context or min(plan.capacity.max_context, _LEAST_CONTEXT)
-        least = _with_blocks(replace(plan, capacity=replace(plan.capacity, cache_blocks=1)), _blocks(least_tokens))
-        size_bytes = min(
-            _MOST_DEFAULT_CACHE_BYTES, plan.budget_bytes // 4, (plan.budget_bytes - least.total_bytes) // 2
-        )
-    return replace(plan, capacity=replace(plan.capacity, cache_blocks=max(size_bytes, 0) // plan.block_bytes))
+def _cache_bytes(narrowest: MemoryPlan) -> int:
+    """By default a quarter of the budget, but at most half of what the smallest plan leaves."""
+    options, capacity, budget_bytes = narrowest.options, narrowest.capacity, narrowest.budget_bytes
+    if not options.prefix_cache or not narrowest.target.block_bytes:
+        return 0
+    if options.cache_memory:
+        return options.cache_memory
+    least_tokens = options.kv_tokens or options.max_context or min(capacity.max_context, _LEAST_CONTEXT)
+    least = _with_blocks(replace(narrowest, capacity=replace(capacity, cache_blocks=1)), _blocks(least_tokens))
+    return max(0, min(_MOST_DEFAULT_CACHE_BYTES, budget_bytes // 4, (budget_bytes - least.total_bytes) // 2))
 
 
 def _with_blocks(plan: MemoryPlan, blocks: int) -> MemoryPlan:
@@ -116,7 +122,7 @@ def _what_fits(plan: MemoryPlan) -> Iterator[str]:
             yield f"cache_memory={max(other.capacity.cache_blocks * other.block_bytes, 1)}"
     given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
     free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
-    for weights in dict.fromkeys([options.weights, "q8", "q4"]):
+    for weights in dict.fromkeys([options.weights, *(["bf16"] if options.backend == "torch" else ["q8", "q4"])]):
         other = _best_plan(plan.circuit, replace(free, weights=weights), plan.drafters, plan.budget_bytes)
         if other.total_bytes <= plan.budget_bytes:
             values = vars(other.capacity) | {"kv_tokens": other.capacity.kv_blocks * BLOCK_TOKENS}

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from outrider.backends.native import Device, open_device
+from outrider.backends import Backend
+from outrider.backends.native import Device, NativeBackend, open_device
 from outrider.checkpoints import Checkpoint, TensorStore, open_checkpoint
 from outrider.circuit import Circuit
 from outrider.engine import Engine, Sampling
@@ -19,6 +20,7 @@ from outrider.service.memory_plan import MemoryPlan
 from outrider.service.progress import Progress, Update
 from outrider.service.prompts import Prompts
 from outrider.service.stored import with_stored_types
+from outrider.service.torch_device import open_torch
 from outrider.speculation import Proposer
 from outrider.speculation.draft_model import DraftModelProposer
 from outrider.speculation.mtp import MtpProposer
@@ -31,7 +33,7 @@ class Loaded:
     checkpoint: Checkpoint
     prompts: Prompts
     plan: MemoryPlan
-    device: Device
+    backend: Backend
     engine: Engine
 
 
@@ -45,6 +47,7 @@ def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> Memory
 
 def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, threads: int, progress: Progress) -> Loaded:
     check_cache_dir(options)
+    torch_backend = open_torch(options) if options.backend == "torch" else None
     with ExitStack() as files:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             checkpoint = open_checkpoint(model, on_download=on_download)
@@ -62,20 +65,21 @@ def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, thread
         if plan.drafters.head_vocab and not has_head_tensors(circuit, stores[0]):
             circuit = replace(circuit, draft=None)
             plan = fit_memory(circuit, options, choose_drafters(checkpoint.name, circuit, draft_circuit, options))
-        device = open_device(isa, threads)
+        device = open_device(isa, 1 if torch_backend else threads)  # the sampler is native on every backend
+        backend: Backend = torch_backend or NativeBackend(device)
         with progress.bar("Loading", in_bytes=True) as update:
-            runners = _read_weights(device, plan, stores, update)
-    return Loaded(checkpoint, prompts, plan, device, _assemble(device, plan, runners, prompts))
+            runners = _read_weights(backend, plan, stores, update)
+    return Loaded(checkpoint, prompts, plan, backend, _assemble(device, plan, runners, prompts))
 
 
 def _circuit_of(checkpoint: Checkpoint) -> Circuit:
     return with_stored_types(build_circuit(checkpoint), checkpoint)
 
 
-def _read_weights(device: Device, plan: MemoryPlan, stores: list[TensorStore], update: Update) -> list[Runner]:
+def _read_weights(backend: Backend, plan: MemoryPlan, stores: list[TensorStore], update: Update) -> list[Runner]:
     plans = [plan.target, *filter(None, [plan.draft_model])]
     on_loaded = _counter(update, sum(runner.layout.weights_bytes for runner in plans))
-    return [Runner(device, runner, store, on_loaded) for runner, store in zip(plans, stores, strict=True)]
+    return [Runner(backend, runner, store, on_loaded) for runner, store in zip(plans, stores, strict=True)]
 
 
 def _assemble(device: Device, plan: MemoryPlan, runners: list[Runner], prompts: Prompts) -> Engine:

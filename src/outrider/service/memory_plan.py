@@ -57,4 +57,4 @@ class MemoryPlan:
 
     def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
-        return plan_runner(circuit, self.options.weights, formats, self.capacity, draft_vocab)
+        return plan_runner(circuit, self.options.backend, self.options.precision, formats, self.capacity, draft_vocab)

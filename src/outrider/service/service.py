@@ -27,12 +27,13 @@ class Service:
     """It closes when it is collected, so keep it while its requests run."""
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress) -> None:
-        self.isa, self.threads = choose_isa(), options.threads or host.usable_cores()
-        loaded = load(model, options, self.isa, self.threads, progress)
+        self.threads = options.threads or host.usable_cores()
+        loaded = load(model, options, choose_isa(), self.threads, progress)
         self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
         self._end_tokens = end_token_ids(loaded.checkpoint, self.prompts.tokenizer)
         self._defaults = read_defaults(loaded.checkpoint.generation_config)
-        self._thread = EngineThread(loaded.engine, loaded.device.halt)
+        self._thread = EngineThread(loaded.engine, loaded.backend.halt)
+        self.isa = loaded.backend.arithmetic
         self._finalizer = weakref.finalize(self, self._thread.close)
 
     def __enter__(self) -> Self:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from outrider import checkpoints, circuit
+from outrider import backends, checkpoints, circuit
 from outrider.backends import Bytes, StateMemory
 from outrider.backends.native import _native
 from outrider.backends.native._native import Device
@@ -20,7 +21,7 @@ from outrider.host import reserve
 
 def _packing_version() -> str:
     """A digest of all the code between a file and its packed bytes: unlike a number, no one can forget to raise it."""
-    folders = [Path(file).parent for file in (__file__, checkpoints.__file__, circuit.__file__)]
+    folders = [Path(package.__file__).parent for package in (backends, checkpoints, circuit) if package.__file__]
     digest = xxhash.xxh3_128(np.__version__.encode())
     for path in [Path(_native.__file__), *sorted(path for folder in folders for path in folder.rglob("*.py"))]:
         digest.update(path.read_bytes())
@@ -28,6 +29,21 @@ def _packing_version() -> str:
 
 
 _PACKING_VERSION = _packing_version()  # at import, as an upgrade may replace the files under a running process
+
+
+class NativeBackend:
+    reserve = staticmethod(reserve)
+
+    def __init__(self, device: Device) -> None:
+        self.arithmetic, self._device = device.isa, device
+
+    def halt(self) -> None:
+        self._device.halt()
+
+    def load(
+        self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
+    ) -> "NativeModel":
+        return NativeModel(self._device, layout, store, state, on_loaded)
 
 
 class NativeModel:
@@ -39,6 +55,10 @@ class NativeModel:
         self.weights_memory = _load_packed(device, layout, store, on_loaded)
         memory = Memory(layout, view_weights(layout.weights, self.weights_memory), reserve(layout.scratch_bytes), state)
         self.routines = {name: NativeRoutine(device, lowered, memory) for name, lowered in layout.entries.items()}
+        self._places = layout.weights
+
+    def weight_bytes(self, weight: circuit.Weight) -> Bytes:
+        return self.weights_memory[self._places[weight].data.start : self._places[weight].end]
 
 
 def _load_packed(device: Device, layout: Layout, store: TensorStore, on_loaded: Callable[[int], None]) -> Bytes:

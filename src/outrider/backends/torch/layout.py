@@ -1,0 +1,27 @@
+"""The torch backend's sizes."""
+
+from outrider.backends import Workload
+from outrider.circuit import Role, Weight, ops
+
+SCORE_VALUES = 1 << 24  # attention takes few enough queries at once for their scores to fit this
+_LIVE_VALUES = 8  # of the widest kind
+
+
+class TorchLayout:
+    """torch allocates its own temporaries, so `scratch_bytes` is an estimate."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        entries = [entry for entry, _ in workload.entries.values()]
+        self.is_narrow: dict[Weight, bool] = {
+            weight: is_matrix and workload.weights == "bf16" and weight.role is not Role.ROUTER
+            for entry in entries
+            for weight, is_matrix in entry.weights.items()
+        }
+        self.weights_bytes = sum(weight.size * (2 if narrow else 4) for weight, narrow in self.is_narrow.items())
+        step_values = max(
+            rows * max(value.width for value in entry.values) for entry, rows in workload.entries.values()
+        )
+        stores = [v for entry in entries for v in entry.values if isinstance(v.op, ops.StoreKv | ops.StoreLatent)]
+        key_values = workload.max_context * max((sum(x.width for x in v.inputs) for v in stores), default=0)
+        self.scratch_bytes = 4 * (_LIVE_VALUES * step_values + 3 * key_values + 3 * min(SCORE_VALUES, step_values * 64))

@@ -1,0 +1,66 @@
+"""The convolution and the delta rule, over a slot and its log. `Chunk` says what goes where."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from outrider.backends.native.pages import STATE_COLUMNS
+from outrider.backends.torch.batch import Group
+from outrider.circuit import RecurrentMatrix
+
+
+def convolve(x: Tensor, taps: Tensor, window: Tensor, log: Tensor | None, group: Group) -> Tensor:
+    """x is [chunks, rows, channels], and taps [channels, 1, taps]."""
+    history = taps.shape[-1] - 1
+    windows = window.view(torch.float32).unflatten(1, (history, -1))
+    unsettled = torch.cat([_read_log(log, group, x), x], 1)
+    inputs = torch.cat([windows[group.slots].where(~group.is_new[:, None, None], 0), unsettled], 1)
+    windows[group.slots] = inputs[:, group.num_settling : group.num_settling + history]
+    _write_log(log, group, unsettled)
+    terms = [inputs[:, group.num_pending + t :][:, : x.shape[1]] * taps[:, 0, t] for t in range(history + 1)]
+    return silu(torch.stack(terms).sum(0))
+
+
+def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log: Tensor | None, group: Group) -> Tensor:
+    """The inputs are [chunks, rows, width], and `slots` [slots, values] in the format of h."""
+    q, k = (x.unflatten(2, (-1, state.key_dim)) for x in inputs[:2])
+    q, k = (x.repeat_interleave(state.heads // x.shape[2], 2) for x in (q, k))
+    v, decay, beta = (x.unflatten(2, (state.heads, -1)) for x in inputs[2:])
+    # An update is, for each head, a key, a correction and a decay. The corrections are still to be worked out.
+    new = torch.cat([k, v, decay], -1).flatten(2)
+    updates = torch.cat([_read_log(log, group, new), new], 1)
+    keys, corrections, decays = updates.unflatten(2, (state.heads, -1)).tensor_split(
+        [state.key_dim, state.key_dim + state.value_dim], -1
+    )
+
+    panels = slots[group.slots].unflatten(1, (state.heads, -1)).split(state.key_dim * STATE_COLUMNS, 2)
+    h = torch.cat([panel.unflatten(2, (state.key_dim, -1)) for panel in panels], -1).float()
+    settled = h = h.where(~group.is_new[:, None, None, None], 0)
+    outputs = torch.empty_like(v)
+    for index in range(updates.shape[1]):
+        row, key = index - group.num_pending, keys[:, index, :, :, None]
+        h = h * decays[:, index, :, :, None]
+        if row >= 0:
+            corrections[:, index] = beta[:, row] * (v[:, row] - (key * h).sum(2))
+        h = (h + key * corrections[:, index, :, None]).to(slots.dtype).float()
+        if row >= 0:
+            outputs[:, row] = (q[:, row, :, :, None] * h).sum(2)
+        if index < group.num_settling:
+            settled = h
+    panels = settled.to(slots.dtype).split(STATE_COLUMNS, -1)
+    slots[group.slots] = torch.cat([panel.flatten(2) for panel in panels], 2).flatten(1)
+    _write_log(log, group, updates)
+    return outputs.flatten(2)
+
+
+def _read_log(log: Tensor | None, group: Group, like: Tensor) -> Tensor:
+    if log is None:
+        return like[:, :0]
+    ring = log.view(torch.float32).unflatten(1, (-1, like.shape[2]))
+    return ring[group.slots[:, None], group.positions[:, : group.num_pending] % ring.shape[1]]
+
+
+def _write_log(log: Tensor | None, group: Group, unsettled: Tensor) -> None:
+    if log is not None:
+        ring, first = log.view(torch.float32).unflatten(1, (-1, unsettled.shape[2])), group.num_settling
+        ring[group.slots[:, None], group.positions[:, first:] % ring.shape[1]] = unsettled[:, first:]

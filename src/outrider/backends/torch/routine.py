@@ -1,0 +1,93 @@
+"""One entry point, interpreted value by value."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from outrider.backends import Chunk, Floats
+from outrider.backends.torch import recurrence
+from outrider.backends.torch.attention import attend, open_pages
+from outrider.backends.torch.batch import Batch, Group, make_batch
+from outrider.backends.torch.functions import compute
+from outrider.circuit import Entry, KvCache, LatentCache, Value, Weight, ops
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: torch.device
+    weights: Mapping[Weight, Tensor]
+    kept: Mapping[str, Tensor]  # as in `StateMemory`
+    logs: Mapping[str, Tensor]
+    dtypes: Mapping[str, torch.dtype]  # by storage key
+    halted: threading.Event
+
+
+class TorchRoutine:
+    def __init__(self, entry: Entry, max_rows: int, memory: Memory) -> None:
+        self.max_rows = max_rows
+        self._entry, self._memory = entry, memory
+        self._last_users = {operand: value for value in entry.values for operand in value.inputs}
+        self._pages = {
+            cache: open_pages(memory.kept[cache.name], cache, memory.dtypes[cache.storage])
+            for cache in entry.states
+            if isinstance(cache, KvCache | LatentCache)
+        }
+
+    def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
+        results: dict[Value, Tensor] = {}
+        with torch.no_grad():
+            batch = make_batch(chunks, self._memory.device)
+            for value in self._entry.values:
+                if self._memory.halted.is_set():
+                    raise RuntimeError("The device has been halted.")
+                if isinstance(value.op, ops.Hidden):
+                    results[value] = torch.tensor(hidden, device=self._memory.device)
+                else:
+                    results[value] = self._compute(value, [results[operand] for operand in value.inputs], batch)
+                for operand in set(value.inputs):
+                    if self._last_users[operand] is value:
+                        del results[operand]
+        return results[self._entry.output].contiguous().cpu().numpy()
+
+    def take_seconds(self) -> dict[str, float]:
+        return {}
+
+    def _compute(self, value: Value, inputs: list[Tensor], batch: Batch) -> Tensor:
+        match value.op:
+            case ops.StoreKv(cache) | ops.StoreLatent(cache):
+                for pages, x in zip(self._pages[cache], inputs, strict=True):
+                    pages.write(batch, x)
+                return inputs[0][:, :0]
+            case ops.Attend() | ops.AttendLatent() | ops.CausalConv() | ops.DeltaRule():
+                out = inputs[0].new_empty(len(batch.tokens), value.width)
+                for group in batch.groups:
+                    # A chunk of no rows only settles its slot.
+                    if group.rows.numel() or isinstance(value.op, ops.CausalConv | ops.DeltaRule):
+                        out[group.rows] = self._mix_positions(value.op, [x[group.rows] for x in inputs], group)
+                return out
+        return compute(value, inputs, self._memory.weights, batch.tokens, batch.positions)
+
+    def _mix_positions(
+        self, op: ops.Attend | ops.AttendLatent | ops.CausalConv | ops.DeltaRule, inputs: list[Tensor], group: Group
+    ) -> Tensor:
+        kept, logs = self._memory.kept, self._memory.logs
+        match op:
+            case ops.Attend(cache, scale, first_position):
+                k, v = (pages.read(group) for pages in self._pages[cache])
+                return attend(inputs[0], k, v, group, scale, first_position)
+            case ops.AttendLatent(latents, scale):
+                latent, shared = (pages.read(group) for pages in self._pages[latents])
+                halves = (
+                    inputs[0].unflatten(2, (-1, latents.latent_dim)),
+                    inputs[1].unflatten(2, (-1, latents.shared_dim)),
+                )
+                return attend(torch.cat(halves, -1).flatten(2), torch.cat([latent, shared], -1), latent, group, scale)
+            case ops.CausalConv(taps, window):
+                weights = self._memory.weights[taps]
+                return recurrence.convolve(inputs[0], weights, kept[window.name], logs.get(window.name), group)
+            case ops.DeltaRule(h):
+                slots = kept[h.name].view(self._memory.dtypes[h.storage])
+                return recurrence.delta_rule(inputs, h, slots, logs.get(h.name), group)
