@@ -24,8 +24,8 @@ Objects = Sequence[Mapping[str, Any]]
 class LLM:
     """A loaded model. Any number of threads may call it, and their requests share its steps.
 
-    `model` is a Hugging Face repo id or a checkpoint folder, and `options` are the engine options. `progress` turns
-    the bars for download, loading and batches on or off; by default they show if stderr is a terminal.
+    `model` is a Hugging Face repo id, a checkpoint folder or a GGUF file, and `options` are the engine options.
+    `progress` turns the bars for download, loading and batches on or off; by default they show on a terminal.
     """
 
     def __init__(self, model: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:

@@ -36,7 +36,8 @@ def rank(nodes: Iterable[Node], costs: Costs, alpha: float) -> list[Node]:
     """The leaves, and the inner nodes that have a snapshot to drop: the least useful first."""
     candidates = [node for node in nodes if node.snapshot or not node.children]
     recencies = _scaled([node.used_at for node in candidates])
-    efficiencies = _scaled([_saving_per_block(node, costs) for node in candidates])
+    # On a linear scale, one long prompt would make all others look alike.
+    efficiencies = _scaled([math.log(_saving_per_block(node, costs)) for node in candidates])
     utilities = [recency + alpha * efficiency for recency, efficiency in zip(recencies, efficiencies, strict=True)]
     return [candidates[index] for index in sorted(range(len(candidates)), key=utilities.__getitem__)]
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -35,6 +35,8 @@ class Measurement:
     python_share: float | None  # the time outside the kernels, over all the time; the median of the runs
     kernel_seconds: dict[str, float] | None  # by kind of kernel, the largest first; the mean of the runs
     seconds: float  # the mean of the runs
+    drafted_by_depth: list[int]  # over all the runs
+    accepted_by_depth: list[int]
 
 
 def bench(
@@ -62,6 +64,7 @@ def bench(
         output.write_json({**setup, "repeats": repeats, "rows": found, "skipped": skipped})
         return
     _write_speeds(measurements)
+    _write_acceptance(measurements)
     for name, reason in skipped.items():
         output.note(f"Skipped: {name} {reason}.")
     if profile:
@@ -87,7 +90,13 @@ def summarise(row: Row, runs: Sequence[Run]) -> Measurement:
         python_share=statistics.median(shares) if shares else None,
         kernel_seconds={kind: seconds / len(runs) for kind, seconds in kernels.most_common()} if shares else None,
         seconds=statistics.mean(run.seconds for run in runs),
+        drafted_by_depth=_add_up(stats.drafted_by_depth for run in runs for stats in run.stats),
+        accepted_by_depth=_add_up(stats.accepted_by_depth for run in runs for stats in run.stats),
     )
+
+
+def _add_up(counts: Iterable[list[int]]) -> list[int]:
+    return [sum(column) for column in itertools.zip_longest(*counts, fillvalue=0)]
 
 
 def _select(names: str) -> list[Row]:
@@ -140,6 +149,14 @@ def _write_speeds(measurements: Sequence[Measurement]) -> None:
         for each in measurements
     ]
     output.write_table(("row", "work", "tokens/s", "range", "spread", "in Python"), rows, numeric=(2, 3, 4, 5))
+
+
+def _write_acceptance(measurements: Sequence[Measurement]) -> None:
+    for each in measurements:
+        counts = enumerate(zip(each.drafted_by_depth, each.accepted_by_depth, strict=True), 1)
+        if rows := [(str(depth), f"{made:,}", f"{kept:,}", f"{kept / made:.0%}") for depth, (made, kept) in counts]:
+            output.write("\n")
+            output.write_table(("depth", "drafted", "accepted", "share"), rows, numeric=(0, 1, 2, 3))
 
 
 def _write_profile(measurements: Sequence[Measurement]) -> None:

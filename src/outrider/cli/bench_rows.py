@@ -2,16 +2,33 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from outrider.results import Result
+from outrider.results import Result, Stats
 from outrider.runner import Capacity
 from outrider.sampling import SamplingParams
 from outrider.service import Service
 
 _PLAIN: Mapping[str, Any] = {"prefix_cache": False, "speculate": "off"}
+_QUESTION_TOKENS = 400
+_EDIT = """Rename the function to `parse_settings` and print the whole function again.
+
+```python
+def read(lines):
+    settings = {}
+    for number, line in enumerate(lines, 1):
+        line = line.split("#")[0].strip()
+        if not line:
+            continue
+        if "=" not in line:
+            raise ValueError(f"line {number} has no equals sign")
+        key, value = line.split("=", 1)
+        settings[key.strip().lower()] = value.strip()
+    return settings
+```"""
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,7 @@ class Run:
     num_tokens: int
     seconds: float
     kernel_seconds: Mapping[str, float] | None  # by kind of kernel, within `seconds`; None if that is not known
+    stats: Sequence[Stats] = ()  # of a row about speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +92,30 @@ def _batch(service: Service) -> Run:
     return _generate(service, prompt_tokens=1, max_tokens=32, num_seqs=8)[0]
 
 
+def _answer(service: Service, question: str) -> Run:
+    """Greedy decoding of real text, on which drafts are worth what they are in use."""
+    prompts = service.prompts
+    if prompts.template:
+        prompt = prompts.from_chat([{"role": "user", "content": question}])
+    else:
+        prompt = prompts.from_raw(
+            question if prompts.tokenizer else [c % prompts.vocab_size for c in question.encode()]
+        )
+    params = SamplingParams(max_tokens=1 + 96, temperature=0, ignore_eos=True)
+    result = service.start([service.prepare(prompt[-_QUESTION_TOKENS:], params)])[0].result()
+    return Run(len(result.token_ids) - 1, result.stats.decode_seconds, None, [result.stats])
+
+
+def _edit_row(name: str, work: str, options: Mapping[str, Any]) -> Row:
+    run = partial(_answer, question=_EDIT)
+    return Row(name=name, work=work, run=run, context_tokens=_QUESTION_TOKENS + 97, options=options)
+
+
 ROWS = (
     Row(name="prefill", work="512 tokens", run=_prefill, context_tokens=513),
     Row(name="decode", work="64 tokens", run=_decode, context_tokens=65),
     Row(name="long-decode", work="32 tokens after 4,096", run=_long_decode, context_tokens=4129, is_default=False),
     Row(name="batch", work="8 x 32 tokens", run=_batch, context_tokens=33, num_seqs=8),
+    _edit_row("plain", "96 tokens of an edit", _PLAIN),
+    _edit_row("speculation", "the same, with drafts", {"prefix_cache": False}),
 )

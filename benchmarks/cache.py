@@ -1,0 +1,115 @@
+"""Measures the prefix cache on the hybrid model, at 8 bits. Run it on an otherwise idle machine."""
+
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import pairs
+from outrider import LLM, SamplingParams
+
+OPTIONS = {"weights": "q8", "max_context": 8192, "progress": False}
+CACHED_TOKENS, NEW_TOKENS = 4096, 32
+MISSES_PER_TURN = 4
+
+
+def noise(length: int) -> list[int]:
+    return random.choices(range(1000, 49000), k=length)
+
+
+def timed(llm: LLM, prompt: list[int], max_tokens: int = 1, least_cached: int = 0) -> float:
+    began = time.perf_counter()
+    [result] = llm.generate(prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True))
+    seconds = time.perf_counter() - began
+    if not least_cached <= result.stats.cached_tokens <= least_cached + 16:
+        raise SystemExit(f"{result.stats.cached_tokens} tokens were cached, where {least_cached} were expected.")
+    return seconds
+
+
+def after_restart(model: Path, folder: str, prompt: list[int]) -> float:
+    with LLM(model, **OPTIONS, cache_dir=folder) as llm:
+        return timed(llm, prompt, least_cached=CACHED_TOKENS)
+
+
+def evict_from_page_cache(folder: str) -> None:
+    os.sync()
+    for path in Path(folder).rglob("*"):
+        if path.is_file() and hasattr(os, "posix_fadvise"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def first_token(model: Path, repeats: int) -> None:
+    samples: dict[str, list[float]] = {}
+    for _ in range(repeats):
+        shared = noise(CACHED_TOKENS)
+        with tempfile.TemporaryDirectory() as folder:
+            with LLM(model, **OPTIONS, prefix_cache=False) as llm:
+                timed(llm, noise(64))
+                cold = timed(llm, shared + noise(NEW_TOKENS))
+            with LLM(model, **OPTIONS, cache_dir=folder) as llm:
+                timed(llm, [*shared, 0])  # the state of a prompt's last token is not kept
+                blob = llm.export_prefix([*shared, 0])
+            with LLM(model, **OPTIONS) as llm:
+                timed(llm, noise(64))
+                llm.import_prefix(blob)
+                seconds = {"from memory": timed(llm, shared + noise(NEW_TOKENS), least_cached=CACHED_TOKENS)}
+            for source in ("from disk in a new process", "the same, its files not in the system's page cache"):
+                if "page cache" in source:
+                    evict_from_page_cache(folder)
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    seconds[source] = pool.apply(after_restart, (model, folder, shared + noise(NEW_TOKENS)))
+        samples.setdefault("cold, in seconds", []).append(cold)
+        for source, value in seconds.items():
+            samples.setdefault(f"{source}, times sooner", []).append(cold / value)
+    for what, values in samples.items():
+        pairs.report(f"first token of {CACHED_TOKENS:,} + {NEW_TOKENS}: {what}", values, 1)
+
+
+def cost_of_misses(model: Path, repeats: int) -> None:
+    """Both a ratio of whole requests, which is noisy, and the time inside the cache's calls, which is not."""
+    with (
+        LLM(model, **OPTIONS, speculate="off") as on,
+        LLM(model, **OPTIONS, speculate="off", prefix_cache=False) as off,
+    ):
+        inside = _time_calls(on._service.engine._caching, ("find", "follows", "resume", "cut", "after_step", "retire"))
+        ratios, shares = [], []
+        for _ in range(1 + repeats):
+            seconds = {on: 0.0, off: 0.0}
+            inside.clear()
+            for index in range(MISSES_PER_TURN):
+                prompt = noise(512)
+                for llm in (on, off) if index % 2 else (off, on):
+                    seconds[llm] += timed(llm, prompt, max_tokens=32)
+            ratios.append(seconds[on] / seconds[off])
+            shares.append(100 * sum(inside) / seconds[on])
+    pairs.report("no hits, 512 tokens in and 32 out: time with the cache over time without", ratios[1:], 3)
+    pairs.report("the same: percent of the time spent in the cache", shares[1:])
+
+
+def _time_calls(target: object, names: tuple[str, ...]) -> list[float]:
+    seconds: list[float] = []
+    for name in names:
+
+        def call(*arguments, method=getattr(target, name)):  # noqa: B008
+            began = time.perf_counter()
+            result = method(*arguments)
+            seconds.append(time.perf_counter() - began)
+            return result
+
+        setattr(target, name, call)
+    return seconds
+
+
+def main() -> None:
+    works = {"hits": first_token, "misses": cost_of_misses}
+    work_dir, chosen, repeats = pairs.start("cache", __doc__, list(works))
+    random.seed(0)
+    for work in chosen:
+        works[work](work_dir.checkpoint("hybrid"), repeats)
+
+
+if __name__ == "__main__":
+    main()
