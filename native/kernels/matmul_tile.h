@@ -34,9 +34,9 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const 
 template <class L, int kRows>
 OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors, const ByteBlock<L>* x,
                                     int64_t x_stride, Floats (&totals)[kRows][kPanelVectors]) {
-  constexpr bool kNibbles = L::kBits == 4;
+  constexpr int kTerms = L::kShortTerms;
   // Sums start from the correction, which saves an addition, unless they stay in 16 bits.
-  constexpr bool kEndsCorrected = kNibbles && kShortSums && L::kOffset,
+  constexpr bool kEndsCorrected = kTerms == 16 && kShortSums && L::kOffset,
                  kStartsCorrected = L::kOffset && !kEndsCorrected;
   constexpr int kPartGroups = kGroups / L::kParts;
   OUTRIDER_UNROLL
@@ -57,7 +57,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
         const int8_t* bytes = x[r * x_stride].values + 4 * group;
         const Words x0 = Words{} + read<uint32_t>(bytes), x1 = Words{} + read<uint32_t>(bytes + 4);
         OUTRIDER_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kNibbles>(sums[r][v], w[v][0], w[v][1], x0, x1);
+        for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kTerms>(sums[r][v], w[v][0], w[v][1], x0, x1);
       }
     }
     const Floats scales[] = {L::load_scales(block, factors, 0, part), L::load_scales(block, factors, 1, part)};
@@ -66,7 +66,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
       const ByteBlock<L>& row = x[r * x_stride];
       OUTRIDER_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Ints exact = dot_total<kNibbles>(sums[r][v]);
+        Ints exact = dot_total<kTerms>(sums[r][v]);
         if constexpr (kEndsCorrected) exact += row.corrections[part];
         totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
       }

@@ -31,8 +31,10 @@ struct Layout {
   static constexpr int kBlockBytes = kBodyBytes + kFactorBytes / kSuperBlocks;  // on average
   static constexpr int kScalesAt = kPanelOutputs * kDepthBlock * kBits / 8;
   static constexpr int kStagedBytes = staged_block_bytes(kFormat);
-  // Makes levels unsigned.
-  static constexpr int kOffset = kBits == 8 ? kQ8Offset : kQuantised && !kMinima ? 1 << (kBits - 1) : 0;
+  // The products that a 16-bit sum may take. Unrotated inputs would lose too much to the headroom for four.
+  static constexpr int kShortTerms = kBits == 4 ? 16 : kFormat == Format::kQ8_0 ? 2 : 4;
+  static constexpr bool kIsOffset = kQuantised && !kMinima && kShortTerms != 2;  // to make levels unsigned
+  static constexpr int kOffset = !kIsOffset ? 0 : kBits == 8 ? kQ8Offset : 1 << (kBits - 1);
   using Element =
       std::conditional_t<kFormat == Format::kF32, float, std::conditional_t<kFormat == Format::kF16, F16, Bf16>>;
 
@@ -81,10 +83,11 @@ struct Layout {
   }
 };
 
-// body(Layout<format>{}). Q8_0 and Q4_0 differ from q8 and q4 only by the rotation, and share their code.
+// body(Layout<format>{}). Formats that differ only by the rotation share their code.
 template <class Body>
 void with_layout(Format format, Body&& body) {
-  if (format == Format::kQ8 || format == Format::kQ8_0) return body(Layout<Format::kQ8>{});
+  if (format == Format::kQ8) return body(Layout<Format::kQ8>{});
+  if (format == Format::kQ8_0) return body(Layout < kShortSums ? Format::kQ8_0 : Format::kQ8 > {});
   if (format == Format::kQ4 || format == Format::kQ4_0) return body(Layout<Format::kQ4>{});
   if (format == Format::kQ6) return body(Layout<Format::kQ6>{});
   if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});

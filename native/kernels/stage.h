@@ -29,7 +29,7 @@ using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L>, FloatBlock>;
 template <class L>
 OUTRIDER_INLINE float full_scale(const Floats (&x)[kBlockVectors]) {
   Floats top{};
-  if constexpr (kShortSums && L::kBits == 8) {
+  if constexpr (kShortSums && L::kBits == 8 && L::kShortTerms == 4) {
     // The four are two neighbours in one group, and the same two in the next.
     const auto sum_of_four = [&](int v, auto part) {
       Floats pairs = part(x[v]);

@@ -33,13 +33,13 @@ OUTRIDER_INLINE void store(F16* to, Floats x) {
   write(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
   const __m512i half = _mm512_dpbusd_epi32(__m512i(sums), __m512i(w0), __m512i(x0));
   return Ints(_mm512_dpbusd_epi32(half, __m512i(w1), __m512i(x1)));
 }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot_total(Ints sums) {
   return sums;
 }

@@ -22,12 +22,12 @@ OUTRIDER_INLINE Floats load(const int8_t* from) {
 }
 OUTRIDER_INLINE void store(F16* to, Floats x) { write(to, vcvt_f16_f32(x)); }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
   return vdotq_s32(vdotq_s32(sums, int8x16_t(w0), int8x16_t(x0)), int8x16_t(w1), int8x16_t(x1));
 }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot_total(Ints sums) {
   return sums;
 }

@@ -48,22 +48,27 @@ OUTRIDER_INLINE void store(F16* to, Floats x) {
 typedef uint16_t Shorts __attribute__((vector_size(16)));
 typedef int16_t SignedShorts __attribute__((vector_size(16)));
 
+OUTRIDER_INLINE Shorts even_bytes(Words x) { return Shorts(SignedShorts(Shorts(x) << 8) >> 8); }
+OUTRIDER_INLINE Shorts odd_bytes(Words x) { return Shorts(SignedShorts(x) >> 8); }
+
+template <bool kSigned>
 OUTRIDER_INLINE Shorts byte_products(Words w, Words x) {
-  const Shorts even = Shorts(SignedShorts(Shorts(x) << 8) >> 8), odd = Shorts(SignedShorts(x) >> 8);
-  return (Shorts(w) & 0xff) * even + (Shorts(w) >> 8) * odd;
+  if constexpr (kSigned) return even_bytes(w) * even_bytes(x) + odd_bytes(w) * odd_bytes(x);
+  return (Shorts(w) & 0xff) * even_bytes(x) + (Shorts(w) >> 8) * odd_bytes(x);
 }
 
 OUTRIDER_INLINE Ints add_pairs(Shorts shorts) { return (Ints(Words(shorts) << 16) >> 16) + (Ints(shorts) >> 16); }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
-  const Shorts shorts = byte_products(w0, x0) + byte_products(w1, x1);
-  return kNibbles ? Ints(Shorts(sums) + shorts) : sums + add_pairs(shorts);
+  const Shorts a = byte_products<kTerms == 2>(w0, x0), b = byte_products<kTerms == 2>(w1, x1);
+  if constexpr (kTerms == 16) return Ints(Shorts(sums) + a + b);
+  else return sums + (kTerms == 4 ? add_pairs(a + b) : add_pairs(a) + add_pairs(b));
 }
 
-template <bool kNibbles>
+template <int kTerms>
 OUTRIDER_INLINE Ints dot_total(Ints sums) {
-  return kNibbles ? add_pairs(Shorts(sums)) : sums;
+  return kTerms == 16 ? add_pairs(Shorts(sums)) : sums;
 }
 
 }  // namespace outrider::portable

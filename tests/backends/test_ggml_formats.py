@@ -61,7 +61,7 @@ def test_embeddings_are_the_stored_values(isa, kind):
 
 
 def test_a_matmul_uses_the_stored_values(isa, kind):
-    """A lone input in its block is staged with no rounding, but for the headroom that 16-bit sums may need."""
+    """A lone input in its block is staged with no rounding."""
     device, blocks = Device(isa, 1), random_blocks(kind)
     out = multiply(device, kind, repacked(device, kind, blocks), np.eye(DEPTH, dtype=np.float32))
     expected = values_of(kind, blocks).T
@@ -71,7 +71,7 @@ def test_a_matmul_uses_the_stored_values(isa, kind):
 def test_a_matmul_errs_only_by_the_rounding_of_its_inputs(isa, kind):
     device, blocks, x = Device(isa, 1), random_blocks(kind), random_rows(9)
     out, expected = multiply(device, kind, repacked(device, kind, blocks), x), x @ values_of(kind, blocks).T
-    assert np.linalg.norm(out - expected) < 0.012 * np.linalg.norm(expected)
+    assert np.linalg.norm(out - expected) < 0.007 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
@@ -80,8 +80,7 @@ def test_extreme_levels_overflow_no_sum(isa, kind, fill):
     periods = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 0], [1, 1, 1, 1, -1, -1, -1, -1]]
     x = np.array([np.resize(period, DEPTH) for period in periods], np.float32)
     out, weights = multiply(device, kind, repacked(device, kind, blocks), x), values_of(kind, blocks)
-    # Equal inputs all round the same way, by at most half a level in 31.
-    np.testing.assert_allclose(out, x @ weights.T, rtol=0.017, atol=1e-5 * np.abs(weights).sum(axis=1).max())
+    np.testing.assert_allclose(out, x @ weights.T, rtol=1e-5, atol=1e-5 * np.abs(weights).sum(axis=1).max())
 
 
 def test_rows_and_threads_change_no_bit(isa, kind):
