@@ -86,8 +86,9 @@ struct Layout {
 // body(Layout<format>{}). Formats that differ only by the rotation share their code.
 template <class Body>
 void with_layout(Format format, Body&& body) {
+  constexpr Format kQ8_0Code = kShortSums ? Format::kQ8_0 : Format::kQ8;
   if (format == Format::kQ8) return body(Layout<Format::kQ8>{});
-  if (format == Format::kQ8_0) return body(Layout < kShortSums ? Format::kQ8_0 : Format::kQ8 > {});
+  if (format == Format::kQ8_0) return body(Layout<kQ8_0Code>{});
   if (format == Format::kQ4 || format == Format::kQ4_0) return body(Layout<Format::kQ4>{});
   if (format == Format::kQ6) return body(Layout<Format::kQ6>{});
   if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});

@@ -20,13 +20,17 @@ PROMPT = np.random.default_rng(0).integers(0, VOCAB, 40).tolist()
 SMALL = {"threads": 1, "memory": "1GiB", "max_context": 128}
 COUNTS = {
     "block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 2, "context_length": 128,
-    "embedding_length": WIDTH, "feed_forward_length": WIDTH, "attention.head_count": 4, "attention.head_count_kv": 2,
+    "embedding_length": WIDTH, "attention.head_count": 4, "attention.head_count_kv": 2,
     "ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.inner_size": WIDTH, "ssm.state_size": 32, "ssm.conv_kernel": 4,
+    "expert_feed_forward_length": WIDTH, "expert_shared_feed_forward_length": 96,
+    "expert_count": 3, "expert_used_count": 3,  # all, so that rounding cannot change a route
 }  # fmt: skip
 # A type, and a shape or just the rows. The value heads of ssm_out are out of order, and narrower than its superblocks.
 MLP = {
     "attn_norm": ("F32", (WIDTH,)), "post_attention_norm": ("F32", (WIDTH,)),
-    "ffn_gate": ("Q4_K", WIDTH), "ffn_up": ("Q5_K", WIDTH), "ffn_down": ("Q6_K", WIDTH),
+    "ffn_gate_inp": ("F32", 3), "ffn_gate_inp_shexp": ("F32", 1), "ffn_gate_exps": ("Q4_K", (3, WIDTH, WIDTH)),
+    "ffn_up_exps": ("Q5_K", (3, WIDTH, WIDTH)), "ffn_down_exps": ("Q6_K", (3, WIDTH, WIDTH)),
+    "ffn_gate_shexp": ("Q6_K", 96), "ffn_up_shexp": ("Q4_K", 96), "ffn_down_shexp": ("Q5_0", (WIDTH, 96)),
 }  # fmt: skip
 DELTA = {
     "attn_qkv": ("Q5_K", 384), "attn_gate": ("Q4_0", WIDTH), "ssm_out": ("Q4_K", WIDTH), "ssm_beta": ("F32", 4),
@@ -43,9 +47,9 @@ HEAD = {
 
 
 def write_hybrid(path, *, is_quantised=True):
-    rng, out = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen35")
+    rng, out = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen35moe")
     for key, count in COUNTS.items():
-        out.add_uint32(f"qwen35.{key}", count)
+        out.add_uint32(f"qwen35moe.{key}", count)
     out.add_layer_norm_rms_eps(1e-6)
     tensors = {"token_embd": ("Q6_K", VOCAB), "output_norm": ("F32", (WIDTH,))}
     for index, layer in enumerate([MLP | DELTA, MLP | ATTENTION, MLP | ATTENTION | HEAD]):
@@ -83,6 +87,18 @@ def test_logits_are_those_of_the_dequantised_file(isa, quantised):
     assert np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_every_matrix_with_a_kernel_keeps_its_type(quantised):
+    places = plan_memory(quantised, EngineOptions(**SMALL)).target.layout.weights
+    formats = {weight.name: place.format.name for weight, place in places.items() if place.format}
+    assert [formats[f"mtp.layers.0.mlp.experts.{{}}.{part}_proj.weight"] for part in ("gate", "up", "down")] == [
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+    ]
+    assert all("v_proj" in name for name, kind in formats.items() if kind == "Q8")
+    assert sum(place.input_order is not None for place in places.values()) == 1
+
+
 def test_the_plan_names_the_types_and_takes_about_the_files_size(quantised):
     item = weights_item(quantised)
     assert item.detail.startswith("stored ")
@@ -93,7 +109,7 @@ def test_the_plan_names_the_types_and_takes_about_the_files_size(quantised):
         "BF16",
         "q8",
     }
-    assert 1 < item.bytes / quantised.stat().st_size < 1.1  # Q4_1 is widened, and the narrow gates are padded
+    assert 1 < item.bytes / quantised.stat().st_size < 1.15  # Q4_1 is widened, and narrow f32 matrices are padded
     with open_service(quantised) as service:
         assert f"{item.detail.split(',')[0]} weights" in service.summary
 
