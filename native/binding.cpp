@@ -118,6 +118,13 @@ const float* checked_logits(const Sampler& sampler, const FloatVector& logits) {
   return logits.data();
 }
 
+int pick(const Sampler& sampler, const FloatVector& logits, int64_t position, const ByteVector& scratch,
+         const std::optional<nb::bytes>& mask) {
+  require(!mask || mask->size() * 8 >= static_cast<size_t>(sampler.num_tokens()), "the mask is too short");
+  const auto* bits = mask ? static_cast<const uint8_t*>(mask->data()) : nullptr;
+  return sampler.pick(checked_logits(sampler, logits), bits, position, checked_scratch(sampler, scratch));
+}
+
 using RareArgument =
     std::tuple<IntVector, nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>, FloatVector>;
 
@@ -152,12 +159,7 @@ void bind_sampler(nb::module_& module) {
       .def("guess", guess, "logits"_a.noconvert(), "position"_a, "earlier"_a, "scratch"_a.noconvert(),
            "rare"_a.noconvert().none())
       .def("observe", &Sampler::observe, "token"_a)
-      .def(
-          "pick",
-          [](const Sampler& sampler, const FloatVector& logits, int64_t position, const ByteVector& scratch) {
-            return sampler.pick(checked_logits(sampler, logits), position, checked_scratch(sampler, scratch));
-          },
-          "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert())
+      .def("pick", pick, "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert(), "mask"_a.none() = nb::none())
       .def(
           "likeliest",
           [](const Sampler& sampler, const FloatVector& logits, int count, const ByteVector& scratch) {

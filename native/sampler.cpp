@@ -49,6 +49,16 @@ int keep_mass(Candidate* candidates, int count, double mass, Weigh weigh) {
   return end;
 }
 
+void ban_unmarked(const uint8_t* mask, int count, float* scores) {
+  constexpr float kBanned = -std::numeric_limits<float>::infinity();
+  for (int first = 0; first < count; first += 8) {
+    const unsigned bits = mask[first / 8];
+    if (bits == 0xff) continue;
+    for (int bit = 0; bit < std::min(8, count - first); ++bit)
+      if (!(bits >> bit & 1)) scores[first + bit] = kBanned;
+  }
+}
+
 // The finaliser of SplitMix64.
 uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -175,12 +185,13 @@ int Sampler::choose(const Choices& choices, const float* scores, int64_t positio
   return race.winner();
 }
 
-int Sampler::pick(const float* logits, int64_t position, SamplerScratch scratch) const {
+int Sampler::pick(const float* logits, const uint8_t* mask, int64_t position, SamplerScratch scratch) const {
   cpu::FloatModeGuard guard;
   const Choices all{num_tokens_, {}};
-  if (rule_.bias.empty() && times_generated_.empty()) return choose(all, logits, position, scratch.candidates);
+  if (!mask && rule_.bias.empty() && times_generated_.empty()) return choose(all, logits, position, scratch.candidates);
   std::copy_n(logits, num_tokens_, scratch.scores);
   adjust(all, times_generated_, scratch.scores);
+  if (mask) ban_unmarked(mask, num_tokens_, scratch.scores);
   return choose(all, scratch.scores, position, scratch.candidates);
 }
 

@@ -49,8 +49,9 @@ class Sampler {
   // Counts a generated token toward the penalties.
   void observe(int token);
 
-  // The token for this position, or -1 if the logits are not finite.
-  int pick(const float* logits, int64_t position, SamplerScratch scratch) const;
+  // The token for this position, or -1 if the logits are not finite. A `mask` has a bit for each token that is
+  // allowed, the lowest bit first.
+  int pick(const float* logits, const uint8_t* mask, int64_t position, SamplerScratch scratch) const;
 
   // A drafter's token, picked with the same rule and noise, and its probability. The logits are those of the first
   // `count` ids, and the `earlier` drafts count toward the penalties. The token is -1 if the logits are not finite.

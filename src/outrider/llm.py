@@ -19,6 +19,7 @@ from outrider.service.prompts import is_token_id
 
 Prompt = str | Sequence[int]
 Objects = Sequence[Mapping[str, Any]]
+ToolChoice = str | Mapping[str, Any] | None
 
 
 class LLM:
@@ -68,10 +69,14 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         tools: Objects | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Result:
-        """The assistant's next turn in one conversation."""
-        prompt = self._service.prompts.from_chat(messages, tools, chat_template_kwargs)
+        """The assistant's next turn in one conversation. Messages, tools and tool_choice have OpenAI's shapes."""
+        prompt = self._service.prompts.from_chat(
+            messages, tools, chat_template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
+        )
         return self._run([self._prepare(prompt, params)])[0]
 
     def stream(
@@ -80,13 +85,17 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         tools: Objects | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Piece]:
         """Takes a prompt or a conversation. It starts with the first piece asked for, and dropping it cancels it."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            token_ids = self._service.prompts.from_chat(prompt, tools, chat_template_kwargs)
-        elif tools is not None or chat_template_kwargs is not None:
-            raise RequestError("tools and chat_template_kwargs need a conversation, not a raw prompt.")
+            token_ids: list[int] = self._service.prompts.from_chat(
+                prompt, tools, chat_template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
+            )
+        elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
+            raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
         else:
             token_ids = self._service.prompts.from_raw(prompt)
         return self._pieces(self._prepare(token_ids, params, streams=True))

@@ -81,6 +81,11 @@ class SamplingParams(Options, kind="sampling option"):
     max_reasoning_tokens: int | None = option(None, whole_number(0), "Close the think block after this many tokens.")
     cache_salt: str | None = option(None, text, "Requests share cached prefixes only if their salts are equal.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.json_schema is not None and self.regex is not None:
+            raise OptionError("Give json_schema or regex, not both.")
+
 
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """A value for each sampling field that a request may leave unset."""

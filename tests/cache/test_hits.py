@@ -88,7 +88,7 @@ def test_a_chat_whose_template_rewrites_the_last_turn(tiny, enable_thinking):
 def test_a_tool_loop_is_kept_as_it_was_written_and_then_rewritten_whole(tiny):
     chat, messages = Chat(tiny, TOOLS), [user("Weather in Oslo for 3 days?")]
     first = chat.ask(messages)
-    reasoning = first.text.partition("</think>")[0]
+    reasoning = first.reasoning
     turn = [
         {"role": "assistant", "reasoning_content": reasoning, "tool_calls": [CALL]},
         {"role": "tool", "content": "sunny"},

@@ -45,7 +45,7 @@ def test_each_bad_line_gets_an_error_and_the_rest_run(cli):
         b'{"promt": "x"}': "Did you mean prompt?",
         b"{}": 'either "prompt" or "messages"',
         b'{"prompt": "x", "messages": []}': "not both",
-        b'{"prompt": "x", "tools": []}': 'go with "messages"',
+        b'{"prompt": "x", "tools": []}': 'goes with "messages"',
         b'{"prompt": "x", "top_p": NaN}': "top_p must be",
         b'{"prompt": "\\ud800"}': "lone surrogate",
         b'{"prompt": [99999]}': "out of range",

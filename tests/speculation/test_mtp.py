@@ -21,7 +21,7 @@ def greedy(max_tokens):
 
 def force(service, tokens):
     """The target picks these tokens, whatever it would have."""
-    service.engine._sampling.pick = lambda sampler, logits, position: [*tokens, 0, 0, 0, 0, 0][position]
+    service.engine._sampling.pick = lambda sampler, logits, position, mask: [*tokens, 0, 0, 0, 0, 0][position]
 
 
 @pytest.mark.parametrize("prefill_chunk", [2, 512])

@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.text import TextStream, Tokenizer
+from outrider.text import Tokenizer
+from outrider.text.reply import ReplyReader
+from outrider.text.stream import TextStream
 
 
 @pytest.fixture(scope="module", params=["byte_level_json", "sentencepiece_json"])
@@ -21,33 +23,35 @@ def phrases(min_size, max_size):
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(st.integers(0, 280) | st.integers(0, 2100)), st.lists(st.sampled_from(["a", "\ufffd\ufffd"])))
 def test_any_ids_stream_to_their_whole_decoding(tokenizer, ids, stop):
-    stream = TextStream(tokenizer, stop=stop)
-    text = "".join(map(stream.push, ids)) + stream.finish()
+    reader = ReplyReader(tokenizer, [], None, stop, 0)
+    for token_id in ids:
+        reader.push(token_id)
+    reader.finish(is_cut=True)
     whole = tokenizer.decode(ids)
     cuts = [whole.index(string) for string in stop if string in whole]
-    assert text == stream.text == whole[: min(cuts, default=None)]
-    assert stream.stopped == bool(cuts)
-    assert stream.finish() == ""
+    assert "".join(reader.reply.text) == whole[: min(cuts, default=None)]
+    assert reader.has_ended == bool(cuts)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(phrases(0, 25), st.lists(phrases(1, 3), max_size=3))
 def test_each_token_shows_all_that_is_safe_and_no_more(tokenizer, text, stop):
     ids = encode(tokenizer, text)
-    stream = TextStream(tokenizer, stop=stop)
+    reader = ReplyReader(tokenizer, [], None, stop, 0)
     for count, token_id in enumerate(ids, 1):
-        stream.push(token_id)
+        reader.push(token_id)
         seen = tokenizer.decode(ids[:count]).rstrip("\ufffd")
         cuts = [seen.index(string) for string in stop if string in seen]
-        assert stream.stopped == bool(cuts)
+        assert reader.has_ended == bool(cuts)
         if cuts:
-            assert "".join(map(stream.push, ids)) + stream.finish() == ""
-            assert stream.text == seen[: min(cuts)]
+            reader.finish(is_cut=False)
+            assert "".join(reader.reply.text) == seen[: min(cuts)]
+            assert seen[min(cuts) :].startswith(reader.stops.found)
             return
         unsafe = [i for i in range(len(seen)) if any(string.startswith(seen[i:]) for string in stop)]
-        assert stream.text == seen[: min(unsafe, default=None)]
-    stream.finish()
-    assert stream.text == text
+        assert "".join(reader.reply.text) == seen[: min(unsafe, default=None)]
+    reader.finish(is_cut=True)
+    assert "".join(reader.reply.text) == text
 
 
 def test_an_output_continues_its_prompt(tokenizer):
@@ -66,9 +70,3 @@ def test_half_a_character_is_held_until_the_end(tokenizer):
 def test_a_run_of_replacement_characters_is_not_held_back(tokenizer):
     stream = TextStream(tokenizer)
     assert "".join(map(stream.push, encode(tokenizer, "\ufffd" * 5000))) == "\ufffd" * 5000
-
-
-@pytest.mark.parametrize("stop", ["the", ["", "the"]])
-def test_a_lone_stop_string_and_an_empty_one(tokenizer, stop):
-    stream = TextStream(tokenizer, stop=stop)
-    assert "".join(map(stream.push, encode(tokenizer, "he ate the bat"))) == "he ate "

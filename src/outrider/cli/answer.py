@@ -1,4 +1,4 @@
-"""One answer: its prompt, its text on stdout and its statistics on stderr."""
+"""One answer: its prompt, its text on stdout, and its reasoning and statistics on stderr."""
 
 import contextlib
 import dataclasses
@@ -33,17 +33,26 @@ class Answerer:
     def answer(self, service: Service, prompt: list[int], shown: list[str]) -> None:
         """Adds the text to `shown` as it is printed, so that the caller has it even after Ctrl-C."""
         [generation] = service.start([service.prepare(prompt, self.params, streams=not self.as_json)])
+        is_in_reasoning = False
         try:
             if self.as_json:
                 output.write_json(dataclasses.asdict(generation.result()))
                 shown.append(generation.result().text)
             else:
                 for piece in generation.pieces():
+                    if piece.reasoning:
+                        is_in_reasoning = True
+                        output.aside(piece.reasoning)
                     if piece.text:
+                        if is_in_reasoning:
+                            is_in_reasoning = False
+                            output.aside("\n\n")
                         shown.append(piece.text)
                         output.write(piece.text)
         finally:
             generation.cancel()
+            if is_in_reasoning:
+                output.aside("\n")
             if not self.as_json and shown and not shown[-1].endswith("\n"):
                 with contextlib.suppress(output.OutputClosed):  # it would hide the Ctrl-C that ended a whole pipeline
                     output.write("\n")

@@ -22,7 +22,8 @@ from outrider.results import Result
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, Progress, Service
 
-_PROMPT_FIELDS = ("prompt", "messages", "tools", "chat_template_kwargs")
+_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
+_PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16
 
@@ -107,19 +108,21 @@ def _start(
     service: Service, defaults: SamplingParams, template_kwargs: Mapping[str, Any] | None, line: str
 ) -> Generation:
     fields = _read_fields(line)
-    prompt, messages, tools, own_kwargs = (fields.pop(name, None) for name in _PROMPT_FIELDS)
+    prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
+    chat = {name: fields.pop(name) for name in _CHAT_FIELDS if name in fields}
     params = dataclasses.replace(defaults, **fields)
     if (prompt is None) == (messages is None):
         raise RequestError('A request needs either "prompt" or "messages", and not both.')
     if messages is not None:
+        own_kwargs = chat.pop("chat_template_kwargs", None)
         if template_kwargs and isinstance(own_kwargs, dict | None):
             own_kwargs = {**template_kwargs, **(own_kwargs or {})}
-        token_ids = service.prompts.from_chat(messages, tools, own_kwargs)
-    elif tools is None and own_kwargs is None:
-        token_ids = service.prompts.from_raw(prompt)
+        request = service.prepare_chat(messages, params, template_kwargs=own_kwargs, **chat)
+    elif chat:
+        raise RequestError(f'"{next(iter(chat))}" goes with "messages", not with "prompt".')
     else:
-        raise RequestError('"tools" and "chat_template_kwargs" go with "messages", not with "prompt".')
-    return service.start([service.prepare(token_ids, params)])[0]
+        request = service.prepare(service.prompts.from_raw(prompt), params)
+    return service.start([request])[0]
 
 
 def _read_fields(line: str) -> dict[str, Any]:

@@ -69,8 +69,19 @@ def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeri
 
 def note(paragraph: str, *, end: str = "\n") -> None:
     """To stderr. A command does not fail because nobody reads that."""
+    _write_stderr(_defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
+
+
+def aside(text: str) -> None:
+    """To stderr, line breaks and all, and dimmed on a terminal."""
+    is_dimmed = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = _defused(text.replace("\r", ""))
+    _write_stderr(f"\x1b[2m{text}\x1b[0m" if is_dimmed else text)
+
+
+def _write_stderr(text: str) -> None:
     try:
-        sys.stderr.write(_defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
+        sys.stderr.write(text)
         sys.stderr.flush()
     except OSError:
         _discard(sys.stderr)

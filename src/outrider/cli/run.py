@@ -28,7 +28,7 @@ def run(
     params: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Answer a prompt, or open a chat on a terminal. The answer goes to stdout, and statistics to stderr."""
+    """Answer a prompt, or open a chat on a terminal. The answer goes to stdout, reasoning and statistics to stderr."""
     if raw and (system is not None or chat_template_kwargs is not None):
         raise OptionError("--raw skips the chat template, so it cannot go with --system or --chat-template-kwargs.")
     answerer = Answerer(

@@ -88,7 +88,7 @@ class Engine:
                 assert sequence.slot is not None
                 sequence.first_step_at = sequence.first_step_at or now
                 seat = Seat(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
-                sequence.speculating = self.speculator.start(sequence.tokens, seat)
+                sequence.speculating = self.speculator.start(sequence.tokens, seat, sequence.request.guide)
             if sequence.is_decoding:
                 limits.append((sequence.speculating, self.scheduler.make_room_for_drafts(sequence)))
         self.speculator.propose(limits)
@@ -112,13 +112,17 @@ class Engine:
             sequence.count_drafts(len(drafts), num_accepted)
 
     def _emit(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
-        """Picks the next token, and notes whether the output ends there. Returns -1 if there is none to pick."""
-        request = sequence.request
+        """Returns -1 if the request fails here."""
         try:
-            token = self._sampling.pick(sequence.sampler, logits, len(sequence.tokens))
+            return self._pick(sequence, logits, draft)
         except RequestError as error:
             sequence.error = error.with_traceback(None)  # which would keep the logits' memory alive
             return -1
+
+    def _pick(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
+        """Picks the next token, and notes whether the output ends there."""
+        request, guide = sequence.request, sequence.request.guide
+        token = self._sampling.pick(sequence.sampler, logits, len(sequence.tokens), guide.mask() if guide else None)
         sequence.tokens.append(token)
         sequence.first_token_at = sequence.first_token_at or time.perf_counter()
         count = request.params.logprobs
@@ -128,6 +132,8 @@ class Engine:
             sequence.finish_reason = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             sequence.finish_reason = "length"
+        elif guide:
+            guide.advance(token)
         return token
 
     def _report(self, sequence: Sequence) -> None:

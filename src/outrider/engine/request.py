@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from outrider.backends import Floats
 from outrider.results import Stats
 from outrider.sampling import SamplingParams
+from outrider.speculation.guide import Guide
 
 
 class Logprobs(NamedTuple):
@@ -43,3 +44,4 @@ class Request:
     # If given, [rows, vocab] to fill with the logits of the prompt's last rows, in place of generating.
     prompt_logits: Floats | None = None
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
+    guide: Guide | None = None

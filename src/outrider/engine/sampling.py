@@ -37,13 +37,14 @@ class Sampling:
             bias=[(token, bias) for token, bias in (params.logit_bias or {}).items() if token < self._num_tokens],
         )
 
-    def pick(self, sampler: Sampler, logits: Floats, position: int) -> int:
+    def pick(self, sampler: Sampler, logits: Floats, position: int, mask: bytes | None = None) -> int:
         """Also counts the token toward the penalties."""
-        token = sampler.pick(logits, position, self.scratch)
+        token = sampler.pick(logits, position, self.scratch, mask)
         if token < 0:
             raise RequestError(
                 f"No token can be picked for position {position}: its logits are not finite. The weights may be "
-                "damaged, K or V may have overflowed (try kv_cache_dtype f32), or logit_bias may ban every token."
+                "damaged, K or V may have overflowed (try kv_cache_dtype f32), or logit_bias may ban every token"
+                f"{' that the grammar allows' if mask else ''}."
             )
         sampler.observe(token)
         return token

@@ -10,7 +10,7 @@ from outrider.engine import Logprobs, check_not_forked
 from outrider.errors import RequestError
 from outrider.results import Piece, Result, Stats
 from outrider.sampling import SamplingParams
-from outrider.text import TextStream
+from outrider.text.reply import Reply, ReplyReader
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,21 @@ class Delta:
 class Generation:
     """The engine's `Listener`. A thread waits in `result` or `pieces`; an event loop uses `watch` and `take`.
 
-    Unless it streams, the caller is woken only at the end. With no `text`, the model has no tokenizer.
+    Unless it streams, the caller is woken only at the end. With no `reader`, the model has no tokenizer.
     """
 
-    def __init__(self, params: SamplingParams, text: TextStream | None, *, streams: bool) -> None:
+    def __init__(self, params: SamplingParams, reader: ReplyReader | None, *, streams: bool) -> None:
         self.cancelled = False
         self.stop_string: str | None = None  # at the end, the one that was met
         self.reasoning_tokens = 0  # at the end, how many of the output's tokens were reasoning
         self._on_news: Callable[[], object] | None = None
         self._drafted: list[bool] = []
         self._process = os.getpid()
-        self._params, self._text, self._streams = params, text, streams
+        self._params, self._reader, self._streams = params, reader, streams
+        self._reply = reader.reply if reader else Reply()
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] = []
-        self._new_text = ""
-        self._num_sent = 0
+        self._num_sent = 0, 0, 0, 0  # of the tokens, and of the reply's reasoning, text and calls
         self._deltas: SimpleQueue[Delta | None] = SimpleQueue()  # None is the last
         self._outcome: Result | BaseException | None = None
         self._ended = threading.Event()
@@ -88,29 +88,29 @@ class Generation:
         self._drafted.append(was_drafted)
         if logprobs:
             self._logprobs.append(logprobs)
-        if self._text is None or is_end:
+        if self._reader is None or is_end:
             return False
-        text = self._text.push(token)
-        if self._streams:
-            self._new_text += text
-        return self._text.stopped
+        self._reader.push(token)
+        return self._reader.has_ended
 
     def flush(self) -> None:
-        if self._streams and self._num_sent < len(self._token_ids):
+        if self._streams and self._num_sent[0] < len(self._token_ids):
             self._send(None)
 
     def finish(self, reason: str, stats: Stats) -> None:
-        if self._text:
-            self._new_text += self._text.finish()
-            self.stop_string = self._text.stop_string
+        reply = self._reply
+        if self._reader:
+            self._reader.finish(is_cut=reason == "length")
+            self.stop_string, self.reasoning_tokens = self._reader.stops.found, reply.reasoning_tokens
+        reason = "stop" if self.stop_string else reason
         has_logprobs = self._params.logprobs is not None
         assert self._params.seed is not None
         result = Result(
             token_ids=self._token_ids,
-            text=self._text.text if self._text else "",
-            reasoning="",
-            tool_calls=[],
-            finish_reason="stop" if self._text and self._text.stopped else reason,
+            text="".join(reply.text),
+            reasoning="".join(reply.reasoning),
+            tool_calls=reply.tool_calls,
+            finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
             seed=self._params.seed,
             logprobs=[entry.chosen for entry in self._logprobs] if has_logprobs else None,
             top_logprobs=[entry.top for entry in self._logprobs] if has_logprobs else None,
@@ -124,10 +124,16 @@ class Generation:
         self._end(error)
 
     def _send(self, result: Result | None) -> None:
-        new = slice(self._num_sent, None)
-        piece = Piece(text=self._new_text, reasoning="", tool_calls=[], token_ids=self._token_ids[new], result=result)
-        self._new_text, self._num_sent = "", len(self._token_ids)
-        self._deltas.put(Delta(piece, self._logprobs[new], self._drafted[new]))
+        reply, (tokens, reasoning, text, calls) = self._reply, self._num_sent
+        self._num_sent = len(self._token_ids), len(reply.reasoning), len(reply.text), len(reply.tool_calls)
+        piece = Piece(
+            text="".join(reply.text[text:]),
+            reasoning="".join(reply.reasoning[reasoning:]),
+            tool_calls=reply.tool_calls[calls:],
+            token_ids=self._token_ids[tokens:],
+            result=result,
+        )
+        self._deltas.put(Delta(piece, self._logprobs[tokens:], self._drafted[tokens:]))
         self._notify()
 
     def _end(self, outcome: Result | BaseException) -> None:

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,8 @@ from outrider.checkpoints import Checkpoint
 from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.text import ChatTemplate, Tokenizer
-from outrider.text.boundaries import find_boundaries
-
-
-class ChatPrompt(list[int]):
-    """Token ids, with the offsets at which a later prompt is likely to branch off."""
-
-    boundaries: tuple[int, ...] = ()
+from outrider.text.chat import Chat, ChatPrompt
+from outrider.text.control_tokens import ControlTokens
 
 
 class Prompts:
@@ -26,6 +20,8 @@ class Prompts:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self.tokenizer = Tokenizer.load(checkpoint) if Tokenizer.exists(checkpoint) else None
         self.template = ChatTemplate.load(checkpoint)
+        self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
+        self._chat = Chat(self.template, self.controls) if self.template and self.controls else None
         self.vocab_size = vocab_size
         self._model = checkpoint.name
 
@@ -48,16 +44,15 @@ class Prompts:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        tokenizer = self.need_tokenizer()
-        if self.template is None:
+        *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> ChatPrompt:
+        self.need_tokenizer()
+        if self._chat is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
-        text = self.template.render(messages, tools=tools, template_kwargs=template_kwargs)
-        prompt = ChatPrompt(self.from_raw(tokenizer.encode(text, add_special_tokens=False)))
-        render = partial(
-            self.template.render, tools=tools, template_kwargs=template_kwargs, add_generation_prompt=False
-        )
-        prompt.boundaries = find_boundaries(render, tokenizer, messages, text, prompt)
+        prompt = self._chat.prompt(messages, tools, tool_choice, parallel_tool_calls, template_kwargs)
+        self.from_raw(prompt)  # a tokenizer may have ids that the model lacks
         return prompt
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:

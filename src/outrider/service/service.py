@@ -18,9 +18,14 @@ from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
 from outrider.service.loading import load
 from outrider.service.progress import Progress
-from outrider.service.prompts import ChatPrompt
 from outrider.sizes import format_size
-from outrider.text import TextStream, end_token_ids
+from outrider.text import end_token_ids
+from outrider.text.chat import ChatPrompt
+from outrider.text.formats import ReplyFormat
+from outrider.text.grammar import Grammars
+from outrider.text.guide import ReplyGuide
+from outrider.text.reply import ReplyReader, Turn
+from outrider.text.tools import Toolbox
 
 
 class Service:
@@ -31,6 +36,8 @@ class Service:
         loaded = load(model, options, choose_isa(), self.threads, progress)
         self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
         self._end_tokens = end_token_ids(loaded.checkpoint, self.prompts.tokenizer)
+        controls = self.prompts.controls
+        self._grammars = Grammars(controls, self.prompts.vocab_size, self._end_tokens) if controls else None
         self._defaults = read_defaults(loaded.checkpoint.generation_config)
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
         self.isa = loaded.backend.arithmetic
@@ -68,16 +75,20 @@ class Service:
         """Checks a request, and starts nothing. The prompt comes from `prompts`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
-        if params.json_schema is not None or params.regex is not None or params.max_reasoning_tokens is not None:
-            raise RequestError("json_schema, regex and max_reasoning_tokens are not implemented.")
         self._check_length(prompt, room_for_output=1)
         self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
         params = complete(params, self._defaults)
-        tokenizer = self.prompts.need_tokenizer() if params.stop else self.prompts.tokenizer
-        text = TextStream(tokenizer, stop=params.stop, prompt_ids=prompt) if tokenizer else None
+        assert params.seed is not None
+        turn, boundaries = (prompt.turn, prompt.boundaries) if isinstance(prompt, ChatPrompt) else (None, ())
+        if params.max_reasoning_tokens is not None and not turn:
+            raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
+        needs_text = params.stop or params.json_schema is not None or params.regex is not None
+        tokenizer = self.prompts.need_tokenizer() if needs_text else self.prompts.tokenizer
+        reader = ReplyReader(tokenizer, prompt, turn, params.stop, params.seed) if tokenizer else None
+        guide = self._guide(params, turn, reader) if reader else None
         end_tokens = () if params.ignore_eos else self._end_tokens
-        boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) else ()
-        return Request(prompt, params, end_tokens, Generation(params, text, streams=streams), boundaries=boundaries)
+        generation = Generation(params, reader, streams=streams)
+        return Request(prompt, params, end_tokens, generation, boundaries=boundaries, guide=guide)
 
     def prepare_chat(
         self,
@@ -91,9 +102,10 @@ class Service:
         streams: bool = False,
     ) -> Request:
         """As `prepare`, for a conversation in OpenAI's shapes. It may be slow, so keep it off an event loop."""
-        if tool_choice not in (None, "auto") or not parallel_tool_calls:
-            raise RequestError("tool_choice and parallel_tool_calls are not implemented.")
-        return self.prepare(self.prompts.from_chat(messages, tools, template_kwargs), params, streams=streams)
+        prompt = self.prompts.from_chat(
+            messages, tools, template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
+        )
+        return self.prepare(prompt, params, streams=streams)
 
     def start(self, requests: Sequence[Request]) -> list[Generation]:
         """Requests from `prepare`, which reach the scheduler together."""
@@ -127,6 +139,12 @@ class Service:
     def import_prefix(self, blob: bytes, salt: str | None) -> int:
         salt = SamplingParams(cache_salt=salt).cache_salt
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
+
+    def _guide(self, params: SamplingParams, turn: Turn | None, reader: ReplyReader) -> ReplyGuide | None:
+        assert self._grammars
+        form, toolbox = (turn.format, turn.toolbox) if turn else (ReplyFormat(), Toolbox())
+        matcher, budget = self._grammars.compile(params, form, toolbox), params.max_reasoning_tokens
+        return ReplyGuide(self._grammars, reader, form, matcher, budget) if matcher or budget is not None else None
 
     def _check_length(self, prompt: list[int], room_for_output: int) -> None:
         context, most = self.plan.capacity.max_context, self.plan.circuit.max_context

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from outrider.backends import Floats
 from outrider.speculation.depth import DepthController, Guesses
+from outrider.speculation.guide import Guide
 from outrider.speculation.ngram import NgramProposer
 from outrider.speculation.proposer import CachedProposer, Context, Draft, Proposer, Seat, Verified
 
@@ -17,13 +18,15 @@ class Speculating:
     """One running sequence."""
 
     contexts: list[Context]  # by proposer
+    guide: Guide | None = None
+    forced: list[int] = field(default_factory=list)  # in this step; they are sure, so no proposer is asked
     attempts: list[tuple[Guesses, Draft]] = field(default_factory=list)  # in this step; the last is the one in use
 
     @property
     def drafts(self) -> list[int]:
         """The guesses that this step verifies."""
         if not self.attempts:
-            return []
+            return self.forced
         guesses, draft = self.attempts[-1]
         return draft.tokens[: guesses.num_verified]
 
@@ -59,11 +62,11 @@ class Speculator:
         self._guess_seconds: dict[int, float] = {}
         self._were_asked: set[int] = set()
 
-    def start(self, tokens: Sequence[int], seat: Seat) -> Speculating:
+    def start(self, tokens: Sequence[int], seat: Seat, guide: Guide | None = None) -> Speculating:
         contexts = [Context(tokens, seat) for _ in self.proposers]
         for proposer, context in zip(self.proposers, contexts, strict=True):
             context.state = proposer.new_state(context)
-        return Speculating(contexts)
+        return Speculating(contexts, guide)
 
     def propose(self, limits: Sequence[tuple[Speculating, int]]) -> None:
         """Sets the `drafts` of each decoding sequence, to at most its limit."""
@@ -71,6 +74,9 @@ class Speculator:
         self._guess_seconds = {}
         if not self.proposers or not limits:
             return
+        for sequence, limit in limits:
+            if sequence.guide:
+                sequence.forced = sequence.guide.forced()[:limit]
         self._controller.begin_step(len(limits))
         asked = {index for index in range(len(self.proposers)) if self._ask(index, limits)}
         # After a rest, a proposer's time is mostly catching up.
@@ -91,7 +97,7 @@ class Speculator:
         for sequence, start, _ in batch:
             for guesses, draft in sequence.attempts:
                 self._controller.record_outcome(guesses, draft.tokens, draft.context.tokens[start + 1 :])
-            sequence.attempts = []
+            sequence.attempts, sequence.forced = [], []
 
     def tell_proposers(self, batch: Sequence[Fed]) -> None:
         for index, proposer in enumerate(self.proposers):
@@ -104,7 +110,7 @@ class Speculator:
 
     def _ask(self, index: int, limits: Sequence[tuple[Speculating, int]]) -> bool:
         proposer, usual = self.proposers[index], self._controller.acceptance[index].mean
-        wanted = [(s, limit) for s, limit in limits if limit and not (s.attempts and _first_chance(s) >= usual)]
+        wanted = [(s, n) for s, n in limits if n and not s.forced and not (s.attempts and _first_chance(s) >= usual)]
         # A lookup costs nothing until it finds a match, so it never rests.
         if not wanted or not (isinstance(proposer, NgramProposer) or self._controller.should_ask(index)):
             return False
@@ -117,7 +123,9 @@ class Speculator:
         proposer.propose(drafts)
         self._guess_seconds[index] = (self._clock() - began) / max(1, sum(len(draft.tokens) for draft in drafts))
         for (sequence, _), guesses, draft in zip(wanted, records, drafts, strict=True):
-            if draft.tokens:
+            if sequence.guide:
+                del guesses.survivals[sequence.guide.count_allowed(draft.tokens) :]
+            if guesses.survivals:
                 is_best = not sequence.attempts or guesses.survivals[0] > _first_chance(sequence)
                 sequence.attempts.insert(len(sequence.attempts) if is_best else 0, (guesses, draft))
         return True

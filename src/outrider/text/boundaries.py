@@ -1,14 +1,12 @@
 """Finds where in a chat's prompt a later prompt is likely to branch off, by asking the template."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 from outrider.errors import RequestError
-from outrider.text.tokenizer import Tokenizer
-
-Messages = Sequence[Mapping[str, Any]]
+from outrider.text.control_tokens import ControlTokens
+from outrider.text.conversation import Messages, Render
 
 _NEW_USER = {"role": "user", "content": "\ue000"}
 _NEW_ASSISTANT = {"role": "assistant", "content": "\ue000"}
@@ -17,7 +15,7 @@ _LEAST_PREAMBLE_TOKENS = 16
 
 
 def find_boundaries(
-    render: Callable[[Messages], str], tokenizer: Tokenizer, messages: Messages, text: str, token_ids: list[int]
+    render: Render, controls: ControlTokens, messages: Messages, text: str, token_ids: list[int]
 ) -> tuple[int, ...]:
     """Token offsets: the ends of the system prompt and of the last message, and the start of an open tool loop.
 
@@ -30,15 +28,15 @@ def find_boundaries(
         except RequestError:
             return 0
         if offset < len(text) / 2:
-            end = _common_length(token_ids, tokenizer.encode(text[:offset], add_special_tokens=False))
+            end = _common_length(token_ids, controls.encode(text[:offset]))
         else:
-            end = len(token_ids) - len(tokenizer.encode(text[offset:], add_special_tokens=False))
+            end = len(token_ids) - len(controls.encode(text[offset:]))
         # An ordinary token may merge with whatever follows it next time. An added one never does.
         ends = range(min(end, len(token_ids)), max(end - _HEADER_TOKENS, 0), -1)
         return next((place for place in ends if token_ids[place - 1] in added), end - 1)
 
-    added = set(tokenizer.added_token_ids)
-    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    added = set(controls.added.values())
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
     preamble = shared_with([*system, _NEW_USER])
     places = {preamble} if system or preamble >= _LEAST_PREAMBLE_TOKENS else set()
     # A user's next message may make the template rewrite every turn since the last one.

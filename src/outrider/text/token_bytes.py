@@ -30,6 +30,11 @@ class TokenBytes:
             forms = self._known[token_id] = self._work_out(token_id, token)
         return forms[0] if opens_text else forms[1]
 
+    def table(self) -> list[bytes]:
+        """Every token's bytes in mid-text. They are not kept."""
+        names = map(self._backend.id_to_token, range(self._size))
+        return [b"" if name is None else self._work_out(i, name)[1] for i, name in enumerate(names)]
+
     def _work_out(self, token_id: int, token: str) -> tuple[bytes, bytes]:
         """The token's bytes at the start of a text, and anywhere else."""
         if self._alphabet is not None:

@@ -1,0 +1,24 @@
+"""All that the engine and its drafters see of a grammar or a reasoning budget."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Guide(Protocol):
+    """Follows one output, on the engine's thread. A RequestError from `mask` or `advance` fails that request alone."""
+
+    def mask(self) -> bytes | None:
+        """A bit for each token that may come next, the lowest bit first. None allows all."""
+        ...
+
+    def advance(self, token: int) -> None:
+        """Takes each token but the last, after the request's listener."""
+        ...
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, if any."""
+        ...
+
+    def count_allowed(self, tokens: Sequence[int]) -> int:
+        """How many of these may come next, in order. An error costs only time, as `mask` has the last word."""
+        ...

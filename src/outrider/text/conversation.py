@@ -1,0 +1,115 @@
+"""Renders a conversation as clients send it, for templates that expect something narrower."""
+
+from collections.abc import Callable
+from typing import Any
+
+from outrider.errors import RequestError
+from outrider.text.arguments import load_json
+from outrider.text.formats import ReplyFormat
+from outrider.text.messages import check_messages, check_object
+
+Messages = list[dict[str, Any]]
+Render = Callable[[Messages], str]
+
+_TURN_OPEN, _TURN_CLOSE = "<|im_start|>", "<|im_end|>\n"  # ChatML's
+
+
+def read_conversation(messages: object, reply_format: ReplyFormat) -> Messages:
+    """A checked copy, in which a developer is the system, and each call has OpenAI's shape and parsed arguments."""
+    conversation = check_messages(messages)
+    new_ids: dict[str, str] = {}
+    num_calls = 0
+    for index, message in enumerate(conversation):
+        message.setdefault("content", "")
+        if message["role"] == "developer":
+            message["role"] = "system"
+        if isinstance(call_id := message.get("tool_call_id"), str):
+            message["tool_call_id"] = new_ids.get(call_id, call_id)
+        for place, given in enumerate(message.get("tool_calls", ())):
+            call = message["tool_calls"][place] = _read_call(given, f"messages[{index}].tool_calls[{place}]")
+            if new_id := reply_format.call_id(call["function"]["name"], num_calls):
+                new_ids[str(call.get("id"))] = new_id
+                call["id"] = new_id
+            num_calls += 1
+    return conversation
+
+
+def _read_call(call: object, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), **function}, **rest}:
+            arguments, where = function.get("arguments"), f"{where}.function"
+        case {"name": str(name), **rest}:  # as in a result
+            arguments = rest.pop("arguments", None)
+        case _:
+            raise RequestError(f"{where} must have a function with a name.")
+    if isinstance(arguments, str):
+        try:
+            arguments = load_json(arguments.strip() or "{}")
+        except ValueError as error:
+            raise RequestError(f"{where}.arguments is not valid JSON: {error}.") from None
+    arguments = {} if arguments is None else check_object(arguments, f"{where}.arguments")
+    return {"type": "function", **rest, "function": {"name": name, "arguments": arguments}}  # type: ignore[dict-item]
+
+
+def find_system_rule(render: Render) -> Callable[[Render, Messages], str]:
+    """How to render system messages after the first: some templates refuse them, drop them or move them to the top."""
+    probe = [{"role": role, "content": f"Probe {role} 7c1e"} for role in ("user", "assistant", "system")]
+    probe.append({"role": "user", "content": "Hi"})
+    try:
+        text = render(probe)
+        if 0 <= text.find(probe[1]["content"]) < text.find(probe[2]["content"]):
+            return lambda render, messages: render(messages)
+    except RequestError:
+        pass
+    try:
+        is_chatml = f"{_TURN_OPEN}user\nHi{_TURN_CLOSE}" in render(probe[-1:])
+    except RequestError:
+        is_chatml = False
+    return _as_spliced_turns if is_chatml else _as_user_text
+
+
+def _as_spliced_turns(render: Render, messages: Messages) -> str:
+    """As a user's message, it would make the template drop the reasoning of the turns before it."""
+    messages = _join_leading(messages)
+    late = [message for message in messages[1:] if message["role"] == "system"]
+    if not late:
+        return render(messages)
+    # A second rendering, with a stand-in for each, shows between which turns they go. No message can hold its text.
+    stand_in = {"role": "user", "content": _TURN_CLOSE.strip()}
+    marked, waiting = messages[:1], []
+    for message in messages[1:]:
+        if message["role"] == "system":
+            waiting.append(stand_in)
+            continue
+        if not (message["role"] == marked[-1]["role"] == "tool"):  # a run of results is one turn
+            marked, waiting = marked + waiting, []
+        marked.append(message)
+    turns = render([message for message in marked if message is not stand_in]).split(_TURN_OPEN)
+    marked_turns = render(marked + waiting).split(_TURN_OPEN)
+    places = [place for place, turn in enumerate(marked_turns) if turn.startswith(f"user\n{stand_in['content'] * 2}")]
+    if len(places) != len(late):
+        return _as_user_text(render, messages)
+    for place, message in zip(places, late, strict=True):
+        turns.insert(place, f"system\n{message['content'].strip()}{_TURN_CLOSE}")
+    return _TURN_OPEN.join(turns)
+
+
+def _as_user_text(render: Render, messages: Messages) -> str:
+    """It joins the user's messages beside it, as such templates tend to insist that roles alternate."""
+    first, *others = _join_leading(messages)
+    joined, follows_system = [first], False
+    for message in others:
+        is_system = message["role"] == "system"
+        if joined[-1]["role"] == "user" and (is_system or (follows_system and message["role"] == "user")):
+            joined[-1] = {**joined[-1], "content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append({**message, "role": "user"} if is_system else message)
+        follows_system = is_system
+    return render(joined)
+
+
+def _join_leading(messages: Messages) -> Messages:
+    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if count < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(m["content"] for m in messages[:count])}, *messages[count:]]

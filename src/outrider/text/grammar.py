@@ -1,0 +1,130 @@
+"""Compiles what a request demands of its answer, on the caller's thread."""
+
+import json
+import threading
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from outrider.errors import RequestError
+from outrider.sampling import SamplingParams
+from outrider.text.control_tokens import ControlTokens
+from outrider.text.formats import ReplyFormat
+from outrider.text.lark import Lark
+from outrider.text.messages import check_object
+from outrider.text.tools import Toolbox
+
+_MOST_CHARACTERS = 256 << 10
+_LIMITS = LLParserLimits(verbose_errors=False)
+_NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
+
+
+class Grammars:
+    """One model's. Several threads may use it at once. Its tables are built when the first grammar needs them."""
+
+    def __init__(self, controls: ControlTokens, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self.controls, self._tokenizer = controls, controls.tokenizer
+        self.num_tokens = num_tokens = min(vocab_size, self._tokenizer.size)
+        self._end_tokens = sorted(token for token in end_tokens if token < num_tokens)
+        self._added = {text: token for text, token in controls.added.items() if token < num_tokens}
+        self._lock = threading.Lock()
+        self._reasoning_masks: dict[str, dict[str, bytes]] = {}
+
+    def compile(self, params: SamplingParams, reply_format: ReplyFormat, toolbox: Toolbox) -> LLMatcher | None:
+        """None if the answer is free."""
+        has_calls = toolbox.must_call or any(tool.is_strict for tool in toolbox.tools.values())
+        demands = [name for name in ("json_schema", "regex") if getattr(params, name) is not None]
+        if not demands and not has_calls:
+            return None
+        subject = " with ".join(demands + ["the tools' parameters"] * bool(toolbox.tools))
+        if params.ignore_eos or not self._end_tokens:
+            cause = "ignore_eos is set" if params.ignore_eos else "the model has none"
+            raise RequestError(f"Enforcing {subject} needs an end token, but {cause}.")
+        try:
+            source = _write(Lark(self._added), params, reply_format, toolbox, subject)
+            source.encode()
+        except (TypeError, UnicodeError) as error:
+            raise RequestError(f"Cannot enforce {subject}: {error}.") from None
+        with self._lock:
+            vocabulary = self._vocabulary
+        matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            raise RequestError(f"Cannot enforce {subject}: {describe_fault(matcher)}")
+        return matcher
+
+    def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
+        """By the text that the tag still lacks: all tokens but those that end the reply, or run on into the answer."""
+        with self._lock:
+            if think_close not in self._reasoning_masks:
+                tag, table = think_close.encode(), self._tokenizer.token_bytes.table()[: self.num_tokens]
+                running_on = [(token, data) for token, data in enumerate(table) if tag[-1] in data[:-1]]
+                masks = self._reasoning_masks[think_close] = {}
+                for missing in (tag[start:] for start in range(len(tag))):
+                    allowed = np.ones(self.num_tokens, bool)
+                    allowed[self._end_tokens] = False
+                    allowed[[t for t, data in running_on if data[:-1].startswith(missing) or tag in data[:-1]]] = False
+                    masks[missing.decode()] = np.packbits(allowed, bitorder="little").tobytes()
+            return self._reasoning_masks[think_close]
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        spelling = _Spelling(self.controls, self.num_tokens, self._end_tokens)
+        vocabulary = LLTokenizer(TokenizerWrapper(spelling), eos_token=self._end_tokens)
+        spelling.tokens = []  # llguidance has its copy
+        return vocabulary
+
+
+class _Spelling:
+    """A tokenizer as llguidance wants it. Forced text is split as the model's own tokenizer would split it."""
+
+    bos_token_id = None
+
+    def __init__(self, controls: ControlTokens, num_tokens: int, end_tokens: list[int]) -> None:
+        tokenizer = controls.tokenizer
+        self.eos_token_id = end_tokens[0]
+        self._tokenizer, self._controls, self._num_tokens = tokenizer, controls, num_tokens
+        self._not_text = {*tokenizer.added_token_ids, *end_tokens}
+        table = tokenizer.token_bytes.table()[:num_tokens]
+        self.tokens = [_NOT_TEXT + data if token in self._not_text else data for token, data in enumerate(table)]
+        self._byte_tokens = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        tokens = self._controls.encode_continuation(data.decode(errors="replace"))
+        is_text = all(token < self._num_tokens and token not in self._not_text for token in tokens)
+        spelled = b"".join(self._tokenizer.token_bytes.get(token, opens_text=False) or b"" for token in tokens)
+        if is_text and spelled == data:
+            return tokens
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+
+
+def describe_fault(matcher: LLMatcher) -> str:
+    """Without the lines of our own grammar that llguidance quotes."""
+    lines = [line.strip() for line in matcher.get_error().splitlines() if " | " not in line[:8]]
+    return " ".join(filter(None, lines))[:400]
+
+
+def _write(lark: Lark, params: SamplingParams, form: ReplyFormat, toolbox: Toolbox, subject: str) -> str:
+    schema = None if params.json_schema is None else check_object(params.json_schema, "json_schema")
+    size = len(json.dumps([schema, params.regex, [tool.parameters for tool in toolbox.tools.values()]]))
+    if size > _MOST_CHARACTERS:
+        raise RequestError(
+            f"Cannot enforce {subject}: it has {size:,} characters, and the most is {_MOST_CHARACTERS:,}."
+        )
+    preface = ""
+    if schema is not None:
+        answer = lark.json_answer(schema)
+    elif params.regex is not None:
+        answer = lark.regex(params.regex)
+    else:
+        answer = preface = lark.any_text()
+    answer = f"{answer} {lark.markup(form.answer_close)}"
+    if not toolbox.tools:
+        return lark.source(answer)
+    body = lark.either(form.body_grammar(lark, tool) for tool in toolbox.tools.values())
+    call = lark.either([f"{lark.markup(form.call_open)} {body} {lark.markup(form.call_close)}"])
+    more = f"({lark.markup(form.calls_gap)} {call})*" if toolbox.is_parallel else ""
+    calls = f"{lark.markup(form.calls_open)} {call} {more} {lark.markup(form.calls_close)}"
+    return lark.source(calls if toolbox.must_call else f"{answer} | {preface} {calls}")

@@ -1,0 +1,91 @@
+"""Steers one reply: closes its reasoning when the budget is spent, and then holds its answer to a grammar."""
+
+from collections.abc import Sequence
+
+from llguidance import LLMatcher
+
+from outrider.errors import RequestError
+from outrider.text.formats import ReplyFormat
+from outrider.text.grammar import Grammars, describe_fault
+from outrider.text.reply import ReplyReader
+
+
+class ReplyGuide:
+    """The engine's `Guide`. It learns where the reasoning ends from the reader, which has seen each token first."""
+
+    def __init__(
+        self, grammars: Grammars, reader: ReplyReader, form: ReplyFormat, matcher: LLMatcher | None, budget: int | None
+    ) -> None:
+        self._reader, self._matcher, self._budget = reader, matcher, budget
+        self._no_token = bytes(-(-grammars.num_tokens // 8))
+        self._was_reasoning = self._is_reasoning
+        may_reason = self._is_reasoning or reader.think_token is not None
+        encode = grammars.controls.encode_continuation
+        self._masks = grammars.reasoning_masks(form.think_close) if matcher and may_reason else {}
+        self._tag, self._gap = encode(form.think_close), encode(form.think_gap)
+        self._newline = encode(form.think_gap[:1]) if form.think_gap.isspace() else []
+        self._recent: list[int] = []  # the last few tokens of the reasoning
+        self._due: list[int] = []  # tokens that must come next
+        self._check_budget()
+
+    def mask(self) -> bytes | None:
+        if self._due:
+            return _with_token(self._no_token, self._due[0])
+        if self._matcher is None:
+            return None
+        if self._reader.parser and self._is_reasoning:
+            return self._masks[self._reader.parser.missing_to_close]
+        mask = self._matcher.compute_bitmask()
+        self._check(self._matcher)
+        return mask if self._reader.think_token is None else _with_token(mask, self._reader.think_token)
+
+    def advance(self, token: int) -> None:
+        was_due, self._due = bool(self._due), self._due[1:]
+        was_reasoning, self._was_reasoning = self._was_reasoning, self._is_reasoning
+        if self._is_reasoning:
+            self._recent = [*self._recent, token][-len(self._tag) :]
+            self._check_budget()
+        elif was_reasoning:
+            self._due = self._gap if self._matcher else []
+        elif self._matcher and not was_due:
+            self._matcher.consume_token(token)
+            self._check(self._matcher)
+
+    def forced(self) -> list[int]:
+        if self._due or not self._matcher or self._is_reasoning:
+            return self._due
+        return self._matcher.compute_ff_tokens()
+
+    def count_allowed(self, tokens: Sequence[int]) -> int:
+        tokens, start = list(tokens), 0
+        if self._is_reasoning:
+            if self._budget is not None:
+                tokens = tokens[: max(0, self._budget - self._reader.reply.reasoning_tokens)]
+            if not self._matcher or self._tag[-1] not in tokens:
+                return len(tokens)
+            start = tokens.index(self._tag[-1]) + 1
+            if tokens[start : start + len(self._gap)] != self._gap:
+                return start
+            start += len(self._gap)
+        return start + self._matcher.validate_tokens(tokens[start:]) if self._matcher else len(tokens)
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return bool(self._reader.parser and self._reader.parser.is_reasoning)
+
+    def _check_budget(self) -> None:
+        is_spent = self._budget is not None and self._reader.reply.reasoning_tokens >= self._budget
+        if is_spent and self._is_reasoning and not self._due:
+            begun = max(n for n in range(len(self._tag)) if n == 0 or self._recent[-n:] == self._tag[:n])
+            self._due = self._tag[begun:] if begun else self._newline + self._tag
+
+    @staticmethod
+    def _check(matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            raise RequestError(f"The answer's grammar is too complex to follow further: {describe_fault(matcher)}")
+
+
+def _with_token(mask: bytes, token: int) -> bytes:
+    bits = bytearray(mask)
+    bits[token // 8] |= 1 << token % 8
+    return bytes(bits)

@@ -1,0 +1,80 @@
+"""Writes a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from outrider.text.arguments import Schema
+
+_ANY_TEXT = "(?s:.*)"
+_BOUNDED_BLANKS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+_AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Lark:
+    """Each method returns an expression, for use in further rules. Text never matches an added token."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self._rules: list[str] = []
+        self._added = added_tokens
+        longest_first = sorted(filter(None, added_tokens), key=len, reverse=True)
+        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def either(self, expressions: Iterable[str]) -> str:
+        return self._rule(" | ".join(expressions))
+
+    def markup(self, text: str) -> str:
+        """Fixed text, in which a tag that has a token of its own is that token."""
+        parts = filter(None, self._added_pattern.split(text))
+        return " ".join(f"<[{self._added[part]}]>" if part in self._added else _quoted(part) for part in parts)
+
+    def regex(self, pattern: str) -> str:
+        return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
+
+    def any_text(self) -> str:
+        return self.regex(_ANY_TEXT)
+
+    def json_answer(self, schema: Schema) -> str:
+        return self._json(schema, _BOUNDED_BLANKS)
+
+    def json_argument(self, schema: Schema, root: Schema, *, is_strict: bool) -> str:
+        """Unless it is strict, keywords that llguidance lacks are left to the model."""
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return self._json({**definitions, **schema}, {**_AS_TEMPLATES_WRITE, "lenient": not is_strict})
+
+    def bare_string(self, schema: Schema, closer: str) -> str:
+        """A string with no quotes or escapes, and the markup that ends it."""
+        text = " | ".join(map(_quoted, schema["enum"])) if "enum" in schema else " & ".join(self._limits(schema))
+        if self._added_pattern.match(closer):
+            return f"{self._terminal(text)} {self.markup(closer)}"
+        return self._rule(f"{self._terminal(text)} {_quoted(closer)}", "[lazy]")
+
+    def _limits(self, schema: Schema) -> Iterable[str]:
+        least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+        yield self.regex(f"(?s:.{{{least or 0},{most}}})")
+        if isinstance(pattern := schema.get("pattern"), str):
+            before, after = ("" if is_tied else _ANY_TEXT for is_tied in (pattern[:1] == "^", pattern[-1:] == "$"))
+            yield self.regex(f"{before}(?:{pattern}){after}")
+
+    def _json(self, schema: Schema, options: Mapping[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _terminal(self, body: str) -> str:
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

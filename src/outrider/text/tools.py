@@ -1,0 +1,72 @@
+"""The tools that a reply may call, from a request in OpenAI's shapes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from outrider.checks import shown
+from outrider.errors import RequestError
+from outrider.text.arguments import Schema
+
+_NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # what every format can write
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    is_strict: bool  # its calls must fit the schema even where the model is free not to call
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    must_call: bool = False
+    is_parallel: bool = True
+
+
+def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel: object) -> Toolbox:
+    tools: dict[str, Tool] = {}
+    for index, definition in enumerate(definitions):
+        tool = _read_tool(definition, f"tools[{index}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise RequestError(f"tools[{index}] is the second tool named {tool.name!r}.")
+    if not isinstance(is_parallel, bool):
+        raise RequestError(f"parallel_tool_calls must be true or false, not {shown(is_parallel)}.")
+    match choice:
+        case "none":
+            return Toolbox()
+        case None | "auto":
+            return Toolbox(tools, is_parallel=is_parallel)
+        case "required" if tools:
+            return Toolbox(tools, must_call=True, is_parallel=is_parallel)
+        case "required":
+            raise RequestError("tool_choice is required, but there are no tools.")
+        case {"type": "function", "function": {"name": str(name)}} if name in tools:
+            return Toolbox({name: tools[name]}, must_call=True, is_parallel=False)
+        case {"type": "function", "function": {"name": name}}:
+            raise RequestError(f"tool_choice names {shown(name)}, which is not among the tools.")
+    raise RequestError(
+        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
+        f"not {shown(choice)}."
+    )
+
+
+def _read_tool(definition: dict[str, Any], where: str) -> Tool:
+    if definition.get("type", "function") != "function":
+        raise RequestError(f"{where}.type is {shown(definition['type'])}, but only function tools are supported.")
+    if "function" in definition:
+        definition, where = definition["function"], f"{where}.function"
+    name = definition.get("name") if isinstance(definition, dict) else None
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise RequestError(f"{where}.name must be a name with no space, quote or angle bracket, not {shown(name)}.")
+    parameters = {} if definition.get("parameters") is None else definition["parameters"]
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise RequestError(f"{where}.parameters must be the JSON schema of an object, not {shown(parameters)}.")
+    if not isinstance(parameters.get("properties") or {}, dict):
+        raise RequestError(f"{where}.parameters.properties must be an object.")
+    required = parameters.get("required") or []
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise RequestError(f"{where}.parameters.required must be a list of names.")
+    return Tool(name, parameters, definition.get("strict") is True)

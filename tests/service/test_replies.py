@@ -1,0 +1,184 @@
+"""Reasoning and tool calls, from a model that was trained to give them."""
+
+import asyncio
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from outrider import LLM, OutriderError, SamplingParams
+from tests.support import TINY
+from tests.support.chats import TEMPLATES, WEATHER, tool, user, write_with_format
+from tests.support.stepping import open_service
+
+GREEDY = SamplingParams(temperature=0, seed=1, max_tokens=150)
+ASK = user("Weather in Zürich for 3 days?")
+OPTIONS = {"threads": 1, "max_context": 1024, "draft_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(TINY, **OPTIONS) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def service():
+    with open_service(TINY, **OPTIONS) as service:
+        yield service
+
+
+def finished(service, *args, **kwargs):
+    [generation] = service.start([service.prepare_chat(*args, **kwargs)])
+    generation.result()
+    return generation
+
+
+def test_reasoning_is_split_off(llm):
+    result = llm.chat([user("Count to 5.")], GREEDY)
+    assert (result.text, result.tool_calls, result.finish_reason) == ("1, 2, 3, 4, 5.", [], "stop")
+    assert llm.detokenize(result.token_ids) == f"{result.reasoning}\n</think>\n\n{result.text}<|im_end|>"
+    direct = llm.chat([user("Count to 5.")], GREEDY, chat_template_kwargs={"enable_thinking": False})
+    assert (direct.reasoning, direct.text) == ("", result.text)
+
+
+def test_a_model_may_open_its_own_think_block(tmp_path):
+    with LLM(write_with_format(tmp_path, "hermes"), **OPTIONS) as llm:
+        [think] = llm.tokenize("<think>")
+        eager = replace(GREEDY, logit_bias={think: 40}, presence_penalty=0, max_reasoning_tokens=1, regex="Oslo")
+        result = llm.chat([user("Say Oslo.")], eager)
+        assert (llm.detokenize(result.token_ids), result.text) == ("<think>\n</think>\n\nOslo<|im_end|>", "Oslo")
+        result = llm.chat([user("Say Oslo.")], replace(eager, logit_bias={think: -40}))
+        assert llm.detokenize(result.token_ids) == "Oslo<|im_end|>"
+
+
+def test_a_tool_loop(llm):
+    asked = llm.chat([ASK], GREEDY, tools=[WEATHER])
+    [call] = asked.tool_calls
+    assert (call["name"], call["arguments"]) == ("get_weather", {"city": "Zürich", "days": 3})
+    assert (asked.text, asked.finish_reason) == ("", "tool_calls")
+    history = [ASK, {"role": "assistant", "reasoning": asked.reasoning, "tool_calls": asked.tool_calls}]
+    answer = llm.chat([*history, {"role": "tool", "content": "rainy"}], GREEDY, tools=[WEATHER])
+    assert answer.text == "It will be rainy."
+    assert answer.stats.cached_tokens >= asked.stats.prompt_tokens + len(asked.token_ids) - 1
+    assert llm.chat([ASK], replace(GREEDY, seed=2), tools=[WEATHER]).tool_calls[0]["id"] != call["id"]
+
+
+@pytest.mark.parametrize("message", [ASK, user("Hello")])
+def test_streamed_and_whole_answers_are_equal(llm, message):
+    whole, pieces = llm.chat([message], GREEDY, tools=[WEATHER]), list(llm.stream([message], GREEDY, tools=[WEATHER]))
+    assert "".join(piece.reasoning for piece in pieces) == whole.reasoning != ""
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [call for piece in pieces for call in piece.tool_calls] == whole.tool_calls
+    assert replace(pieces[-1].result, stats=whole.stats) == whole
+
+
+def test_a_call_that_is_cut_off_ends_in_length(llm):
+    length = len(llm.chat([ASK], GREEDY, tools=[WEATHER]).token_ids)
+    result = llm.chat([ASK], replace(GREEDY, max_tokens=length - 5), tools=[WEATHER])
+    assert (result.text, result.tool_calls, result.finish_reason) == ("", [], "length")
+
+
+def test_without_parallel_calls_the_reply_ends_at_the_first(llm):
+    result = llm.chat([ASK], GREEDY, tools=[WEATHER], parallel_tool_calls=False)
+    assert (llm.detokenize(result.token_ids[-1:]), result.finish_reason) == ("</tool_call>", "tool_calls")
+
+
+def test_a_forced_call_is_the_one_that_the_model_would_make(llm):
+    free, forced = (llm.chat([ASK], GREEDY, tools=[WEATHER], tool_choice=choice) for choice in ("auto", "required"))
+    assert (forced.token_ids, forced.tool_calls) == (free.token_ids, free.tool_calls)
+
+
+def test_a_strict_tool_binds_a_call_and_leaves_an_answer_free(llm):
+    prompt = [WEATHER | {"function": WEATHER["function"] | {"strict": True}}]
+    prompt[0]["function"]["parameters"] = tool("_", city={"enum": ["Bern"]})["function"]["parameters"]
+    [opening] = llm.tokenize("<tool_call>")
+    direct = {"tools": prompt, "chat_template_kwargs": {"enable_thinking": False}}
+    result = llm.chat([ASK], replace(GREEDY, logit_bias={opening: 50}), parallel_tool_calls=False, **direct)
+    assert result.tool_calls[0]["arguments"] == {"city": "Bern"}
+    result = llm.chat([user("Hello")], replace(GREEDY, logit_bias={opening: -50}), **direct)
+    assert (result.tool_calls, bool(result.text)) == ([], True)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_forced_calls_fit_their_schemas_in_every_format(tmp_path, name):
+    plan = tool(
+        "plan",
+        ["mode", "note", "stops", "code"],
+        mode={"enum": ["a", "a<b", 7]},
+        note={"anyOf": [{"type": "string", "minLength": 1, "maxLength": 6}, {"type": "null"}]},
+        urgent={"type": "boolean"},
+        stops={"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
+        code={"type": "string", "pattern": "^[A-C]{2}/\\d$"},
+    )
+    stop = tool("_", day={"type": "integer", "minimum": 1, "maximum": 9})["function"]["parameters"]
+    plan["function"]["parameters"]["$defs"] = {"stop": stop | {"additionalProperties": False}}
+    tools = [plan, tool("plan_b"), tool("ping", times={"const": 2})]
+    schemas = {entry["function"]["name"]: entry["function"]["parameters"] for entry in tools}
+    with LLM(write_with_format(tmp_path, name), **OPTIONS) as llm:
+        for seed in range(8):
+            params = SamplingParams(seed=seed, temperature=3, max_tokens=400, max_reasoning_tokens=4)
+            choice = "required" if seed % 2 else {"type": "function", "function": {"name": "plan"}}
+            result = llm.chat([user("Hello")], params, tools=tools, tool_choice=choice)
+            assert (result.text, bool(result.tool_calls)) == ("", True), llm.detokenize(result.token_ids)
+            if seed % 2 == 0:
+                assert ([call["name"] for call in result.tool_calls], result.finish_reason) == (["plan"], "tool_calls")
+            for call in result.tool_calls:
+                jsonschema.validate(call["arguments"], schemas[call["name"]])
+
+
+def test_the_budget_closes_the_think_block(service):
+    decode = service.prompts.tokenizer.decode
+    free = finished(service, [user("Count to 5.")], GREEDY)
+    tokens = free.result().token_ids
+    assert decode(tokens[: free.reasoning_tokens]).endswith("</think>")
+    for budget in range(free.reasoning_tokens - 1):
+        result = finished(service, [user("Count to 5.")], replace(GREEDY, max_reasoning_tokens=budget)).result()
+        assert result.token_ids[:budget] == tokens[:budget]
+        assert decode(result.token_ids[budget : budget + 2]) == "\n</think>"
+        assert result.reasoning == decode(tokens[:budget]).strip()
+    ample = replace(GREEDY, max_reasoning_tokens=free.reasoning_tokens)
+    assert finished(service, [user("Count to 5.")], ample).result().token_ids == tokens
+
+
+def test_a_raw_prompt_has_no_reasoning(llm):
+    [result] = llm.generate("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n<think>\n", GREEDY)
+    assert ("</think>" in result.text, result.reasoning) == (True, "")
+    with pytest.raises(OutriderError, match="needs a conversation"):
+        llm.generate("Hi", SamplingParams(max_reasoning_tokens=5))
+
+
+def test_stop_strings_act_on_the_answer_alone(service):
+    generation = finished(service, [user("Count to 5.")], replace(GREEDY, stop=["\n", ", 4", "."]))
+    result = generation.result()
+    assert (result.text, result.finish_reason, generation.stop_string) == ("1, 2, 3", "stop", ", 4")
+
+
+def test_an_event_loop_is_told_of_each_piece(service):
+    async def follow():
+        loop, news, deltas = asyncio.get_running_loop(), asyncio.Event(), []
+        request = service.prepare_chat([user("Count to 9.")], replace(GREEDY, logprobs=1), streams=True)
+        [generation] = service.start([request])
+        generation.watch(lambda: loop.call_soon_threadsafe(news.set))
+        while True:
+            await news.wait()
+            news.clear()
+            has_ended = generation.has_ended
+            deltas += generation.take()
+            if has_ended:
+                return deltas, generation.result()
+
+    deltas, result = asyncio.run(follow())
+    assert [token for delta in deltas for token in delta.piece.token_ids] == result.token_ids
+    assert [entry.chosen for delta in deltas for entry in delta.logprobs] == result.logprobs
+    assert all(len(delta.drafted) == len(delta.piece.token_ids) for delta in deltas)
+    assert sum(sum(delta.drafted) for delta in deltas) == result.stats.accepted_tokens > 0
+
+
+def test_a_watcher_that_fails_ends_only_its_own_request(service):
+    requests = [service.prepare_chat([user("Count to 9.")], GREEDY, streams=True) for _ in range(2)]
+    requests[0].listener.watch(iter([None]).__next__)
+    watched, other = service.start(requests)
+    assert other.result().text.endswith("9.")
+    with pytest.raises(OutriderError, match="cancelled"):
+        watched.result()

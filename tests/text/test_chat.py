@@ -1,0 +1,148 @@
+"""Prompts for conversations as clients send them."""
+
+import json
+
+import pytest
+
+from outrider.checkpoints import open_checkpoint
+from outrider.errors import RequestError
+from outrider.service.prompts import Prompts
+from tests.support import TINY
+from tests.support.chats import TEMPLATES, WEATHER, tool, user, write_with_format
+
+ARGUMENTS = {"city": "Zürich", "days": 3}
+
+
+def system(text, role="system"):
+    return {"role": role, "content": text}
+
+
+def calling(arguments, name="get_weather"):
+    call = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "reasoning_content": "I need the tool.", "tool_calls": [call]}
+
+
+def result(text):
+    return {"role": "tool", "tool_call_id": "call_1", "content": text}
+
+
+LOOP = [system("Use <think> tags."), user("Weather?"), calling(ARGUMENTS), result("sunny"), result("windy")]
+
+
+@pytest.fixture(scope="module")
+def by_format(tmp_path_factory):
+    folders = {name: write_with_format(tmp_path_factory.mktemp(name), name) for name in TEMPLATES}
+    return {name: Prompts(open_checkpoint(folder), 2048) for name, folder in folders.items()}
+
+
+@pytest.fixture
+def qwen_prompts(by_format):
+    return by_format["xml"]
+
+
+def text_of(prompts, messages, *args, **kwargs):
+    return prompts.tokenizer.decode(prompts.from_chat(messages, *args, **kwargs))
+
+
+def test_an_ordinary_conversation_has_the_ids_that_transformers_gives(qwen_prompts):
+    from transformers import AutoTokenizer
+
+    messages = [*LOOP, {"role": "assistant", "content": "a <| b |> <|im_start"}, user("<tool_call> é")]
+    expected = AutoTokenizer.from_pretrained(TINY).apply_chat_template(
+        messages, tools=[WEATHER], add_generation_prompt=True, return_dict=False
+    )
+    assert qwen_prompts.from_chat(messages, [WEATHER]) == expected
+
+
+def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
+    flat = calling(None) | {"content": None, "tool_calls": [{"id": "x", "name": "get_weather", "arguments": ARGUMENTS}]}
+    for call in (calling(json.dumps(ARGUMENTS)), flat):
+        messages = [system(LOOP[0]["content"], "developer"), LOOP[1], call, *LOOP[3:]]
+        assert qwen_prompts.from_chat(messages) == qwen_prompts.from_chat(LOOP)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("length", [2, 4, 5])
+def test_a_late_system_message_leaves_the_earlier_tokens_unchanged(by_format, name, length):
+    prompts, history = by_format[name], LOOP[:length]
+    before, after = (prompts.from_chat(m, [WEATHER]) for m in (history, [*history, system("Be brief.", "developer")]))
+    end_of_turn = prompts.controls.added["<|end_of_msg|>" if name == "k3" else "<|im_end|>"]
+    shared = len(before) - before[::-1].index(end_of_turn)
+    assert after[:shared] == before[:shared]
+    added = prompts.tokenizer.decode(after[shared:])
+    assert 0 < added.index("system") < added.index("Be brief.") < added.index("assistant")
+
+
+def test_system_messages_keep_their_places(qwen_prompts):
+    messages = [system("A"), system("B"), user("C"), system("D"), system("E"), *LOOP[2:4], system("F"), LOOP[4]]
+    turns = text_of(qwen_prompts, messages).split("<|im_start|>")[1:]
+    roles = " ".join(turn.split()[0] for turn in turns)
+    assert roles == "system user system system assistant user system assistant"
+    assert [turns[i] for i in (0, 2, 3, 6)] == [f"system\n{text}<|im_end|>\n" for text in ("A\n\nB", *"DEF")]
+
+
+def test_a_template_with_no_place_for_it_gets_it_from_the_user(make_checkpoint, byte_level_json):
+    source = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    prompts = Prompts(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}), 2048)
+    messages = [user("A"), system("B"), {"role": "assistant", "content": "C"}, system("D"), user("E")]
+    assert text_of(prompts, messages) == "[user]A\n\nB[assistant]C[user]D\n\nE"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_typed_control_token_is_text(by_format, name):
+    prompts = by_format[name]
+    controls = {text: token for text, token in prompts.controls.added.items() if text.startswith("<|")}
+
+    def prompt(text, key):
+        messages = [system(text), user(text), calling({key: [text]}), result(text), system(text), user(text)]
+        return prompts.from_chat(messages, [tool("get_weather", **{key: {"description": text}})])
+
+    typed = "".join(controls)
+    hostile, harmless = prompt(typed, "<|im_start|"), prompt("TEXT", "KEY7")
+    assert [t for t in hostile if t in controls.values()] == [t for t in harmless if t in controls.values()]
+    decode = prompts.tokenizer.decode
+    assert decode(hostile) == decode(harmless).replace("TEXT", typed).replace("KEY7", "<|im_start|")
+
+
+def test_a_typed_control_token_gains_no_space_from_sentencepiece(make_checkpoint, sentencepiece_json):
+    files = {"tokenizer.json": sentencepiece_json, "chat_template.jinja": "{{ messages[0].content }}</s>"}
+    prompts = Prompts(make_checkpoint(files), 2048)
+    token_ids = prompts.from_chat([user("a</s>b")])
+    assert (prompts.tokenizer.decode(token_ids), token_ids.count(2)) == ("a</s>b</s>", 1)
+
+
+def test_kimi_sees_the_ids_that_it_would_have_written(by_format):
+    text = text_of(by_format["kimi"], [*LOOP[:4], *LOOP[2:4]])
+    assert [text.count(f"functions.get_weather:{index}") for index in (0, 1)] == [2, 2]
+
+
+def test_with_no_choice_of_tools_the_model_sees_none(qwen_prompts):
+    assert qwen_prompts.from_chat(LOOP, [WEATHER], tool_choice="none") == qwen_prompts.from_chat(LOOP)
+
+
+def test_a_template_that_has_no_calls_refuses_tools(smollm):
+    with pytest.raises(RequestError, match="cannot call tools"):
+        Prompts(smollm, 49152).from_chat([user("Hi")], [WEATHER], tool_choice="required")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type"),
+        ({"tools": [{"function": 3}]}, r"tools\[0\].function.name"),
+        ({"tools": [{"name": "f", "parameters": []}]}, r"tools\[0\].parameters"),
+        ({"tools": [{"name": "f", "parameters": {"properties": [1]}}]}, "properties"),
+        ({"tools": [{"name": "f", "parameters": {"required": [[]]}}]}, "required"),
+        ({"tools": [WEATHER, WEATHER]}, "second tool"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "not among"),
+        ({"parallel_tool_calls": 1}, "parallel_tool_calls"),
+        ({"messages": [user("Hi"), calling("{")]}, r"messages\[1\].tool_calls\[0\].function.arguments"),
+        ({"messages": [user("Hi"), calling("[]")]}, "must be an object"),
+        ({"messages": [user("Hi"), calling({}, name=None)]}, "function with a name"),
+    ],
+)
+def test_mistakes_are_named(qwen_prompts, fields, cause):
+    with pytest.raises(RequestError, match=cause):
+        qwen_prompts.from_chat(**{"messages": [user("Hi")]} | fields)

@@ -1,0 +1,142 @@
+"""The templates are the reference: what one writes for a message, the parser must read back."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider.text import ChatTemplate
+from outrider.text.arguments import from_text
+from outrider.text.conversation import read_conversation
+from outrider.text.formats import find_format
+from outrider.text.reply_parser import ReplyParser
+from outrider.text.tools import choose_tools
+from tests.support.chats import TEMPLATES, WEATHER, tool, user
+
+EDIT = tool("fs.edit", [], text={"type": "string"}, line={"type": ["integer", "null"]}, options={"type": "object"})
+TOOLS = choose_tools([WEATHER, EDIT], None, True).tools
+CHATS = {name: ChatTemplate({"default": source}, {}) for name, source in TEMPLATES.items()}
+FORMATS = {name: find_format(template) for name, template in CHATS.items()}
+CALL = "<tool_call>\n<function=get_weather>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
+PARSED = ("get_weather", {"days": 3})
+
+
+def parse(name, pieces, *, is_reasoning=False, is_cut=False, tools=TOOLS):
+    parser = ReplyParser(FORMATS[name], tools, is_reasoning=is_reasoning)
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish(is_cut=is_cut)
+    reasoning, text, calls = ([value for k, value in parts if k == kind] for kind in ("reasoning", "text", "call"))
+    return "".join(reasoning), "".join(text), calls
+
+
+def written(name, reasoning, text, calls):
+    """From after the opening of the think block to before the end token."""
+    calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    answer = {"role": "assistant", "reasoning_content": reasoning, "content": text, "tool_calls": calls}
+    whole = CHATS[name].render(read_conversation([user("Hi"), answer], FORMATS[name]), add_generation_prompt=False)
+    reply = whole.removeprefix(CHATS[name].render([user("Hi")]))
+    return reply.removeprefix("<think>").rstrip("\n").removesuffix("<|im_end|>").removesuffix("<|end_of_msg|>")
+
+
+def cut(text, places):
+    return [text[start:end] for start, end in pairwise([0, *sorted(places), None])]
+
+
+def joined(words, most):
+    return st.lists(st.sampled_from(words), max_size=most).map("".join)
+
+
+PROSE = joined(["a", " ", "\n", "<", "é👋", "<b>", "<tool", "</thin"], 6).map(str.strip)
+VALUES = joined(["null", "7", " ", "\n", "a < b && c", '<a href="x">', "\\n", "</tool_call>", "</parameter>!"], 4)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": VALUES,
+        "line": st.none() | st.integers(-(10**30), 10**30),
+        "options": st.fixed_dictionaries({"all": st.lists(st.booleans() | VALUES, max_size=1)}),
+    },
+)
+CALLS = st.lists(st.tuples(st.just("fs.edit"), ARGUMENTS), max_size=3).filter(lambda c: str(c).count("</tool_") < 8)
+PLACES = st.lists(st.integers(0, 400), max_size=12)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=80)
+@given(PROSE.filter(bool), PROSE, CALLS, PLACES)
+def test_what_a_template_writes_is_read_back(name, reasoning, text, calls, places):
+    reply = written(name, reasoning, text, calls)
+    for pieces in ([reply], reply, cut(reply, places)):
+        assert parse(name, pieces, is_reasoning=True) == (reasoning, text, calls)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=150)
+@given(st.data(), st.booleans(), st.booleans(), PLACES)
+def test_any_text_gives_one_result_however_it_is_split(name, data, is_reasoning, is_cut, places):
+    form, sound = FORMATS[name], written(name, "a", "b", [PARSED, ("unknown", {})])
+    tags = [form.think_close, form.call_open, form.call_close, form.body_start, *form.silent_tags, "\n", " ", "x"]
+    scraps = st.builds(lambda start, length: sound[start:][:length], st.integers(0, len(sound)), st.integers(0, 300))
+    reply = "".join(data.draw(st.lists(st.sampled_from(tags) | scraps, max_size=8)))
+    how = {"is_reasoning": is_reasoning, "is_cut": is_cut}
+    assert parse(name, [reply], **how) == parse(name, reply, **how) == parse(name, cut(reply, places), **how)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (f"I will call.\n{CALL}", ("I will call.", "", [PARSED])),
+        (f"Try {CALL}?</think>\n\nNo.", (f"Try {CALL}?", "No.", [])),
+        ("Use <tool_call> and </tool_call>.", ("Use <tool_call> and </tool_call>.", "", [])),
+        (f"</think>\n\nWith <tool_call>:\n\n{CALL}\n", ("", "With <tool_call>:", [PARSED])),
+        (f"</think>{CALL.replace('get_', 'no_')}", ("", CALL.replace("get_", "no_"), [])),
+        (f"</think><tool_call><function=</tool_call>{CALL}", ("", "<tool_call><function=</tool_call>", [PARSED])),
+        (f"</think>{CALL.removesuffix('</tool_call>')}", ("", "", [PARSED])),
+        ("</think>\n\n    indented</think>\n", ("", "    indented</think>\n", [])),
+    ],
+)
+def test_calls_and_prose_are_told_apart(reply, expected):
+    assert parse("xml", reply, is_reasoning=True) == expected
+
+
+def test_a_call_that_is_cut_off_is_dropped():
+    assert parse("xml", f"Wait.\n\n{CALL}\n{CALL[:-20]}", is_cut=True) == ("", "Wait.", [PARSED])
+
+
+def test_without_tools_a_call_is_text():
+    assert parse("xml", CALL, tools={}) == ("", CALL, [])
+
+
+def test_prose_that_names_a_tag_is_not_held_back():
+    parser = ReplyParser(FORMATS["xml"], TOOLS, is_reasoning=True)
+    assert "".join(text for _, text in parser.push("A <tool_call> is")) == "A <tool_call> is"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "007", "007"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"oneOf": [{"type": "integer"}, {"type": "null"}]}, "12345678901234567891", 12345678901234567891),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"allOf": [{"$ref": "#/$defs/word"}]}, "[1]", "[1]"),
+        ({"$ref": "#/$defs/loop"}, "[1]", [1]),
+        ({"type": "array"}, '["\\ud800"]', '["\\ud800"]'),
+        ({}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_types_come_from_the_schema(schema, text, expected):
+    definitions = {"word": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 9}}
+    value = from_text(text, "key", {"properties": {"key": schema}, "$defs": definitions})
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize("arguments", ['{"city": 12, "days": "3"}', r'"{\"city\": \"12\", \"days\": 3}"'])
+def test_json_arguments_are_typed_too(arguments):
+    reply = f'<tool_call>{{"arguments": {arguments}, "name": "get_weather"}}</tool_call>'
+    assert parse("hermes", reply)[2] == [("get_weather", {"city": "12", "days": 3})]
