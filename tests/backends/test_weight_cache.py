@@ -17,7 +17,7 @@ from outrider.backends.native._native import usable_isas
 from outrider.backends.native.weight_cache import WeightCache
 from tests.support.random_model import write_random_model
 
-SIZE = 100_000
+SIZE = 300_000
 SMALL = {"threads": 1, "memory": "1GiB", "max_context": 64}
 
 
@@ -50,6 +50,10 @@ def packings(cache, monkeypatch):
     monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", str(cache.folder))
     monkeypatch.setattr(model, "pack_weights", lambda *args: calls.append(pack_weights(*args)))
     return calls
+
+
+def refuse(*args, **options):
+    raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
 
 def logits_of(folder, **options):
@@ -91,6 +95,16 @@ def test_a_damaged_entry_costs_one_warning_and_is_replaced(cache, caplog, damage
     [warning] = caplog.messages
     assert str(entry) in warning
     assert packer.calls == 2
+
+
+def test_a_damaged_entry_that_cannot_be_removed_is_never_used(cache, caplog, monkeypatch):
+    packer = Packer()
+    packer.fetch(cache)
+    [entry] = cache.folder.iterdir()
+    entry.write_bytes(flip(5)(entry.read_bytes()))
+    monkeypatch.setattr(Path, "unlink", refuse)
+    packer.fetch(cache)
+    assert len(caplog.messages) == 1
 
 
 def test_a_whole_entry_under_another_name_is_not_used(cache, caplog):
@@ -168,9 +182,6 @@ def test_a_nearly_full_disk_is_left_alone(cache, caplog, monkeypatch):
 
 
 def test_a_read_only_cache_still_serves_and_warns_of_what_it_cannot_keep(cache, caplog, monkeypatch):
-    def refuse(*args, **options):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-
     kept = Packer(1)
     kept.fetch(cache)
     for name in ("os.utime", "tempfile.mkstemp"):

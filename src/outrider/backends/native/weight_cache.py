@@ -14,7 +14,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -31,6 +31,7 @@ _DEFAULT_LIMIT = "20GiB"
 _TAG = b"outrider weights 1\n"
 _TRAILER_BYTES = len(_TAG) + 16
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(weights|\w+\.partial)")
+_READ_BYTES = 256 << 10
 _ABANDONED_SECONDS = 3600
 _SPARE_DISK_BYTES = 256 << 20
 
@@ -71,7 +72,7 @@ class WeightCache:
         try:
             self._add(path, memory)
             # Until the mapping is read it takes no room, so the two copies are never resident together.
-            memory = _map(path, size_bytes, _trailer(path, memory))
+            memory = _map(path, size_bytes)
         except OSError as error:
             problem = (
                 f"Cannot cache the packed weights in {self.folder}: {error.strerror}. "
@@ -93,7 +94,7 @@ class WeightCache:
         try:
             with os.fdopen(descriptor, "wb") as file:  # no fsync: the checksum finds what a crash leaves
                 file.write(memory.data)
-                file.write(_trailer(path, memory))
+                file.write(_trailer(path, [memory.data]))
             if not path.exists():
                 Path(partial).replace(path)
         finally:
@@ -114,27 +115,29 @@ class WeightCache:
                 path.unlink(missing_ok=True)
 
 
-def _trailer(path: Path, memory: Bytes) -> bytes:
+def _trailer(path: Path, pieces: Iterable[bytes | memoryview]) -> bytes:
     checksum = xxhash.xxh3_128(path.stem.encode())
-    checksum.update(memory.data)
+    for piece in pieces:
+        checksum.update(piece)
     return _TAG + checksum.digest()
 
 
-def _map(path: Path, size_bytes: int, trailer: bytes | None = None) -> Bytes:
-    """Checks every byte, unless the caller knows the trailer. Marks the entry as used."""
+def _map(path: Path, size_bytes: int) -> Bytes:
+    """Checks every byte, and marks the entry as used."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise OSError(errno.EPERM, "another user can write to the file")
         if status.st_size != size_bytes + _TRAILER_BYTES:
             raise OSError(errno.EIO, "the file has the wrong size")
+        # By reading: through the mapping, a bad sector would be a signal rather than an error.
+        pieces = (file.read(min(_READ_BYTES, size_bytes - at)) for at in range(0, size_bytes, _READ_BYTES))
+        if _trailer(path, pieces) != file.read():
+            raise OSError(errno.EIO, "the file is damaged")
         # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
         pages = mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_COPY)
         with contextlib.suppress(AttributeError, OSError):  # huge pages only make it faster
             pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = np.frombuffer(pages, np.uint8)
-        if os.pread(file.fileno(), _TRAILER_BYTES, size_bytes) != (trailer or _trailer(path, memory)):
-            raise OSError(errno.EIO, "the file is damaged")
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(file.fileno())
-    return memory
+    return np.frombuffer(pages, np.uint8)
