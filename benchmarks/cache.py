@@ -12,7 +12,7 @@ from outrider import LLM, SamplingParams
 
 OPTIONS = {"weights": "q8", "max_context": 8192, "progress": False}
 CACHED_TOKENS, NEW_TOKENS = 4096, 32
-MISSES_PER_TURN = 4
+MISSES_PER_TURN = 2
 
 
 def noise(length: int) -> list[int]:
@@ -69,24 +69,24 @@ def first_token(model: Path, repeats: int) -> None:
 
 
 def cost_of_misses(model: Path, repeats: int) -> None:
-    """Both a ratio of whole requests, which is noisy, and the time inside the cache's calls, which is not."""
-    with (
-        LLM(model, **OPTIONS, speculate="off") as on,
-        LLM(model, **OPTIONS, speculate="off", prefix_cache=False) as off,
-    ):
-        inside = _time_calls(on._service.engine._caching, ("find", "follows", "resume", "cut", "after_step", "retire"))
-        ratios, shares = [], []
-        for _ in range(1 + repeats):
-            seconds = {on: 0.0, off: 0.0}
-            inside.clear()
-            for index in range(MISSES_PER_TURN):
-                prompt = noise(512)
-                for llm in (on, off) if index % 2 else (off, on):
-                    seconds[llm] += timed(llm, prompt, max_tokens=32)
-            ratios.append(seconds[on] / seconds[off])
-            shares.append(100 * sum(inside) / seconds[on])
-    pairs.report("no hits, 512 tokens in and 32 out: time with the cache over time without", ratios[1:], 3)
-    pairs.report("the same: percent of the time spent in the cache", shares[1:])
+    """While a cache fills, each snapshot goes to pages that the system has yet to provide."""
+    for state, size in (("a full cache", "64MiB"), ("a cache that is filling", "4GiB")):
+        options = OPTIONS | {"speculate": "off"}
+        with LLM(model, **options, cache_memory=size) as on, LLM(model, **options, prefix_cache=False) as off:
+            ratios, shares = zip(*(_misses(on, off) for _ in range(1 + repeats)), strict=True)
+        pairs.report(f"no hits, {state}: time with it over time without", ratios[1:], 3)
+        pairs.report(f"no hits, {state}: percent of the time inside its calls", shares[1:])
+
+
+def _misses(on: LLM, off: LLM) -> tuple[float, float]:
+    caching = on._service.engine._caching
+    inside = _time_calls(caching, ("find", "follows", "resume", "cut", "after_step", "retire"))
+    seconds = {on: 0.0, off: 0.0}
+    for index in range(MISSES_PER_TURN):
+        prompt = noise(512)
+        for llm in (on, off) if index % 2 else (off, on):
+            seconds[llm] += timed(llm, prompt, max_tokens=32)
+    return seconds[on] / seconds[off], 100 * sum(inside) / seconds[on]
 
 
 def _time_calls(target: object, names: tuple[str, ...]) -> list[float]:

@@ -2,6 +2,7 @@ import pytest
 
 from outrider.cli import bench
 from outrider.cli.bench_rows import ROWS, Row, Run
+from tests.support import TINY
 from tests.support.random_model import write_random_model
 
 
@@ -18,6 +19,15 @@ def test_every_row_does_its_work(cli, model):
     for name in ("prefill", "decode", "batch"):
         assert 0 < rows[name]["python_share"] < 1  # it would be negative if another run's kernels were counted
         assert rows[name]["kernel_seconds"]["Matmul"] > 0
+
+
+def test_acceptance_is_shown_by_depth(cli):
+    flags = "bench", TINY, "--rows", "plain,speculation", "--repeats", "1", "--threads", "1", "--draft-tokens", "2"
+    plain, fast = cli(*flags, "--json").objects[0]["rows"]
+    assert (plain["tokens"], fast["tokens"], plain["drafted_by_depth"]) == (96, 96, [])
+    assert fast["drafted_by_depth"][0] >= fast["accepted_by_depth"][0] > fast["accepted_by_depth"][1] > 0
+    table = cli(*flags).out.split("\n\n")[1].splitlines()
+    assert table[2].split()[:3] == ["2", str(fast["drafted_by_depth"][1]), str(fast["accepted_by_depth"][1])]
 
 
 def test_rows_that_do_not_fit_are_skipped(cli, model):

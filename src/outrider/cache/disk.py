@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from hashlib import blake2b
+from io import FileIO
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +82,7 @@ class DiskTier:
         for length in self._lengths(names, start, min(len(prefix.tokens), (end + 1) * BLOCK_TOKENS - 1)):
             if length // BLOCK_TOKENS > end:
                 continue
+            self._read_ahead([*map(names.block, range(loaded, length // BLOCK_TOKENS)), names.point(length)])
             while loaded < length // BLOCK_TOKENS and self._load_file(names.block(loaded), prefix.blocks[loaded]):
                 loaded += 1
             if loaded < length // BLOCK_TOKENS:
@@ -110,6 +113,12 @@ class DiskTier:
 
     def _exists(self, name: str) -> bool:
         return all(os.access(f"{shelf}/{name}", os.F_OK) for shelf in self._shelves.values())
+
+    def _read_ahead(self, names: Sequence[str]) -> None:
+        """Lets the disk work on all these files at once."""
+        for name, shelf in product(names, self._shelves.values()):
+            with contextlib.suppress(OSError, AttributeError), FileIO(f"{shelf}/{name}") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _load_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
         snapshots: list[Memory] = []
