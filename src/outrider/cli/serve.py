@@ -1,0 +1,81 @@
+"""`outrider serve`. FastAPI and Ray are slow to import, so that waits until they are needed."""
+
+import dataclasses
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import typer
+
+from outrider.cli import output
+from outrider.cli.flags import Model, TemplateKwargs, parse_object
+from outrider.cli.loading import load
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.server.options import ServerOptions
+from outrider.service import plan_memory
+
+if TYPE_CHECKING:
+    from outrider.server.job import Backend
+
+
+def serve(
+    model: Model, *, chat_template_kwargs: TemplateKwargs = None, settings: ServerOptions, options: EngineOptions
+) -> None:
+    """Serve the OpenAI and Anthropic APIs, and a chat page."""
+    from outrider.server.listener import Server, bind, is_private, url_of
+
+    template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs) or {}
+    if settings.api_key is None:
+        settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
+    open_backend = _replicas if settings.replicas or settings.ray_address else _one_engine
+    with bind(settings) as listener, open_backend(model, options, settings) as backend:
+        server = Server(listener, backend, settings, template_kwargs)
+        if settings.api_key is None and not is_private(listener):
+            output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
+        _log_to_stderr()
+        for number in (signal.SIGTERM, signal.SIGINT):  # also before and after uvicorn's own turn
+            signal.signal(number, server.handle_exit)
+        output.note(f"Serving on {url_of(listener)}")
+        server.serve_until_stopped()
+    if server.was_interrupted:
+        raise typer.Exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _one_engine(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["Backend"]:
+    from outrider.server.worker import Worker
+
+    with closing(Worker(load(model, options))) as worker:
+        yield worker
+
+
+@contextmanager
+def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["Backend"]:
+    if not find_spec("ray"):
+        raise OptionError('Replicas need Ray Serve. Install it with: pip install "outrider[cluster]"')
+    from outrider.server import local_ray
+
+    if settings.ray_address is None:
+        plan_memory(model, options)  # finds most mistakes before Ray starts
+        local_ray.prepare_environment()
+    from outrider.server.cluster import open_cluster
+
+    with open_cluster(model, options, settings.replicas or 1, settings.ray_address) as cluster:
+        for index, summary in enumerate(cluster.summaries):
+            output.note(f"Replica {index}: {summary}")
+        yield cluster
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("outrider")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

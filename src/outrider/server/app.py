@@ -1,0 +1,143 @@
+"""The routes."""
+
+import time
+from importlib import resources
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException as RoutingError
+from starlette.middleware.cors import CORSMiddleware
+
+from outrider.checks import shown
+from outrider.server.answers import Admission, Answer
+from outrider.server.bodies import JsonRoute
+from outrider.server.failures import Failure, is_anthropic
+from outrider.server.guard import Guard
+from outrider.server.job import Backend, Job, Json, UnavailableError
+from outrider.server.metrics import Metrics
+from outrider.server.options import ServerOptions
+from outrider.server.protocols import chat, completions, messages, models, responses, tokens
+from outrider.server.protocols.message_events import MessageReply
+from outrider.server.protocols.reply import Reply
+from outrider.server.protocols.response_events import ResponseReply
+
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_REFUSED: dict[int | str, Json] = {"4XX": {"description": "The request is refused."}}
+_STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
+
+
+def create_app(backend: Backend, options: ServerOptions, template_kwargs: Json, *, on_loopback: bool) -> FastAPI:
+    """`template_kwargs` are defaults for every conversation."""
+    app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
+    app.state.max_body_bytes = options.max_body
+    router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
+    _add_generation(router, backend, options, template_kwargs, metrics)
+    _add_inspection(router, backend, template_kwargs, metrics)
+    _add_page(router)
+    app.include_router(router)
+    app.add_exception_handler(RoutingError, _no_route)
+    app.add_middleware(Guard, options=options, on_loopback=on_loopback)
+    if options.allow_origin:
+        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allow_origin, expose_headers=["Retry-After"], **allowed
+        )
+    return app
+
+
+def _add_generation(
+    router: APIRouter, backend: Backend, options: ServerOptions, kwargs: Json, metrics: Metrics
+) -> None:
+    model = backend.description
+    admission = Admission(model.max_seqs + options.max_queue)
+
+    def answer(job: Job, reply: Reply) -> Response:
+        return Answer(job, reply, backend, admission, metrics)
+
+    @router.post("/v1/chat/completions", responses=_STREAMED)
+    async def create_chat_completion(body: chat.ChatRequest) -> Response:
+        return answer(body.job(kwargs), chat.ChatReply(body, model.name))
+
+    @router.post("/v1/completions", responses=_STREAMED)
+    async def create_completion(body: completions.CompletionRequest) -> Response:
+        return answer(body.job(), completions.CompletionReply(body, model.name))
+
+    @router.post("/v1/responses", responses=_STREAMED)
+    async def create_response(body: responses.ResponseRequest) -> Response:
+        return answer(body.job(kwargs), ResponseReply(body, model.name))
+
+    @router.post("/v1/messages", responses=_STREAMED)
+    async def create_message(body: messages.MessageRequest) -> Response:
+        return answer(body.job(kwargs), MessageReply(body, model.name))
+
+
+def _add_inspection(router: APIRouter, backend: Backend, kwargs: Json, metrics: Metrics) -> None:
+    model, started_at = backend.description, int(time.time())
+
+    @router.get("/v1/models")
+    async def list_models(request: Request) -> Json:
+        return models.listing(model, started_at, for_anthropic=is_anthropic(request.scope))
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str, request: Request) -> Json:
+        return models.entry(model, started_at, for_anthropic=is_anthropic(request.scope))
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(body: messages.CountRequest) -> Json:
+        return {"input_tokens": len(await backend.tokenize(body.conversation(kwargs)))}
+
+    @router.post("/tokenize")
+    async def tokenize(body: tokens.TokenizeRequest) -> Json:
+        token_ids = await backend.tokenize(body.subject(kwargs), body.add_special_tokens is not False)
+        return {"count": len(token_ids), "max_model_len": model.max_context, "tokens": token_ids}
+
+    @router.post("/detokenize")
+    async def detokenize(body: tokens.DetokenizeRequest) -> Json:
+        return {"prompt": await backend.detokenize(body.tokens)}
+
+    @router.head("/health")
+    @router.get("/health")
+    async def health() -> Json:
+        if not backend.is_ready:
+            raise UnavailableError("No engine is ready.")
+        return {"status": "ok"}
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def read_metrics() -> Response:
+        return Response(metrics.render(await backend.loads()), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_page(router: APIRouter) -> None:
+    files = {file.name: file.read_bytes() for file in (resources.files(__package__) / "page").iterdir()}
+
+    @router.get("/page/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404, f"There is no file {shown(name)}.")
+        return Response(files[name], headers=_PAGE_HEADERS, media_type=_PAGE_TYPES.get(name.rpartition(".")[2]))
+
+    @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page() -> Response:
+        return await asset("index.html")
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RoutingError)
+    path = request.scope["path"]
+    message = f"There is no route {request.method} {shown(path)}."
+    if path.startswith("/v1/v1/"):
+        message += " The base URL of an Anthropic client has no /v1."
+    elif error.status_code == 404 and not path.startswith("/v1/"):
+        message += " The base URL of an OpenAI client ends in /v1."
+    return Failure(error.status_code, message, headers=error.headers or {}).response(request.scope)

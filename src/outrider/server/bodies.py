@@ -1,0 +1,65 @@
+"""Reads a request's body as JSON, within limits, and makes an answer of whatever a route raises."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+
+from outrider.server.failures import Failure
+from outrider.sizes import format_size
+
+_PLAIN_WORDS = {
+    "recursion limit exceeded": "it is nested more than 200 levels deep",
+    "unexpected end of hex escape": "it has a lone surrogate",
+    "lone leading surrogate in hex escape": "it has a lone surrogate",
+    "invalid unicode code point": "it is not valid UTF-8",
+}
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # `curl -d` names another
+            try:
+                return await handle(_JsonRequest(request.scope, request.receive))
+            except Exception as error:
+                return Failure.of(error).response(request.scope)
+
+        return handler
+
+
+class _JsonRequest(Request):
+    _data: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._data is None:
+            self._check_size(int(self.headers.get("content-length", 0)))
+            data = bytearray()
+            try:
+                async for chunk in self.stream():
+                    data += chunk
+                    self._check_size(len(data))
+            except ClientDisconnect:
+                raise HTTPException(400, "The body was cut short.") from None
+            self._data = bytes(data)
+        return self._data
+
+    async def json(self) -> Any:
+        """Unlike the standard parser, this one limits nesting, and refuses NaN and lone surrogates."""
+        try:
+            return from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            problem = str(error)
+            for theirs, ours in _PLAIN_WORDS.items():
+                problem = problem.replace(theirs, ours)
+            raise HTTPException(400, f"The body is not valid JSON: {problem}.") from None
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > (limit := self.app.state.max_body_bytes):
+            raise HTTPException(413, f"The body is too large: the server's --max-body is {format_size(limit)}.")

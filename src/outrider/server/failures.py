@@ -1,0 +1,128 @@
+"""What went wrong, in each API's own shape."""
+
+import logging
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import Scope
+
+from outrider.checks import shown
+from outrider.errors import OutriderError
+from outrider.server.job import ContextError, Json, UnavailableError
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_IN_JSON_TERMS = {
+    "a valid dictionary or object to extract fields from": "an object",
+    "a valid dictionary": "an object",
+    "a valid integer": "an integer",
+    "a valid ": "a ",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    is_too_long: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        match error:
+            case RequestValidationError():
+                return _invalid(error.errors(), error.body)
+            case HTTPException():
+                return cls(error.status_code, error.detail, headers=error.headers or {})
+            case UnavailableError():
+                return cls(503, str(error), headers={"Retry-After": "1"})
+            case OutriderError():
+                return cls(400, str(error), is_too_long=isinstance(error, ContextError))
+        # An exception's message may quote the prompt, so only its place is logged.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logging.getLogger(__name__).error("A request failed with %s:\n%s", type(error).__name__, frames)
+        return cls(500, f"The server failed with {type(error).__name__}. Its log says where.")
+
+    def for_openai(self) -> Json:
+        kind = "server_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        code = "context_length_exceeded" if self.is_too_long else _OPENAI_CODES.get(self.status)
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+
+    def for_anthropic(self) -> Json:
+        message = f"prompt is too long: {self.message}" if self.is_too_long else self.message  # as agents expect it
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        body = self.for_anthropic() if is_anthropic(scope) else self.for_openai()
+        return JSONResponse(body, self.status, self.headers)
+
+
+def is_anthropic(scope: Scope) -> bool:
+    if scope["path"].startswith("/v1/messages"):
+        return True
+    return any(name == b"anthropic-version" for name, _ in scope["headers"])
+
+
+def _invalid(errors: Sequence[Mapping[str, Any]], body: object) -> Failure:
+    """Of a union's errors, the deepest is from the member that the client meant."""
+    error = max(errors, key=lambda error: len(_steps(error, body)))
+    steps = _steps(error, body)
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps).removeprefix(".")
+    subject, context = path or "The body", error.get("ctx", {})
+    match error["type"]:
+        case "missing":
+            message = f"{subject} is required."
+        case "value_error":
+            message = f"{path}: {context['error']}" if path else str(context["error"])
+        case "union_tag_invalid":
+            message = f"{subject} has type {shown(context['tag'])}, which is not supported: only "
+            message += f"{context['expected_tags']}."
+        case "union_tag_not_found":
+            message = f"{subject} must be an object with a type."
+        case "too_short" | "string_too_short":
+            message = f"{subject} must not be empty."
+        case "too_long" | "string_too_long":
+            message = f"{subject} is too long: its limit is {context['max_length']}."
+        case _:
+            expected = re.sub(r"^\w+ should", "must", error["msg"])
+            for python_term, json_term in _IN_JSON_TERMS.items():
+                expected = expected.replace(python_term, json_term)
+            message = f"{subject} {expected}, not {shown(error['input'])}."
+    return Failure(400, message, path or None)
+
+
+def _steps(error: Mapping[str, Any], value: Any) -> list[str | int]:
+    """The error's place in the body, without the names that pydantic gives to the members of a union."""
+    place, steps = error["loc"][1:], []
+    for index, step in enumerate(place, 1):
+        is_last = index == len(place)
+        is_key = (
+            isinstance(value, dict) and step in value and (is_last or value.get("type") != step or _is_nested(value))
+        )
+        if is_key or (isinstance(value, list) and isinstance(step, int) and step < len(value)):
+            steps.append(step)
+            value = value[step]
+        elif is_last and error["type"] == "missing":
+            steps.append(step)
+    return steps
+
+
+def _is_nested(value: Json) -> bool:
+    """As {"type": "function", "function": {...}} is, and {"type": "text", "text": "..."} is not."""
+    return isinstance(value[value["type"]], dict)

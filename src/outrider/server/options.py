@@ -1,0 +1,61 @@
+"""The server's own options."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outrider import host
+from outrider.checks import Check, Options, number, option, refuse, whole_number
+from outrider.errors import OptionError
+from outrider.sizes import parse_size
+
+
+def _matching(pattern: str, expected: str) -> Check:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+            raise refuse(name, expected, value)
+        return value
+
+    return check
+
+
+def _each(check: Check) -> Check:
+    return lambda name, values: [check(name, value).lower() for value in values]
+
+
+def _key(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):  # the message must not show it
+        raise OptionError(f"{name} must be ASCII text with no spaces, and not empty.")
+    return value
+
+
+def _size(name: str, value: Any) -> int:
+    return parse_size(name, value, host.total_memory_bytes())
+
+
+_ADDRESS = _matching(r"[!-~]+", "an address")
+_HOST_NAME = _matching(r"\*|[\w.-]+", "a host name with no port, or *")
+_ORIGIN = _matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as http://localhost:3000, or *")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options, kind="server option"):
+    host: str = option("127.0.0.1", _ADDRESS, "The address to listen on; 0.0.0.0 is open to other machines.")
+    port: int = option(8000, whole_number(0, 65535), "0 takes any free port.")
+    api_key: str | None = option(None, _key, "The key that clients must send. By default $OUTRIDER_API_KEY, or none.")
+    allow_origin: Sequence[str] = option((), _each(_ORIGIN), "A web origin whose pages may call the server, or *.")
+    allow_host: Sequence[str] = option((), _each(_HOST_NAME), "Another name for a server on loopback, or *.")
+    max_queue: int = option(128, whole_number(0), "Sequences that may wait their turn. More get a 429.")
+    max_body: int = option(8 << 20, _size, "The largest request, in bytes or as 8MiB.")
+    drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
+    replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")
+    ray_address: str | None = option(None, _ADDRESS, "An existing Ray cluster. By default, a local one is started.")
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")

@@ -1,0 +1,128 @@
+"""What OpenAI's completions and chat completions share: choices, chunks and usage."""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from outrider.server.failures import Failure
+from outrider.server.job import Ending, Json, Update
+from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, Sampled, Stops, Tagged
+from outrider.server.protocols.reply import COMMENT, data_event, new_id
+
+# Fields of vLLM and llama.cpp that change the answer.
+FOREIGN_FIELDS = {
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar"),
+        "Use response_format or regex.",
+    ),
+    "stop_token_ids": "Use stop.",
+    "min_tokens": "Use ignore_eos.",
+    "prompt_logprobs": "",
+    "use_beam_search": "",
+    "echo": "",
+}
+
+
+class TextFormat(Fields):
+    type: Literal["text"]
+
+    def as_schema(self) -> Json | None:
+        return None
+
+
+class ObjectFormat(Fields):
+    type: Literal["json_object"]
+
+    def as_schema(self) -> Json:
+        return {"type": "object"}
+
+
+class NamedSchema(Fields):
+    definition: Json = Field(alias="schema")
+
+
+class SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+    def as_schema(self) -> Json:
+        return self.json_schema.definition
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_drafts: bool = False  # ours
+
+
+class ChoicesRequest(Sampled):
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Count | None = None
+    stop: Stops | Annotated[str, Field(max_length=1024)] = []
+    response_format: Tagged[TextFormat | ObjectFormat | SchemaFormat] = TextFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChoicesReply(ABC):
+    keep_alive = COMMENT
+    id_prefix: ClassVar[str]
+    kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, request: ChoicesRequest, model: str) -> None:
+        self._streams, self._includes_usage, self._n = request.stream, request.stream_options.include_usage, request.n
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        self._last_updates: dict[int, Update] = {}
+        self._prompt_tokens = 0
+
+    @abstractmethod
+    def whole_choice(self, update: Update) -> Json: ...
+
+    @abstractmethod
+    def chunk_choices(self, update: Update) -> list[Json]: ...
+
+    def open(self, prompt_tokens: int) -> bytes:
+        self._prompt_tokens = prompt_tokens
+        return b""
+
+    def add(self, update: Update) -> bytes:
+        if update.ending:
+            self._last_updates[update.choice] = update
+        return b"".join(self.chunk([choice]) for choice in self.chunk_choices(update)) if self._streams else b""
+
+    def close(self) -> bytes:
+        return (self.chunk([], self._usage()) if self._includes_usage else b"") + b"data: [DONE]\n\n"
+
+    def fail(self, failure: Failure) -> bytes:
+        return data_event(failure.for_openai())
+
+    def whole(self) -> Json:
+        choices = [self.whole_choice(update) for _, update in sorted(self._last_updates.items())]
+        return {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
+        chunk = {**self._head, "object": self.chunk_kind, "choices": choices}
+        return data_event(chunk | {"usage": usage} if self._includes_usage else chunk)
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        endings = {choice: update.ending for choice, update in self._last_updates.items() if update.ending}
+        output = sum(len(ending.result.token_ids) for ending in endings.values())
+        cached = sum(ending.result.stats.cached_tokens for choice, ending in endings.items() if choice % self._n == 0)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": output,
+            "total_tokens": self._prompt_tokens + output,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(e.reasoning_tokens for e in endings.values())},
+        }
+
+
+def finish_fields(ending: Ending | None) -> Json:
+    """With the seed that repeats the choice, and the engine's statistics."""
+    if ending is None:
+        return {"finish_reason": None}
+    result = ending.result
+    return {"finish_reason": result.finish_reason, "seed": result.seed, "stats": dataclasses.asdict(result.stats)}

@@ -1,0 +1,103 @@
+"""What the requests of every API share."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, model_validator
+
+from outrider.errors import RequestError
+from outrider.sampling import SamplingParams
+from outrider.server.job import Json
+
+MOST_CHOICES = 128
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # or a long list of mistakes would be slow to refuse
+Tagged = Annotated[T, Discriminator("type")]
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+
+
+class Fields(BaseModel):
+    """Null is the same as absent. An unknown field is ignored; one in `refused` is an error if it asks for anything."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+    refused: ClassVar[Mapping[str, str]] = {}  # what to do instead
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, advice in cls.refused.items():
+            if data.get(name) not in (None, False, "", []):
+                raise ValueError(f"{name} is not supported. {advice}".strip())
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Templated(Fields):
+    model: str | None = None
+    chat_template_kwargs: Json = {}
+
+    def template_kwargs(self, defaults: Json, implied: Json) -> Json:
+        return defaults | implied | self.chat_template_kwargs
+
+
+class Sampled(Fields):
+    """The fields of `SamplingParams` that every route takes under their own names. That class checks their ranges."""
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    json_schema: Json | None = None
+    regex: str | None = None
+    max_reasoning_tokens: int | None = None
+    cache_salt: str | None = None
+
+    def params(self, *, stop: str | Iterable[str] = (), **translated: Any) -> SamplingParams:
+        values = {name: getattr(self, name) for name in Sampled.model_fields.keys() - {"model", "stream"}}
+        values["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's "off"
+        values["stop"] = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
+        if self.json_schema is not None and translated.get("json_schema") is not None:
+            raise RequestError("json_schema and the API's own output format are both given. Give one.")
+        return SamplingParams(**{k: v for given in (values, translated) for k, v in given.items() if v is not None})
+
+
+def effort_kwargs(effort: str | None) -> Json:
+    """Most templates know only on and off."""
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"enable_thinking": True, "reasoning_effort": effort}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """The keys have one order whichever API they came by, as the template prints them."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def function_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def function_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return call if call_id is None else {"id": call_id, **call}
+
+
+def only_allowed(tools: list[Json], names: Iterable[str]) -> list[Json]:
+    allowed = set(names)
+    if unknown := allowed - {tool["function"]["name"] for tool in tools}:
+        raise RequestError(f"tool_choice allows {min(unknown)!r:.80}, which is not in tools.")
+    return [tool for tool in tools if tool["function"]["name"] in allowed]

@@ -1,0 +1,31 @@
+"""The list of models, which both APIs keep at one path."""
+
+from datetime import UTC, datetime
+
+from outrider.server.job import Description, Json
+
+
+def entry(model: Description, created: int, *, for_anthropic: bool) -> Json:
+    if for_anthropic:
+        return {
+            "type": "model",
+            "id": model.name,
+            "display_name": model.name,
+            "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": model.max_context,
+        }
+    return {
+        "object": "model",
+        "id": model.name,
+        "created": created,
+        "owned_by": "outrider",
+        "max_model_len": model.max_context,  # where clients of vLLM look for it
+    }
+
+
+def listing(model: Description, created: int, *, for_anthropic: bool) -> Json:
+    data = [entry(model, created, for_anthropic=for_anthropic)]
+    if for_anthropic:
+        return {"data": data, "has_more": False, "first_id": model.name, "last_id": model.name}
+    return {"object": "list", "data": data}

@@ -1,0 +1,64 @@
+"""What the answers of every API share."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+
+from outrider.server.failures import Failure
+from outrider.server.job import Json, Token, Update
+
+COMMENT = b": keep-alive\n\n"
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply(Protocol):
+    """One job's answer. A stream sends the bytes that each method returns; otherwise only `whole` is sent."""
+
+    keep_alive: bytes
+
+    def open(self, prompt_tokens: int) -> bytes: ...
+
+    def add(self, update: Update) -> bytes: ...
+
+    def close(self) -> bytes: ...
+
+    def fail(self, failure: Failure) -> bytes: ...
+
+    def whole(self) -> Json: ...
+
+
+def encode(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def data_event(value: Json) -> bytes:
+    """Some clients split lines at Unicode's other line ends, so these are escaped."""
+    data = encode(value)
+    if not data.isascii():
+        data = to_json(value, inf_nan_mode="null", ensure_ascii=True)
+    return b"data: %s\n\n" % data
+
+
+def named_event(kind: str, /, **fields: Any) -> bytes:
+    return b"event: %s\n%s" % (kind.encode(), data_event({"type": kind, **fields}))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def arguments_text(call: Json) -> str:
+    return encode(call["arguments"]).decode()
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)
+
+
+def token_logprobs(tokens: Iterable[Token]) -> list[Json]:
+    def entry(data: bytes, logprob: float) -> Json:
+        return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": finite(logprob)}
+
+    return [entry(t.data, t.logprob) | {"top_logprobs": [entry(*pair) for pair in t.top]} for t in tokens]

@@ -1,0 +1,138 @@
+"""OpenAI's responses: the answer. The whole response is what its events add up to."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from outrider.server.failures import Failure
+from outrider.server.job import Ending, Json, Update
+from outrider.server.protocols.reply import COMMENT, arguments_text, named_event, new_id, token_logprobs
+from outrider.server.protocols.responses import ResponseRequest
+
+_ECHOED = {
+    *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "text", "reasoning"),
+    *("temperature", "top_p", "top_logprobs", "truncation", "metadata"),
+}
+
+
+class ResponseReply:
+    """Its items are reasoning, a message and function calls, in that order, each if there is any."""
+
+    keep_alive = COMMENT
+
+    def __init__(self, request: ResponseRequest, model: str) -> None:
+        self._numbers = itertools.count()
+        self._items: list[Json] = []
+        self._part: Json | None = None  # the one that is open, in the last item
+        self._logprobs: list[Json] = []  # of tokens that no text has carried yet
+        self._response: Json = {
+            "object": "response",
+            "id": new_id("resp_"),
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": self._items,
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **request.model_dump(include=_ECHOED, by_alias=True),
+        }
+
+    def open(self, prompt_tokens: int) -> bytes:
+        return self._event("created", response=self._response) + self._event("in_progress", response=self._response)
+
+    def add(self, update: Update) -> bytes:
+        return b"".join(self._events(update))
+
+    def close(self) -> bytes:
+        return self._event(self._response["status"], response=self._response)
+
+    def fail(self, failure: Failure) -> bytes:
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": failure.message}}
+        return self.close()
+
+    def whole(self) -> Json:
+        return self._response
+
+    def _events(self, update: Update) -> Iterator[bytes]:
+        self._logprobs += token_logprobs(update.tokens)
+        if update.reasoning:
+            if self._part is None:
+                item = {"type": "reasoning", "id": new_id("rs_"), "summary": []}
+                yield from self._start(item, {"type": "reasoning_text", "text": ""})
+            yield self._extend(update.reasoning)
+        if update.text:
+            if self._part is None or self._part["type"] != "output_text":
+                item = {"type": "message", "id": new_id("msg_"), "role": "assistant"}
+                yield from self._start(item, {"type": "output_text", "text": "", "annotations": [], "logprobs": []})
+            yield self._extend(update.text, logprobs=self._take_logprobs())
+        if ending := update.ending:
+            is_cut = ending.result.finish_reason == "length"
+            self._take_logprobs()
+            yield from self._stop("incomplete" if is_cut and not ending.result.tool_calls else "completed")
+            for call in ending.result.tool_calls:
+                yield from self._call(call)
+            self._response |= {
+                "status": "incomplete" if is_cut else "completed",
+                "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+                "usage": _usage(ending),
+            }
+
+    def _start(self, item: Json, part: Json) -> Iterator[bytes]:
+        yield from self._stop("completed")
+        yield self._add_item(item | {"content": []})
+        yield self._item_event("content_part.added", content_index=0, part=part)
+        self._items[-1]["content"].append(part)
+        self._part = part
+
+    def _extend(self, text: str, **others: Any) -> bytes:
+        assert self._part
+        self._part["text"] += text
+        return self._item_event(f"{self._part['type']}.delta", content_index=0, delta=text, **others)
+
+    def _take_logprobs(self) -> list[Json]:
+        taken, self._logprobs = self._logprobs, []
+        if self._part and "logprobs" in self._part:
+            self._part["logprobs"] += taken
+        return taken
+
+    def _stop(self, status: str) -> Iterator[bytes]:
+        part, self._part = self._part, None
+        if part:
+            whole = {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
+            yield self._item_event("content_part.done", content_index=0, part=part)
+            yield self._end_item(status=status)
+
+    def _call(self, call: Json) -> Iterator[bytes]:
+        name, arguments = call["name"], arguments_text(call)
+        item = {"type": "function_call", "id": new_id("fc_"), "call_id": call["id"], "name": name, "arguments": ""}
+        yield self._add_item(item)
+        yield self._item_event("function_call_arguments.delta", delta=arguments)
+        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._end_item(status="completed", arguments=arguments)
+
+    def _add_item(self, item: Json) -> bytes:
+        self._items.append(item | {"status": "in_progress"})
+        return self._event("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _end_item(self, **fields: str) -> bytes:
+        self._items[-1] |= fields
+        return self._event("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _item_event(self, kind: str, **fields: Any) -> bytes:
+        return self._event(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+
+def _usage(ending: Ending) -> Json:
+    stats, output = ending.result.stats, len(ending.result.token_ids)
+    return {
+        "input_tokens": stats.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
+        "total_tokens": stats.prompt_tokens + output,
+    }

@@ -1,0 +1,33 @@
+import pytest
+
+from outrider.options import EngineOptions
+from outrider.service import Progress, Service
+from tests.server.running import serving
+from tests.support import TINY
+
+
+@pytest.fixture(scope="package")
+def service():
+    options = EngineOptions(threads=1, draft_tokens=3, cache_memory="64M", prefill_chunk=128)
+    with Service(TINY, options, Progress(False)) as service:
+        yield service
+
+
+@pytest.fixture(scope="package")
+def server(service):
+    with serving(service) as clients:
+        yield clients
+
+
+@pytest.fixture(scope="package")
+def library(service):
+    """The same engine, with no HTTP."""
+
+    def run(prompt, params, **how):
+        if isinstance(prompt, str):
+            request = service.prepare(service.prompts.from_raw(prompt), params)
+        else:
+            request = service.prepare_chat(prompt, params, **how)
+        return service.start([request])[0].result()
+
+    return run

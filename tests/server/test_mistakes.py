@@ -1,0 +1,148 @@
+"""Each gets a 4xx that names its cause, in its API's shape."""
+
+import json
+import re
+
+import anthropic
+import openai
+import pytest
+
+from tests.server.running import WEATHER, events, serving, user
+
+CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+VALID = {
+    CHAT: {"messages": user("Hi"), "max_tokens": 1},
+    TEXT: {"prompt": "Hi", "max_tokens": 1},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 1},
+    MESSAGES: {"messages": user("Hi"), "max_tokens": 1},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [1]},
+}
+BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "strnig"}}}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def message_of(response, status=400):
+    assert response.status_code == status, response.text
+    return response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "change", "cause"),
+    [
+        (CHAT, {"messages": []}, "messages must not be empty"),
+        (CHAT, {"messages": None}, "messages is required"),
+        (CHAT, {"messages": "Hi"}, "messages must be a list, not 'Hi'"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0] must be an object"),
+        (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role is required"),
+        (CHAT, {"messages": [{"role": "usr", "content": "Hi"}]}, "messages[0].role must be 'system'"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
+        (CHAT, {"messages": user(5)}, "messages[0].content must be a string"),
+        (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0] has type 'image_url'"),
+        (CHAT, {"messages": user([{"type": "text", "text": 5}])}, "messages[0].content[0].text must be a string"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function is required"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name is required"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type must be 'function', not 'custom'"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "nope"}}}, "nope"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name is"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"top_p": 7}, "top_p must be"),
+        (CHAT, {"temperature": "0.5"}, "temperature must be a number"),
+        (CHAT, {"max_tokens": 0}, "max_tokens must be"),
+        (CHAT, {"max_tokens": True}, "max_tokens must be an integer"),
+        (CHAT, {"n": 10**9}, "n must be less than or equal to 128"),
+        (CHAT, {"seed": 2**70}, "seed must be"),
+        (CHAT, {"logprobs": True, "top_logprobs": 10**6}, "top_logprobs must be"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
+        (CHAT, {"stop": ["a"] * 1000}, "stop is too long"),
+        (CHAT, {"response_format": BAD_SCHEMA}, "strnig"),
+        (CHAT, {"response_format": BAD_SCHEMA, "stream": True}, "strnig"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema is required"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format has type 'yaml'"),
+        (CHAT, {"regex": "("}, "regex"),
+        (CHAT, {"functions": [WEATHER]}, "functions is not supported. Use tools."),
+        (CHAT, {"guided_json": {}}, "guided_json is not supported"),
+        (CHAT, {"modalities": ["audio"]}, "modalities[0] must be 'text'"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs may not set messages"),
+        (TEXT, {"prompt": ""}, "prompt is empty"),
+        (TEXT, {"prompt": []}, "prompt must not be empty"),
+        (TEXT, {"prompt": [10**6]}, "out of range"),
+        (TEXT, {"prompt": ["a"] * 100, "n": 2}, "over 128 choices"),
+        (TEXT, {"echo": True}, "echo is not supported"),
+        (TEXT, {"best_of": 3}, "best_of is not supported"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0] has type 'input_image'"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0] has type 'item_reference'"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type must be 'function', not 'web_search'"),
+        (RESPONSES, {"truncation": "auto"}, "truncation must be 'disabled'"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
+        (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0] has type 'image'"),
+        (MESSAGES, {"messages": user([{"type": "thinking"}])}, "role must be assistant"),
+        (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "prefilling"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
+        ("/tokenize", {"prompt": None}, "either prompt or messages"),
+        ("/detokenize", {"tokens": [-1]}, "out of range"),
+    ],
+)
+def test_a_bad_field(server, route, change, cause):
+    assert cause in message_of(server.http.post(route, json=VALID[route] | change))
+
+
+@pytest.mark.parametrize("route", VALID)
+def test_a_bad_body(server, route):
+    assert server.http.post(route, content=json.dumps(VALID[route])).status_code == 200  # with no content type
+    for body, cause in [
+        (b"", "body is required"),
+        (b"{", "not valid JSON"),
+        (b"[]", "body must be an object"),
+        (b'{"a": NaN}', "not valid JSON"),
+        (b'{"a": "\xff"}', "UTF-8"),
+        (rb'{"a": "\ud800"}', "lone surrogate"),
+        (rb'{"a": "\udc00 "}', "lone surrogate"),
+        (b"[" * 100_000, "nested more than"),
+        (b'{"a": %s}' % (b"9" * 100_000), "number out of range"),
+    ]:
+        assert cause in message_of(server.http.post(route, content=body)), body[:20]
+
+
+def test_a_large_body(service):
+    with serving(service, max_body="1KiB") as server:
+        assert "--max-body is 1.0 KiB" in message_of(server.http.post(CHAT, content=b" " * 2000), 413)
+        assert "--max-body" in message_of(server.http.post(CHAT, content=iter([b" " * 600] * 4)), 413)
+
+
+@pytest.mark.parametrize("size", [40_000, 3_000_000])
+def test_a_long_prompt_gives_both_counts(server, size):
+    messages = user("7 " * size)
+    with pytest.raises(openai.BadRequestError, match=r"has (over )?\d+ tokens.* context of 32768") as refusal:
+        server.openai.chat.completions.create(model="any", messages=messages, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+    assert int(re.search(r"(\d+) tokens", refusal.value.message)[1]) < 1_000_000  # the rest was never tokenized
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        server.anthropic.messages.create(model="any", messages=messages, max_tokens=1)
+
+
+def test_each_apis_shape(server):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.openai.chat.completions.create(model="any", messages=user("Hi"), n=0)
+    assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", "n")
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        server.anthropic.messages.batches.list()
+    assert anthropic.types.ErrorResponse.model_validate(refusal.value.body).error.type == "not_found_error"
+    assert "ends in /v1" in message_of(server.http.post("/chat/completions"), 404)
+    assert server.http.get(CHAT).headers["allow"] == "POST"
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT, RESPONSES, MESSAGES])
+def test_a_fault_in_the_engine(server, service, monkeypatch, caplog, route):
+    def fail(chunks):
+        raise ValueError("-".join(["a", "private", "prompt"]))
+
+    monkeypatch.setattr(service.engine.runner, "forward", fail)
+    assert "ValueError" in message_of(server.http.post(route, json=VALID[route]), 500)
+    last = events(server.http.post(route, json=VALID[route] | {"stream": True}))[-1]
+    assert "ValueError" in last.get("response", last)["error"]["message"]
+    assert "ValueError" in caplog.text
+    assert "a-private-prompt" not in caplog.text
