@@ -64,12 +64,12 @@ def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs
     prompts = [rng.choices(range(service.prompts.vocab_size), k=prompt_tokens) for _ in range(num_seqs)]
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)
     requests = [service.prepare(prompt, params) for prompt in prompts]
-    service.engine.runner.take_kernel_seconds()
+    service.engine.take_kernel_seconds()
     began = time.perf_counter()
     results = [generation.result() for generation in service.start(requests)]
     seconds = time.perf_counter() - began
     num_tokens = sum(len(result.token_ids) for result in results)
-    return Run(num_tokens, seconds, service.engine.runner.take_kernel_seconds() or None), results
+    return Run(num_tokens, seconds, service.engine.take_kernel_seconds() or None), results
 
 
 def _prefill(service: Service) -> Run:

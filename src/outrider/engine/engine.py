@@ -33,6 +33,12 @@ class Engine:
     def is_idle(self) -> bool:
         return not self.scheduler.running and not self.scheduler.waiting
 
+    def take_kernel_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call, if the backend tells. The first starts the clock."""
+        sampling, self._sampling.seconds = self._sampling.seconds, 0.0
+        seconds = self.runner.take_kernel_seconds()
+        return seconds and seconds | {"Sample": sampling}
+
     def add(self, request: Request) -> None:
         max_context = self.runner.plan.capacity.max_context
         max_length = min(len(request.prompt) + (request.params.max_tokens or max_context), max_context)
@@ -65,6 +71,8 @@ class Engine:
             if sequence.speculating and not sequence.error:
                 own_hidden = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
                 kept[sequence] = Fed(sequence.speculating, chunk.start, own_hidden)
+                if not sequence.finish_reason:
+                    sequence.request.listener.flush()  # ahead of a snapshot, which may take a while
         self._commit(kept)
         for sequence in sequences:
             self._report(sequence)
@@ -146,4 +154,3 @@ class Engine:
             listener.finish(sequence.finish_reason, sequence.stats(time.perf_counter()))
         else:
             self.scheduler.drop_spare_blocks(sequence)
-            listener.flush()

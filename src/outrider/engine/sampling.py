@@ -1,5 +1,7 @@
 """From a row of logits to a token and its logprobs, on the native sampler."""
 
+import time
+
 from outrider.backends import Floats
 from outrider.backends.native import SAMPLER_BYTES_PER_TOKEN, Device, Sampler
 from outrider.engine.request import Logprobs, Request
@@ -11,6 +13,7 @@ class Sampling:
     """Only ids below `num_tokens` are picked: an embedding often has more rows than its tokenizer has tokens."""
 
     def __init__(self, device: Device, vocab_size: int, num_tokens: int) -> None:
+        self.seconds = 0.0  # in the native sampler
         self._device = device
         self._num_tokens = num_tokens
         self.scratch = reserve(self.scratch_bytes(vocab_size))
@@ -39,7 +42,9 @@ class Sampling:
 
     def pick(self, sampler: Sampler, logits: Floats, position: int, mask: bytes | None = None) -> int:
         """Also counts the token toward the penalties."""
+        began = time.perf_counter()
         token = sampler.pick(logits, position, self.scratch, mask)
+        self.seconds += time.perf_counter() - began
         if token < 0:
             raise RequestError(
                 f"No token can be picked for position {position}: its logits are not finite. The weights may be "
