@@ -95,6 +95,7 @@ def _batch(service: Service) -> Run:
 def _answer(service: Service, question: str) -> Run:
     """Greedy decoding of real text, on which drafts are worth what they are in use."""
     prompts = service.prompts
+    prompt: list[int]
     if prompts.template:
         prompt = prompts.from_chat([{"role": "user", "content": question}])
     else:
