@@ -9,10 +9,17 @@ from outrider.cli.batch import in_order
 from outrider.runner import Runner
 from tests.cli.process import DIRECT, GREETING, only
 from tests.support import TINY
+from tests.support.chats import tool
 
 
 def ask(text, **fields):
     return json.dumps({"messages": [{"role": "user", "content": text}], **fields}, ensure_ascii=False)
+
+
+def test_a_line_may_force_a_tool_call(cli):
+    line = ask("Hello", tools=[tool("ping")], tool_choice="required", parallel_tool_calls=False, temperature=0)
+    [result] = cli("batch", TINY, "-", stdin=line.encode()).objects
+    assert ([call["name"] for call in result["tool_calls"]], result["finish_reason"]) == (["ping"], "tool_calls")
 
 
 def test_results_are_in_order_and_flags_are_defaults(cli):

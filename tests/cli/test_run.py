@@ -23,6 +23,22 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(cli):
     assert statistics.endswith("seed 7")
 
 
+def test_reasoning_goes_to_stderr_and_is_dimmed_on_a_terminal(cli, spawn):
+    args = "run", TINY, "Hello", "--temperature", "0"
+    [result] = cli(*args, "--json").objects
+    _, out, err = cli(*args)
+    assert (out, err.splitlines()[1]) == (f"{GREETING}\n", result["reasoning"])
+    assert "\x1b" not in err
+    child = spawn(*args, terminal=["stderr"], env={"NO_COLOR": ""})
+    child.read_until(b"\x1b[2m" + result["reasoning"][0].encode())
+    assert child.finish()[:2] == (0, out.encode())
+
+
+def test_a_schema_and_a_budget_as_flags(cli):
+    flags = "--json-schema", '{"enum": [[1]]}', "--max-reasoning-tokens", "0"
+    assert json.loads(cli("run", TINY, "Hello", *flags).out) == [1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_from_a_pipe(cli, encoding):
     assert cli("run", TINY, *DIRECT, stdin="Say Zürich.\r\n".encode(encoding)).out == "Zürich.\n"

@@ -327,3 +327,16 @@ def test_what_is_unset_comes_from_the_generation_config(llm, random_models, tmp_
         [result] = configured.generate(PROMPT, SamplingParams(**common, **given))
     [expected] = llm.generate(PROMPT, SamplingParams(**PLAIN | {"temperature": 0.7} | common | meant))
     assert result.token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("rule", [{"temperature": 0}, {}, {"top_k": 3}, {"top_k": 150}, {"top_p": 0.6}, {"min_p": 0.3}])
+def test_a_mask_comes_after_the_bias_and_before_the_filters(rule):
+    logits, allowed = random_logits(203), np.random.default_rng(0).random(203) < 0.3
+    allowed[8:16], allowed[[20, 202]] = True, [False, True]
+    sampler = new_sampler(203, bias=[(20, 1e30), (202, 2)], **rule)
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+    picked = [sampler.pick(logits, position, scratch_for(logits), mask) for position in range(100)]
+    assert picked == draw(np.where(allowed, logits + 2 * (np.arange(203) == 202), -np.inf), range(100), **rule)
+    assert allowed[picked].all()
+    with pytest.raises(ValueError, match="too short"):
+        sampler.pick(logits, 0, scratch_for(logits), mask[:-1])

@@ -45,7 +45,7 @@ def test_reasoning_is_split_off(llm):
 def test_a_model_may_open_its_own_think_block(tmp_path):
     with LLM(write_with_format(tmp_path, "hermes"), **OPTIONS) as llm:
         [think] = llm.tokenize("<think>")
-        eager = replace(GREEDY, logit_bias={think: 40}, presence_penalty=0, max_reasoning_tokens=1, regex="Oslo")
+        eager = replace(GREEDY, logit_bias={think: 40}, max_reasoning_tokens=1, regex="Oslo")
         result = llm.chat([user("Say Oslo.")], eager)
         assert (llm.detokenize(result.token_ids), result.text) == ("<think>\n</think>\n\nOslo<|im_end|>", "Oslo")
         result = llm.chat([user("Say Oslo.")], replace(eager, logit_bias={think: -40}))
@@ -90,10 +90,10 @@ def test_a_forced_call_is_the_one_that_the_model_would_make(llm):
 
 
 def test_a_strict_tool_binds_a_call_and_leaves_an_answer_free(llm):
-    prompt = [WEATHER | {"function": WEATHER["function"] | {"strict": True}}]
-    prompt[0]["function"]["parameters"] = tool("_", city={"enum": ["Bern"]})["function"]["parameters"]
+    strict = tool("get_weather", city={"enum": ["Bern"]})
+    strict["function"]["strict"] = True
     [opening] = llm.tokenize("<tool_call>")
-    direct = {"tools": prompt, "chat_template_kwargs": {"enable_thinking": False}}
+    direct = {"tools": [strict], "chat_template_kwargs": {"enable_thinking": False}}
     result = llm.chat([ASK], replace(GREEDY, logit_bias={opening: 50}), parallel_tool_calls=False, **direct)
     assert result.tool_calls[0]["arguments"] == {"city": "Bern"}
     result = llm.chat([user("Hello")], replace(GREEDY, logit_bias={opening: -50}), **direct)
@@ -108,6 +108,7 @@ def test_forced_calls_fit_their_schemas_in_every_format(tmp_path, name):
         mode={"enum": ["a", "a<b", 7]},
         note={"anyOf": [{"type": "string", "minLength": 1, "maxLength": 6}, {"type": "null"}]},
         urgent={"type": "boolean"},
+        flags={"type": "array", "items": {"$ref": "#/properties/urgent"}, "maxItems": 1},
         stops={"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
         code={"type": "string", "pattern": "^[A-C]{2}/\\d$"},
     )

@@ -48,7 +48,7 @@ OPTIONS = {"threads": 1, "max_context": 512}
 
 
 class Script(Proposer):
-    """Drafts what the output would be with no grammar, from the position that it is given."""
+    """Drafts the tokens that it is given, from the position `first` on."""
 
     def __init__(self):
         self.tokens, self.first = [], 0
@@ -102,17 +102,15 @@ def test_reasoning_may_end_at_each_position_of_a_draft(plain, scripted):
     params = replace(GREEDY, json_schema=record(city=WORD))
     [free], [expected] = run(plain, [GREEDY]), run(plain, [params])
     prompt = plain.prompts.from_chat([user("Say Oslo.")])
-    script.tokens = prompt + free.token_ids
     end = free.token_ids.index(plain.prompts.controls.added["</think>"])
+    script.tokens = prompt + free.token_ids[: end + 3]  # to the first token of "Oslo.", which the grammar refuses
     assert (expected.reasoning, list(json.loads(expected.text))) == (free.reasoning, ["city"])
     assert end > 3
     for first in range(1, end + 3):
         script.first = len(prompt) + first
         [result] = run(service, [params])
         assert result.token_ids == expected.token_ids
-        # "Oslo." is drafted along with the end of the reasoning, but is cut before it takes a row.
-        assert result.stats.drafted_by_depth[:1] == result.stats.accepted_by_depth[:1] != []
-        assert result.stats.drafted_tokens - result.stats.accepted_tokens < len(free.token_ids) - end - 3
+        assert result.stats.accepted_tokens == result.stats.drafted_tokens >= end - first
 
 
 def test_forced_text_is_drafted(plain, scripted):
@@ -158,6 +156,14 @@ def test_a_regex_binds_a_chat_and_a_raw_prompt(plain, pattern):
         assert re.fullmatch(pattern, result.text)
 
 
+def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):
+    each_params = [replace(GREEDY, regex="[ab]c{9999}"), GREEDY]
+    doomed, other = plain.start([plain.prepare_chat([user("Say Oslo.")], params) for params in each_params])
+    with pytest.raises(RequestError, match="any further"):
+        doomed.result()
+    assert other.result().text == "Oslo."
+
+
 def test_a_grammar_that_the_bias_defeats_fails_that_request_alone(plain):
     [x] = plain.prompts.tokenizer.encode("x")
     each_params = [replace(GREEDY, regex="x", logit_bias={x: -float("inf")}), GREEDY]
@@ -169,6 +175,11 @@ def test_a_grammar_that_the_bias_defeats_fails_that_request_alone(plain):
 
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
+
+
+def chain(length):
+    links = {str(index): {"type": "array", "items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(length)}
+    return {"$defs": links | {str(length): {}}, "$ref": "#/$defs/0"}
 
 
 @pytest.mark.parametrize(
@@ -183,6 +194,13 @@ def nested(depth):
         ({"json_schema": {"const": {1}}}, "not JSON"),
         ({"json_schema": {"enum": list(range(100_000))}}, "characters"),
         ({"json_schema": nested(200)}, "nested"),
+        ({"json_schema": chain(3000)}, "levels of nesting"),
+        ({"json_schema": {"$ref": "#"}}, "no text fits"),
+        ({"json_schema": {"required": list(map(str, range(2000)))}}, "properties in an object"),
+        ({"json_schema": {"allOf": [{"pattern": f"a{index}"} for index in range(40)]}}, "patterns"),
+        ({"json_schema": {"const": 10**5000}}, "digits"),
+        ({"regex": "a?" * 9999}, "characters in a regular expression"),
+        ({"regex": "a{9999}"}, "dictates"),
         ({"regex": "(a"}, "regex.*unclosed"),
         ({"regex": "(?=a)b"}, "look-"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),

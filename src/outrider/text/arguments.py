@@ -10,7 +10,7 @@ Schema = Mapping[str, Any]
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints values this way
-_MOST_STEPS = 256  # references may form a loop, or fan out without end
+_MOST_STEPS = 2048  # references may form a loop, or fan out without end
 
 
 def load_json(text: str) -> Any:

@@ -1,6 +1,6 @@
 """Compiles what a request demands of its answer, on the caller's thread."""
 
-import json
+import re
 import threading
 from collections.abc import Collection
 from functools import cached_property
@@ -10,13 +10,18 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
+from outrider.text.arguments import Schema
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.formats import ReplyFormat
 from outrider.text.lark import Lark
 from outrider.text.messages import check_object
 from outrider.text.tools import Toolbox
 
-_MOST_CHARACTERS = 256 << 10
+_LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on the engine's thread
+_NOISE = re.compile(
+    r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", re.MULTILINE
+)
+_PLAINER = {"NoExtensionBias": "no text fits it", "Enable 'coerce_one_of' option to approximate": "Replace"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
 
@@ -42,17 +47,16 @@ class Grammars:
         if params.ignore_eos or not self._end_tokens:
             cause = "ignore_eos is set" if params.ignore_eos else "the model has none"
             raise RequestError(f"Enforcing {subject} needs an end token, but {cause}.")
+        schema = None if params.json_schema is None else check_object(params.json_schema, "json_schema")
         try:
-            source = _write(Lark(self._added), params, reply_format, toolbox, subject)
+            source = _write(Lark(self._added), schema, params.regex, reply_format, toolbox)
             source.encode()
-        except (TypeError, UnicodeError) as error:
+        except (TypeError, ValueError) as error:
             raise RequestError(f"Cannot enforce {subject}: {error}.") from None
         with self._lock:
             vocabulary = self._vocabulary
         matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise RequestError(f"Cannot enforce {subject}: {describe_fault(matcher)}")
+        next_mask(matcher, subject)  # some faults show only now
         return matcher
 
     def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
@@ -100,24 +104,25 @@ class _Spelling:
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
 
-def describe_fault(matcher: LLMatcher) -> str:
-    """Without the lines of our own grammar that llguidance quotes."""
-    lines = [line.strip() for line in matcher.get_error().splitlines() if " | " not in line[:8]]
-    return " ".join(filter(None, lines))[:400]
+def next_mask(matcher: LLMatcher, subject: str) -> bytes:
+    if len(matcher.compute_ff_bytes()) > _LONGEST_FORCED_BYTES:
+        raise RequestError(f"Cannot enforce {subject}: it dictates more than {_LONGEST_FORCED_BYTES:,} bytes in a row.")
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        fault = " ".join(_NOISE.sub("", matcher.get_error()).split())
+        for words, plainer in _PLAINER.items():
+            fault = fault.replace(words, plainer)
+        fault = fault if len(fault) < 400 else f"{fault[:200]} ... {fault[-200:]}"
+        raise RequestError(f"Cannot enforce {subject}: {fault.rstrip('.')}.")
+    return mask
 
 
-def _write(lark: Lark, params: SamplingParams, form: ReplyFormat, toolbox: Toolbox, subject: str) -> str:
-    schema = None if params.json_schema is None else check_object(params.json_schema, "json_schema")
-    size = len(json.dumps([schema, params.regex, [tool.parameters for tool in toolbox.tools.values()]]))
-    if size > _MOST_CHARACTERS:
-        raise RequestError(
-            f"Cannot enforce {subject}: it has {size:,} characters, and the most is {_MOST_CHARACTERS:,}."
-        )
+def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, toolbox: Toolbox) -> str:
     preface = ""
     if schema is not None:
         answer = lark.json_answer(schema)
-    elif params.regex is not None:
-        answer = lark.regex(params.regex)
+    elif regex is not None:
+        answer = lark.regex(regex)
     else:
         answer = preface = lark.any_text()
     answer = f"{answer} {lark.markup(form.answer_close)}"

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher
 
-from outrider.errors import RequestError
 from outrider.text.formats import ReplyFormat
-from outrider.text.grammar import Grammars, describe_fault
+from outrider.text.grammar import Grammars, next_mask
 from outrider.text.reply import ReplyReader
 
 
@@ -35,8 +34,7 @@ class ReplyGuide:
             return None
         if self._reader.parser and self._is_reasoning:
             return self._masks[self._reader.parser.missing_to_close]
-        mask = self._matcher.compute_bitmask()
-        self._check(self._matcher)
+        mask = next_mask(self._matcher, "the answer's grammar any further")
         return mask if self._reader.think_token is None else _with_token(mask, self._reader.think_token)
 
     def advance(self, token: int) -> None:
@@ -48,8 +46,7 @@ class ReplyGuide:
         elif was_reasoning:
             self._due = self._gap if self._matcher else []
         elif self._matcher and not was_due:
-            self._matcher.consume_token(token)
-            self._check(self._matcher)
+            self._matcher.consume_token(token)  # a fault shows in the next mask
 
     def forced(self) -> list[int]:
         if self._due or not self._matcher or self._is_reasoning:
@@ -78,11 +75,6 @@ class ReplyGuide:
         if is_spent and self._is_reasoning and not self._due:
             begun = max(n for n in range(len(self._tag)) if n == 0 or self._recent[-n:] == self._tag[:n])
             self._due = self._tag[begun:] if begun else self._newline + self._tag
-
-    @staticmethod
-    def _check(matcher: LLMatcher) -> None:
-        if matcher.is_error():
-            raise RequestError(f"The answer's grammar is too complex to follow further: {describe_fault(matcher)}")
 
 
 def _with_token(mask: bytes, token: int) -> bytes:

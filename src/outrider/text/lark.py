@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from outrider.text.arguments import Schema
+from outrider.text.grammar_limits import GrammarLimits
 
 _ANY_TEXT = "(?s:.*)"
 _BOUNDED_BLANKS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
@@ -15,10 +16,14 @@ _AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ?", "k
 
 
 class Lark:
-    """Each method returns an expression, for use in further rules. Text never matches an added token."""
+    """Each method returns an expression, for use in further rules. Text never matches an added token.
+
+    Any of them raises ValueError once the grammar is too large.
+    """
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._rules: list[str] = []
+        self._limits = GrammarLimits()
         self._added = added_tokens
         longest_first = sorted(filter(None, added_tokens), key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -35,6 +40,7 @@ class Lark:
         return " ".join(f"<[{self._added[part]}]>" if part in self._added else _quoted(part) for part in parts)
 
     def regex(self, pattern: str) -> str:
+        self._limits.check_pattern(pattern)
         return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
 
     def any_text(self) -> str:
@@ -43,19 +49,23 @@ class Lark:
     def json_answer(self, schema: Schema) -> str:
         return self._json(schema, _BOUNDED_BLANKS)
 
-    def json_argument(self, schema: Schema, root: Schema, *, is_strict: bool) -> str:
-        """Unless it is strict, keywords that llguidance lacks are left to the model."""
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return self._json({**definitions, **schema}, {**_AS_TEMPLATES_WRITE, "lenient": not is_strict})
+    def json_argument(self, schema: Schema, root: Schema | None, *, is_strict: bool) -> str:
+        """`root` is the schema that it was cut from. Unless strict, it skips the keywords that llguidance lacks."""
+        if root is not None and '"$ref"' in json.dumps(schema):
+            whole = json.dumps({**schema, "$defs": {"root": root}})
+            schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return self._json(schema, {**_AS_TEMPLATES_WRITE, "lenient": not is_strict})
 
     def bare_string(self, schema: Schema, closer: str) -> str:
         """A string with no quotes or escapes, and the markup that ends it."""
-        text = " | ".join(map(_quoted, schema["enum"])) if "enum" in schema else " & ".join(self._limits(schema))
+        text = (
+            " | ".join(map(_quoted, schema["enum"])) if "enum" in schema else " & ".join(self._string_patterns(schema))
+        )
         if self._added_pattern.match(closer):
             return f"{self._terminal(text)} {self.markup(closer)}"
         return self._rule(f"{self._terminal(text)} {_quoted(closer)}", "[lazy]")
 
-    def _limits(self, schema: Schema) -> Iterable[str]:
+    def _string_patterns(self, schema: Schema) -> Iterable[str]:
         least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
         yield self.regex(f"(?s:.{{{least or 0},{most}}})")
         if isinstance(pattern := schema.get("pattern"), str):
@@ -63,16 +73,17 @@ class Lark:
             yield self.regex(f"{before}(?:{pattern}){after}")
 
     def _json(self, schema: Schema, options: Mapping[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
-
-    def _rule(self, body: str, attributes: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
-        return name
+        schema = {**schema, "x-guidance": options}
+        self._limits.check_schema(schema)
+        return self._rule(f"%json {json.dumps(schema, allow_nan=False, ensure_ascii=False)}")
 
     def _terminal(self, body: str) -> str:
-        name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
+        return self._rule(body, kind="TEXT")
+
+    def _rule(self, body: str, attributes: str = "", *, kind: str = "rule") -> str:
+        name = f"{kind}{len(self._rules)}"
+        self._limits.check_rule(body)
+        self._rules.append(f"{name}{attributes}: {body}")
         return name
 
 

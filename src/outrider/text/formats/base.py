@@ -48,4 +48,4 @@ def arguments_grammar(lark: Lark, tool: Tool) -> str:
     schema = {"type": "object", **tool.parameters}
     if "properties" in schema and set(schema.get("required") or ()) <= set(schema["properties"] or ()):
         schema.setdefault("additionalProperties", False)
-    return lark.json_argument(schema, tool.parameters, is_strict=tool.is_strict)
+    return lark.json_argument(schema, None, is_strict=tool.is_strict)
