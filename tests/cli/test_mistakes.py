@@ -12,6 +12,7 @@ from outrider.errors import CheckpointError, OptionError, RequestError
         (["run"], "The prompt is empty"),
         (["run", "caf\udce9"], "must be text in UTF-8"),
         (["run", "word " * 99, "--max-context", "32"], "raise --max-context"),
+        (["run", "word " * 99, "--kv-tokens", "32"], "raise --kv-tokens"),
         (["run", "Hi", "--top-p", "2"], "--top-p must be a number"),
         (["run", "Hi", "--threads", "[bold]max_seqs=[/x]"], "not '[bold]max_seqs=[/x]'."),
         (["run", "Hi", "--logit-bias", "99999=1"], "out of range"),

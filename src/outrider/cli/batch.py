@@ -49,10 +49,11 @@ def batch(
     """
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
     with open_input(path) as file:
-        Preview(model, options).check_params(params)
+        preview = Preview(model, options)
+        preview.prompts.check_params(params)
         total = _count_requests(file)
         progress = Progress(False if file.isatty() else None)
-        with load(model, options) as service, progress.bar("Generating") as update:
+        with load(model, options, preview) as service, progress.bar("Generating") as update:
             began = time.perf_counter()
             num_done = num_failed = num_tokens = 0
             start = partial(_start, service, params, template_kwargs)

@@ -39,9 +39,10 @@ def run(
         as_json=as_json,
     )
     is_chat = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    preview = Preview(model, options)
     # A chat's first message is not known yet, but any will show whether the template and system message are usable.
-    token_ids = _checked_prompt(Preview(model, options), answerer, "Hi" if is_chat else prompt)
-    with load(model, options) as service:
+    token_ids = _checked_prompt(preview, answerer, "Hi" if is_chat else prompt)
+    with load(model, options, preview) as service:
         if is_chat:
             chat(service, answerer)
         else:
@@ -49,7 +50,7 @@ def run(
 
 
 def _checked_prompt(preview: Preview, answerer: Answerer, argument: str | None) -> list[int]:
-    preview.check_params(answerer.params)
+    preview.prompts.check_params(answerer.params)
     if argument is None or argument == "-":
         with open_input("-") as file:
             text = read_text(file, "Standard input")
@@ -60,5 +61,5 @@ def _checked_prompt(preview: Preview, answerer: Answerer, argument: str | None) 
     if not (text if answerer.is_raw else text.strip()):
         raise RequestError("The prompt is empty. Give one after MODEL, or on standard input.")
     token_ids = answerer.prompt(preview.prompts, text)
-    preview.check_length(token_ids)
+    preview.plan.check_length(token_ids, room_for_output=1)
     return token_ids

@@ -45,14 +45,21 @@ def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> Memory
     return fit_memory(circuit, options, choose_drafters(os.fspath(model), circuit, draft_circuit, options))
 
 
-def load(model: str | os.PathLike[str], options: EngineOptions, isa: str, threads: int, progress: Progress) -> Loaded:
+def load(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    isa: str,
+    threads: int,
+    progress: Progress,
+    prompts: Prompts | None,
+) -> Loaded:
     check_cache_dir(options)
     torch_backend = open_torch(options) if options.backend == "torch" else None
     with ExitStack() as files:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             checkpoint = open_checkpoint(model, on_download=on_download)
             circuit = _circuit_of(checkpoint)
-            prompts = Prompts(checkpoint, circuit.vocab_size)
+            prompts = prompts or Prompts(checkpoint, circuit.vocab_size)
             draft, draft_circuit = None, None
             if options.uses_draft_model and options.draft_model:
                 draft = open_checkpoint(options.draft_model, on_download=on_download)

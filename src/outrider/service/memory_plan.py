@@ -5,6 +5,7 @@ from functools import cached_property
 
 from outrider.circuit import Circuit
 from outrider.engine import Sampling
+from outrider.errors import RequestError
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
 from outrider.service.drafters import Drafters
@@ -54,6 +55,15 @@ class MemoryPlan:
     @property
     def total_bytes(self) -> int:
         return sum(item.bytes for item in self.items)
+
+    def check_length(self, prompt: list[int], room_for_output: int) -> None:
+        context, most = self.capacity.max_context, self.circuit.max_context
+        if len(prompt) + room_for_output <= context:
+            return
+        problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
+        limit = "kv_tokens" if self.options.kv_tokens and not self.options.max_context else "max_context"
+        fix = f"Shorten it, or raise {limit} (the model allows {most})." if context < most else "Shorten it."
+        raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
 
     def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}

@@ -9,6 +9,7 @@ import numpy as np
 from outrider.checkpoints import Checkpoint
 from outrider.checks import shown
 from outrider.errors import RequestError
+from outrider.sampling import SamplingParams
 from outrider.text import ChatTemplate, Tokenizer
 from outrider.text.chat import Chat, ChatPrompt
 from outrider.text.control_tokens import ControlTokens
@@ -54,6 +55,11 @@ class Prompts:
         prompt = self._chat.prompt(messages, tools, tool_choice, parallel_tool_calls, template_kwargs)
         self.from_raw(prompt)  # a tokenizer may have ids that the model lacks
         return prompt
+
+    def check_params(self, params: SamplingParams) -> None:
+        self.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
+        if params.stop or params.json_schema is not None or params.regex is not None:
+            self.need_tokenizer()
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:
         if isinstance(token_ids, np.ndarray):

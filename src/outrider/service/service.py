@@ -18,6 +18,7 @@ from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
 from outrider.service.loading import load
 from outrider.service.progress import Progress
+from outrider.service.prompts import Prompts
 from outrider.sizes import format_size
 from outrider.text import end_token_ids
 from outrider.text.chat import ChatPrompt
@@ -31,9 +32,12 @@ from outrider.text.tools import Toolbox
 class Service:
     """It closes when it is collected, so keep it while its requests run."""
 
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress, prompts: Prompts | None = None
+    ) -> None:
+        """A caller that already has the model's `prompts` saves building its tokenizer again."""
         self.threads = options.threads or host.usable_cores()
-        loaded = load(model, options, choose_isa(), self.threads, progress)
+        loaded = load(model, options, choose_isa(), self.threads, progress, prompts)
         self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
         self._end_tokens = end_token_ids(loaded.checkpoint, self.prompts.tokenizer)
         controls = self.prompts.controls
@@ -75,15 +79,14 @@ class Service:
         """Checks a request, and starts nothing. The prompt comes from `prompts`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
-        self._check_length(prompt, room_for_output=1)
-        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
+        self.plan.check_length(prompt, room_for_output=1)
+        self.prompts.check_params(params)
         params = complete(params, self._defaults)
         assert params.seed is not None
         turn, boundaries = (prompt.turn, prompt.boundaries) if isinstance(prompt, ChatPrompt) else (None, ())
         if params.max_reasoning_tokens is not None and not turn:
             raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
-        needs_text = params.stop or params.json_schema is not None or params.regex is not None
-        tokenizer = self.prompts.need_tokenizer() if needs_text else self.prompts.tokenizer
+        tokenizer = self.prompts.tokenizer
         reader = ReplyReader(tokenizer, prompt, turn, params.stop, params.seed) if tokenizer else None
         guide = self._guide(params, turn, reader) if reader else None
         end_tokens = () if params.ignore_eos else self._end_tokens
@@ -114,7 +117,7 @@ class Service:
 
     def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
         """Those of the prompt's last `num_rows` tokens."""
-        self._check_length(prompt, room_for_output=0)
+        self.plan.check_length(prompt, room_for_output=0)
         shape = num_rows, self.plan.circuit.vocab_size
         try:
             logits = np.empty(shape, np.float32)
@@ -145,14 +148,6 @@ class Service:
         form, toolbox = (turn.format, turn.toolbox) if turn else (ReplyFormat(), Toolbox())
         matcher, budget = self._grammars.compile(params, form, toolbox), params.max_reasoning_tokens
         return ReplyGuide(self._grammars, reader, form, matcher, budget) if matcher or budget is not None else None
-
-    def _check_length(self, prompt: list[int], room_for_output: int) -> None:
-        context, most = self.plan.capacity.max_context, self.plan.circuit.max_context
-        if len(prompt) + room_for_output <= context:
-            return
-        problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
-        fix = f"Shorten it, or raise max_context (the model allows {most})." if context < most else "Shorten it."
-        raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
 
 
 def _need_cache(engine: Engine) -> PrefixCache:
