@@ -65,6 +65,13 @@ def test_a_bad_distribution(bad):
         SimpleTargetModel(bad)
 
 
+@pytest.mark.parametrize("prefix", [None, 3, "text", [1.5], iter([1])])
+def test_a_bad_prefix(prefix):
+    decoder = SpeculativeDecoder(SimpleDraftModel([[(1, 1)]]), SimpleTargetModel([[(1, 1)]]))
+    with pytest.raises(OutriderError, match="prefix must be a list of token ids"):
+        decoder.generate(prefix, max_tokens=2)
+
+
 def test_an_llm_serves_as_either_model():
     with LLM(TINY, threads=1, max_context=64) as llm:
         prefix = llm.tokenize("import os\n")

@@ -71,7 +71,7 @@ def test_options_that_do_not_go_together(options, message):
         LLM(TINY, **options)
 
 
-@pytest.mark.parametrize("guess", [(2048,), (-1,), ("a",), (1, 2.0)])
+@pytest.mark.parametrize("guess", [(2048,), (-1,), ("a",), (1, 2.0), (1, "high")])
 def test_a_proposers_mistake_is_named_and_the_engine_goes_on(guess):
     class Broken(Proposer):
         def propose(self, drafts):
@@ -82,6 +82,21 @@ def test_a_proposers_mistake_is_named_and_the_engine_goes_on(guess):
             llm.generate("import", SamplingParams(max_tokens=9, temperature=0))
         assert len(llm.generate("import", SamplingParams(max_tokens=2, temperature=0))[0].token_ids) == 2
         assert_nothing_is_held(llm._service.engine)
+
+
+@pytest.mark.parametrize(
+    ("act", "error", "message"),
+    [(lambda llm: sys.exit("bye"), RuntimeError, "bye"), (lambda llm: llm.logits([1]), OutriderError, "cannot call")],
+)
+def test_a_proposer_that_exits_or_calls_its_own_llm_hangs_nothing(act, error, message):
+    class Rash(Proposer):
+        def propose(self, drafts):
+            act(llm)
+
+    with LLM(TINY, speculate=Rash(), draft_tokens=2, threads=1) as llm:
+        with pytest.raises(error, match=message):
+            llm.generate("import", SamplingParams(max_tokens=9, temperature=0))
+        assert len(llm.generate("import", SamplingParams(max_tokens=2, temperature=0))[0].token_ids) == 2
 
 
 def test_verify_pools_are_small_beside_the_recurrent_slots(tmp_path):

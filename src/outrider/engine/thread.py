@@ -72,6 +72,8 @@ class EngineThread:
 
     def _post(self, job: Callable[[Engine], None]) -> None:
         check_not_forked(self._process)
+        if threading.current_thread() is self._thread:
+            raise OutriderError("A proposer cannot call the LLM that it drafts for, as each would wait for the other.")
         with self._lock:
             if self._is_closed:
                 raise OutriderError(_CLOSED)
@@ -83,8 +85,9 @@ class EngineThread:
         while self._receive(engine):
             try:
                 engine.step()
-            except Exception as error:  # the callers get it; the state of those that ran cannot be trusted
-                engine.fail_all(OutriderError(_CLOSED) if self._is_closed else error, waiting_too=False)
+            except BaseException as error:  # the callers get it; the state of those that ran cannot be trusted
+                failure = error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
+                engine.fail_all(OutriderError(_CLOSED) if self._is_closed else failure, waiting_too=False)
         engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
         if engine.cache:
             engine.cache.close()

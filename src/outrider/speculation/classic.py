@@ -6,7 +6,7 @@ Leviathan et al. (2023) and Chen et al. (2023) show that its output follows the 
 import math
 import numbers
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -90,6 +90,8 @@ class SpeculativeDecoder:
 
     def generate(self, prefix: Sequence[int], max_tokens: int) -> list[int]:
         """Exactly `max_tokens` new token ids."""
+        if not isinstance(prefix, Collection) or not all(isinstance(token, numbers.Integral) for token in prefix):
+            raise refuse("prefix", "a list of token ids", prefix)
         output: list[int] = []
         max_tokens = whole_number(0)("max_tokens", max_tokens)
         while len(output) < max_tokens:

@@ -44,8 +44,8 @@ class Draft:
         """Does nothing unless `wants_more`. The engine learns what each level of `confidence`, 0 to 1, is worth."""
         if not isinstance(token, int | numbers.Integral) or not 0 <= int(token) < self._vocab_size:
             raise RequestError(f"The proposer drafted {shown(token)}, but token ids are 0 to {self._vocab_size - 1}.")
-        if confidence is not None and not 0 <= confidence <= 1:
-            raise RequestError(f"The proposer gave a confidence of {confidence}, but it must be from 0 to 1.")
+        if confidence is not None and not _is_chance(confidence):
+            raise RequestError(f"The proposer gave a confidence of {shown(confidence)}, but it must be from 0 to 1.")
         if self.wants_more:
             self.tokens.append(int(token))
             self.wants_more = self._judge(confidence)
@@ -85,3 +85,10 @@ class CachedProposer(Proposer):
     @abstractmethod
     def flush(self, context: Context, end: int) -> None:
         """Brings its blocks and its slot up to the `end` tokens that it has been told of."""
+
+
+def _is_chance(value: Any) -> bool:
+    try:
+        return bool(0 <= value <= 1)
+    except (TypeError, ValueError):
+        return False
