@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -74,6 +75,21 @@ def test_shared_blocks_are_stored_once(model, folder):
     for last in range(3):
         cached(model, folder, [*PROMPT[:130], last, *PROMPT[:20]], speculate="off")
     assert len(list(folder.glob("*/blocks/*"))) == 4 + 3
+
+
+def test_a_shared_prefix_is_a_hit_from_the_third_process(model, folder):
+    hits = [cached(model, folder, [*PROMPT[:130], last, *PROMPT[:40]]) for last in range(3)]
+    assert hits[2] == 128
+
+
+def test_what_is_hit_in_memory_stays_on_disk(model, folder):
+    params = SamplingParams(seed=0, max_tokens=1)
+    cached(model, folder, params=params)
+    with LLM(model, **OPTIONS, cache_dir=folder, cache_disk_limit=int(3.5 * size(folder))) as llm:
+        for first in range(6):
+            for prompt in (PROMPT, [first, *PROMPT]):
+                llm.generate(prompt, params)
+    assert [cached(model, folder, prompt) for prompt in (PROMPT, [0, *PROMPT])] == [149, 0]
 
 
 def test_only_the_owner_can_read(model, folder):
@@ -222,6 +238,20 @@ def test_a_stalled_disk_holds_up_no_request(model, folder, monkeypatch):
         assert not files(folder)
         go_on.set()
     assert files(folder)
+
+
+def test_a_lock_that_is_never_released_is_waited_for_once(folder, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    clock.monotonic, clock.sleep = lambda: clock.now, lambda _: setattr(clock, "now", clock.now + 1)
+    monkeypatch.setattr("outrider.cache.folder.time", clock)
+    ours = Folder(folder)
+    for outage in (1, 2):
+        with Folder(folder).locked():
+            for _ in range(3):
+                with pytest.raises(TimeoutError), ours.locked():
+                    pass
+        with ours.locked():
+            assert clock.now == 10 * outage
 
 
 def test_a_file_for_a_folder(model, tmp_path):

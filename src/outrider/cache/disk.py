@@ -72,8 +72,11 @@ class DiskTier:
         """Waits until all is written."""
         self._writer.shutdown()
 
-    def load(self, prefix: Prefix, start: int, slot: int) -> int:
-        """Extends the state of the first `start` tokens, in these blocks and this slot. Returns its new length."""
+    def load(self, prefix: Prefix, start: int, slot: int) -> tuple[int, int]:
+        """Extends the state of the first `start` tokens, in these blocks and this slot.
+
+        Returns its new length, and how many tokens an earlier sequence had too, in whole blocks.
+        """
         names, first = _Names(prefix.salt, prefix.tokens), start // BLOCK_TOKENS
         end = first
         while end < len(prefix.tokens) // BLOCK_TOKENS and self._exists(names.block(end)):
@@ -88,8 +91,8 @@ class DiskTier:
             if loaded < length // BLOCK_TOKENS:
                 end = loaded
             elif not self._needs_point(length) or self._load_point(names.point(length), prefix, length, slot):
-                return length
-        return start
+                return length, end * BLOCK_TOKENS
+        return start, end * BLOCK_TOKENS
 
     def save(
         self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], *, target_only: bool

@@ -27,6 +27,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._usage = -1  # the locked file's descriptor
+        self._has_timed_out = False  # a stopped process may hold the lock, and must not delay each queued write
 
     def shelves(self) -> list[Path]:
         found = self.path.iterdir() if self.path.exists() else ()
@@ -48,11 +49,13 @@ class Folder:
         _make_private(self.path)
         self._usage = os.open(self.path / _USAGE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            deadline = time.monotonic() + _LOCK_SECONDS
+            deadline = time.monotonic() + (0 if self._has_timed_out else _LOCK_SECONDS)
             while not _try_lock(self._usage):
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
+                    self._has_timed_out = True
                     raise TimeoutError("another process keeps it locked")
                 time.sleep(0.005)
+            self._has_timed_out = False
             yield
         finally:
             fcntl.flock(self._usage, fcntl.LOCK_UN)  # a forked child may have the descriptor too

@@ -47,6 +47,11 @@ class PrefixCache:
         if node:
             self._save(node, prefix, points)
 
+    def renew(self, salt: str, tokens: list[int]) -> None:
+        """Tells the disk of a hit in memory. It would otherwise take the busiest snapshots for the stalest."""
+        if self.disk and (hit := self.index.find(salt, tokens, len(tokens))).node and hit.length == len(tokens):
+            self._save(hit.node, Prefix(salt, tokens, ()), [hit.length])
+
     def export(self, salt: str, tokens: list[int]) -> bytes:
         hit = self.index.find(salt, tokens, len(tokens))
         if not hit.node or hit.length < len(tokens):

@@ -30,7 +30,7 @@ class Caching:
 
     def follows(self, sequence: Sequence, hit: Hit, running: Iterable[Sequence]) -> bool:
         """Whether to wait for a sequence that is about to compute its prefix. That one is told to keep it."""
-        for leader in running:
+        for leader in (other for other in running if other.num_unfed > 1):
             length = min(_shared(leader, sequence), sequence.first_logit_position, len(leader.tokens) - 1)
             if length > max(hit.length + _WORTH_WAITING_TOKENS, leader.num_fed):
                 add_mark(leader.marks, length)
@@ -40,11 +40,11 @@ class Caching:
     def resume(self, sequence: Sequence, hit: Hit, waiting: Iterable[Sequence]) -> None:
         """It has just been given its slot and blocks."""
         assert sequence.slot is not None
-        cache, tokens, length = self.cache, sequence.tokens, hit.length
+        cache, tokens, length, shared_on_disk = self.cache, sequence.tokens, hit.length, 0
         cache.restore(hit, sequence.blocks, sequence.slot)
         if cache.disk and self._limit(sequence) - length > NEAR_TOKENS:
             prefix = Prefix(sequence.salt, tokens[: self._limit(sequence)], sequence.blocks)
-            length = cache.disk.load(prefix, length, sequence.slot)
+            length, shared_on_disk = cache.disk.load(prefix, length, sequence.slot)
             if length > hit.length:
                 cache.store(prefix._replace(tokens=tokens[:length]), sequence.slot, [length])
         sequence.num_stored = length
@@ -52,7 +52,8 @@ class Caching:
         if not sequence.preemptions:
             sequence.cached_tokens = length
         followers = [n for other in waiting if (n := _shared(sequence, other)) > length + _WORTH_WAITING_TOKENS]
-        sequence.marks = choose_marks(len(tokens), length, sequence.request.boundaries, [hit.num_shared, *followers])
+        branches = [max(hit.num_shared, shared_on_disk), *followers]
+        sequence.marks = choose_marks(len(tokens), length, sequence.request.boundaries, branches)
 
     def cut(self, sequence: Sequence, num_tokens: int) -> int:
         """A chunk ends at a snapshot, unless it ends the prompt and the verify pool can log the rows after that."""
@@ -75,6 +76,7 @@ class Caching:
 
     def retire(self, sequence: Sequence) -> None:
         """It is about to lose its slot: it has ended, or been cancelled or preempted."""
+        self.cache.renew(sequence.salt, sequence.tokens[: sequence.cached_tokens])
         least = NEAR_TOKENS if self.cache.has_snapshots and sequence.num_stored else 1
         if sequence.speculating and sequence.num_fed - sequence.num_stored >= least:
             self._store(sequence, sequence.num_fed, is_point=True)
