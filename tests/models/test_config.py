@@ -89,6 +89,9 @@ def test_a_bad_value_is_named_with_what_it_must_be(tmp_path, family, changes, me
     [
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window attention"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512}}, "dual chunk attention"),
+        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "score or label text"),
+        ("qwen3", {"is_causal": False}, "attention to later tokens"),
+        ("llama", {"use_bidirectional_attention": True}, "attention to later tokens"),
         ("qwen35", {"attn_output_gate": False}, "attention without its gate"),
         ("qwen35_moe", {"mtp_use_dedicated_embeddings": True}, "an embedding of its own"),
         ("kimi_linear", {"mla_use_nope": False}, "latent attention with RoPE"),
@@ -146,4 +149,10 @@ def test_no_family_is_named_in_the_engine_the_cache_or_a_backend():
     ],
 )
 def test_the_context_ends_where_a_scaling_would_change_its_frequencies(tmp_path, changes, max_context):
+    assert load_circuit(write_config(tmp_path, "llama", changes)).max_context == max_context
+
+
+@pytest.mark.parametrize(("original", "max_context"), [(1024, 4096), (128, 1024), (None, 1024)])
+def test_yarn_lengthens_the_context(tmp_path, original, max_context):
+    changes = rope("yarn", factor=4, original_max_position_embeddings=original)
     assert load_circuit(write_config(tmp_path, "llama", changes)).max_context == max_context

@@ -1,6 +1,7 @@
 """Turns a checkpoint's config into a circuit. One file per family."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 
 from outrider.checkpoints import Checkpoint, open_checkpoint
@@ -22,6 +23,8 @@ _FAMILIES: Mapping[str, Callable[[Config], Circuit]] = {
     "kimi_linear": kimi.build,
     "kimi_k3": kimi.build,
 }
+# With tied embeddings these would load, and write text with a model that was trained to do something else.
+_OTHER_HEAD = re.compile("Classification|QuestionAnswering|RewardModel")
 
 
 def build_circuit(checkpoint: Checkpoint) -> Circuit:
@@ -32,9 +35,11 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
             f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
             f"The supported values of model_type are {', '.join(_FAMILIES)}."
         )
+    if _OTHER_HEAD.search(str(config.get("architectures"))):
+        raise config.unsupported("architectures", "models that score or label text")
     return _FAMILIES[model_type](config)
 
 
 def load_circuit(model: str | os.PathLike[str]) -> Circuit:
-    """The circuit of a repo id or a checkpoint folder, from its config alone: no weights are read or downloaded."""
+    """The circuit of a repo id, a folder or a GGUF file, from its config alone: no weights are read or downloaded."""
     return build_circuit(open_checkpoint(model))

@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.errors import CheckpointError
 
-_LARGEST_COUNT = 1 << 26
+LARGEST_COUNT = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST_COUNT) -> int:
         value = self.get(key, default)
         if type(value) is not int or not least <= value <= most:
             raise self.bad(key, f"a whole number from {least} to {most}")

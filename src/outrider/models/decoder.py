@@ -39,6 +39,8 @@ class Decoder:
 
 def read_decoder(config: Config, *, tied: bool, head_dim: int | None = None) -> Decoder:
     config.refuse("dual_chunk_attention_config", "dual chunk attention", unless={})
+    config.refuse("is_causal", "attention to later tokens", unless=True)
+    config.refuse("use_bidirectional_attention", "attention to later tokens")
     layers = config.count("num_hidden_layers", most=1024)
     if config.flag("use_sliding_window", False) and config.count("max_window_layers", 28, least=0) < layers:
         raise config.unsupported("use_sliding_window", "sliding-window attention")

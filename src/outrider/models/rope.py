@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.models.config import Config, is_positive
+from outrider.models.config import LARGEST_COUNT, Config, is_positive
 
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _ORIGINAL = "original_max_position_embeddings"
@@ -57,6 +57,8 @@ def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: fl
             kept = _yarn_kept(rope, dims, theta, original)
             frequencies = 1 / (np.float32(factor) * periods) * (1 - kept) + frequencies * kept
             gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+            if rope.get(_ORIGINAL):  # Qwen's instructions add the scaling, and leave max_position_embeddings as it was
+                max_context = max(max_context, min(int(original * factor), LARGEST_COUNT))
         case "longrope":
             stretches = rope.get("short_factor")
             if not isinstance(stretches, list) or len(stretches) != dims // 2 or not all(map(is_positive, stretches)):
