@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
+from outrider.backends import Chunk
 from outrider.options import EngineOptions
 from outrider.service import plan_memory
 from tests.support import TINY
@@ -118,3 +119,31 @@ def test_without_torch(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(OutriderError, match="needs torch"):
         LLM(TINY, backend="torch")
+
+
+def test_a_group_has_no_more_keys_or_chunks_than_the_plan_allows():
+    from outrider.backends.torch.batch import make_batch
+
+    starts = [5] * 40 + [900, 1000, 4000]
+    chunks = [Chunk([1], start, slot, range(start // 32 + 1), start, start + 1) for slot, start in enumerate(starts)]
+    groups = make_batch(chunks, "cpu", group_keys=2048).groups
+    assert [tuple(group.blocks.shape) for group in groups] == [(1, 126), (2, 32), (16, 1), (16, 1), (8, 1)]
+    assert sorted(row for group in groups for row in group.rows.flatten().tolist()) == list(range(43))
+
+
+def test_a_step_that_runs_out_of_memory_says_so_and_the_engine_goes_on(monkeypatch):
+    import torch
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with LLM(TINY, **EXACT, **TORCH) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr("outrider.backends.torch.routine.attend", fail)
+            with pytest.raises(OutriderError, match="too little memory"):
+                llm.logits([1, 2])
+        assert np.isfinite(llm.logits([1, 2])).all()
+
+
+def test_a_numbered_cpu_is_a_cpu():
+    assert EngineOptions(backend="torch", device="cpu:0", memory="50%").precision == "f32"

@@ -1,8 +1,7 @@
 """A torch device, and the models on it."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +11,7 @@ from outrider import host
 from outrider.backends import Bytes, StateMemory
 from outrider.backends.sources import find_source, read_member, read_rows, read_small
 from outrider.backends.torch.layout import TorchLayout
-from outrider.backends.torch.memory import DeviceBytes
+from outrider.backends.torch.memory import DeviceBytes, allocating
 from outrider.backends.torch.routine import Memory, TorchRoutine
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Weight
@@ -31,11 +30,12 @@ _SLAB_VALUES = 1 << 22
 class TorchBackend:
     def __init__(self, name: str, threads: int | None) -> None:
         try:
-            self.device = torch.device(name)
-            torch.ones(1, device=self.device).cpu()
+            probe = torch.ones(1, device=name)
+            probe.cpu()
         except Exception as error:  # each kind of device has errors of its own
-            cause = str(error).strip().partition("\n")[0]
-            raise OptionError(f"torch cannot use the device {name!r}: {cause:.200}") from None
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise OptionError(f"torch cannot use the device {name!r}: {cause:.200}.") from None
+        self.device = probe.device  # with its index: a bare "cuda" may be another device on the engine's thread
         if threads:
             torch.set_num_threads(threads)
         self.arithmetic = f"torch on {self.device.type}"
@@ -44,13 +44,15 @@ class TorchBackend:
     def available_bytes(self) -> int:
         """A device that does not tell is taken to share the host's memory."""
         module = torch.get_device_module(self.device)
+        if hasattr(module, "empty_cache"):  # torch keeps what a closed engine had, and the device counts it as used
+            module.empty_cache()
         return module.mem_get_info(self.device)[0] if hasattr(module, "mem_get_info") else host.available_memory_bytes()
 
     def halt(self) -> None:
         self.halted.set()
 
     def reserve(self, size_bytes: int) -> Bytes:
-        with self._allocating():
+        with allocating(self.device):
             if self.device.type == "cpu":  # its pages take no room until they are used
                 return cast(Bytes, DeviceBytes(torch.from_numpy(host.reserve(size_bytes))))
             return cast(Bytes, DeviceBytes(torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)))
@@ -58,15 +60,8 @@ class TorchBackend:
     def load(
         self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
     ) -> "TorchModel":
-        with self._allocating(), np.errstate(all="ignore"):
+        with allocating(self.device), np.errstate(all="ignore"):
             return TorchModel(self, layout, store, state, on_loaded)
-
-    @contextmanager
-    def _allocating(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise OptionError(f"The device {self.device} has too little memory. Set a smaller memory.") from None
 
 
 class TorchModel:
@@ -85,9 +80,8 @@ class TorchModel:
             self._weights[weight] = _read(store, sources[weight], dtype, backend.device)
             on_loaded(self._weights[weight].nbytes)
         dtypes = {key: _DTYPES[dtype] for key, dtype in layout.workload.formats.items()}
-        memory = Memory(
-            backend.device, self._weights, _tensors(state.kept), _tensors(state.logs), dtypes, backend.halted
-        )
+        kept, logs = _tensors(state.kept), _tensors(state.logs)
+        memory = Memory(backend.device, self._weights, kept, logs, dtypes, backend.halted, layout.group_keys)
         self.routines = {name: TorchRoutine(*entry, memory) for name, entry in layout.workload.entries.items()}
 
     def weight_bytes(self, weight: Weight) -> Bytes:

@@ -1,7 +1,7 @@
 """A ragged step as tensors. Chunks of one shape form a group, which attention and recurrence run as one batch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from outrider.backends import Chunk
 from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends.torch.layout import GROUP_CHUNKS
 
-_MOST_PADDED_BLOCKS = 2048  # of a group with several chunks, whose keys are all widened at once
+_Member = tuple[Chunk, range]  # with its rows' places in the step
 
 
 @dataclass(frozen=True)
@@ -33,25 +34,27 @@ class Batch:
     groups: list[Group]
 
 
-def make_batch(chunks: Sequence[Chunk], device: torch.device) -> Batch:
+def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -> Batch:
+    """A group of several chunks has at most `group_keys` keys, padding included."""
+
     def numbers(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
-    shapes: dict[tuple[int, int, int, int], list[tuple[Chunk, range]]] = defaultdict(list)
+    shapes: dict[tuple[int, int, int], list[_Member]] = defaultdict(list)
     tokens: list[int] = []
     positions: list[int] = []
     blocks: list[int] = []
-    for index, chunk in enumerate(chunks):
-        alone = index if len(chunk.blocks) * len(chunks) > _MOST_PADDED_BLOCKS else -1
-        shape = len(chunk.tokens), chunk.start - chunk.settled, chunk.settle_to - chunk.settled, alone
+    for chunk in chunks:
+        shape = len(chunk.tokens), chunk.start - chunk.settled, chunk.settle_to - chunk.settled
         shapes[shape].append((chunk, range(len(tokens), len(tokens) + len(chunk.tokens))))
         own = range(chunk.start, chunk.start + len(chunk.tokens))
         tokens += chunk.tokens
         positions += own
         blocks += [chunk.blocks[position // BLOCK_TOKENS] for position in own if chunk.blocks]
     groups = []
-    for (num_rows, num_pending, num_settling, _), members in shapes.items():
-        width = max(-(-(chunk.start + num_rows) // BLOCK_TOKENS) for chunk, _ in members)
+    parts = [(shape, members) for shape, alike in shapes.items() for members in _split(alike, group_keys)]
+    for (num_rows, num_pending, num_settling), members in parts:
+        width = _num_blocks(members[0])
         settled = numbers([chunk.settled for chunk, _ in members])
         groups.append(
             Group(
@@ -65,3 +68,17 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device) -> Batch:
             )
         )
     return Batch(numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS, groups)
+
+
+def _split(members: list[_Member], group_keys: int) -> Iterator[list[_Member]]:
+    """Each part begins with its longest."""
+    rest = sorted(members, key=_num_blocks, reverse=True)
+    while rest:
+        count = min(max(1, group_keys // (BLOCK_TOKENS * max(1, _num_blocks(rest[0])))), GROUP_CHUNKS)
+        yield rest[:count]
+        del rest[:count]
+
+
+def _num_blocks(member: _Member) -> int:
+    chunk, rows = member
+    return -(-(chunk.start + len(rows)) // BLOCK_TOKENS)

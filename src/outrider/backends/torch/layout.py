@@ -1,10 +1,13 @@
 """The torch backend's sizes."""
 
 from outrider.backends import Workload
-from outrider.circuit import Role, Weight, ops
+from outrider.circuit import RecurrentMatrix, Role, Weight, ops
 
 SCORE_VALUES = 1 << 24  # attention takes few enough queries at once for their scores to fit this
+GROUP_CHUNKS = 16  # the most chunks whose keys or recurrent states are widened at once
+_LEAST_GROUP_KEYS = 8192
 _LIVE_VALUES = 8  # of the widest kind
+_LIVE_STATES = 6
 
 
 class TorchLayout:
@@ -23,5 +26,9 @@ class TorchLayout:
             rows * max(value.width for value in entry.values) for entry, rows in workload.entries.values()
         )
         stores = [v for entry in entries for v in entry.values if isinstance(v.op, ops.StoreKv | ops.StoreLatent)]
-        key_values = workload.max_context * max((sum(x.width for x in v.inputs) for v in stores), default=0)
-        self.scratch_bytes = 4 * (_LIVE_VALUES * step_values + 3 * key_values + 3 * min(SCORE_VALUES, step_values * 64))
+        self.group_keys = max(workload.max_context, min(_LEAST_GROUP_KEYS, GROUP_CHUNKS * workload.max_context))
+        key_values = self.group_keys * max((sum(x.width for x in v.inputs) for v in stores), default=0)
+        states = [state for entry in entries for state in entry.states if isinstance(state, RecurrentMatrix)]
+        state_values = GROUP_CHUNKS * max((h.heads * h.key_dim * h.value_dim for h in states), default=0)
+        attention_values = 3 * (key_values + min(SCORE_VALUES, step_values * 64))
+        self.scratch_bytes = 4 * (_LIVE_VALUES * step_values + max(attention_values, _LIVE_STATES * state_values))

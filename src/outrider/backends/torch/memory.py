@@ -1,11 +1,22 @@
 """Pools on a torch device, behind as much of NumPy's interface as the layers above use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from outrider.backends import Bytes
+from outrider.errors import OptionError
+
+
+@contextmanager
+def allocating(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise OptionError(f"The device {device} has too little memory. Set a smaller memory.") from None
 
 
 class DeviceBytes:

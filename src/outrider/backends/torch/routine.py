@@ -12,6 +12,7 @@ from outrider.backends.torch import recurrence
 from outrider.backends.torch.attention import attend, open_pages
 from outrider.backends.torch.batch import Batch, Group, make_batch
 from outrider.backends.torch.functions import compute
+from outrider.backends.torch.memory import allocating
 from outrider.circuit import Entry, KvCache, LatentCache, Value, Weight, ops
 
 
@@ -23,6 +24,7 @@ class Memory:
     logs: Mapping[str, Tensor]
     dtypes: Mapping[str, torch.dtype]  # by storage key
     halted: threading.Event
+    group_keys: int
 
 
 class TorchRoutine:
@@ -38,8 +40,8 @@ class TorchRoutine:
 
     def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
         results: dict[Value, Tensor] = {}
-        with torch.no_grad():
-            batch = make_batch(chunks, self._memory.device)
+        with torch.no_grad(), allocating(self._memory.device):
+            batch = make_batch(chunks, self._memory.device, self._memory.group_keys)
             for value in self._entry.values:
                 if self._memory.halted.is_set():
                     raise RuntimeError("The device has been halted.")
@@ -50,7 +52,7 @@ class TorchRoutine:
                 for operand in set(value.inputs):
                     if self._last_users[operand] is value:
                         del results[operand]
-        return results[self._entry.output].contiguous().cpu().numpy()
+            return results[self._entry.output].contiguous().cpu().numpy()
 
     def take_seconds(self) -> dict[str, float]:
         return {}
