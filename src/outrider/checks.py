@@ -101,6 +101,8 @@ class Options:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             is_default = value is None or value is field.default
+            if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+                value = int(value)  # pandas writes 64.0 in a column that has gaps
             object.__setattr__(
                 self, field.name, field.default if is_default else field.metadata["check"](field.name, value)
             )

@@ -18,8 +18,12 @@ def _memory(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
 
 
+def _is_share(value: Any) -> bool:
+    return isinstance(value, str) and "%" in value
+
+
 def _disk_size(name: str, value: Any) -> int:
-    if isinstance(value, str) and "%" in value:
+    if _is_share(value):
         raise refuse(name, "a size such as 20GiB, or a count of bytes", value)
     return parse_size(name, value, 0)
 
@@ -59,7 +63,7 @@ class EngineOptions(Options, kind="engine option"):
         None, _memory, "The budget for everything: 8GiB, 50% or bytes. By default, what is available less a margin."
     )
     kv_tokens: int | None = option(
-        None, whole_number(1, _MOST_TOKENS), "The KV pool's size. By default, max_seqs full contexts, cut to fit."
+        None, whole_number(2, _MOST_TOKENS), "The KV pool's size. By default, max_seqs full contexts, cut to fit."
     )
     max_context: int | None = option(
         None, whole_number(2, _MOST_TOKENS), "Prompt and output together. By default, the model's, cut to fit."
@@ -90,11 +94,16 @@ class EngineOptions(Options, kind="engine option"):
     cache_disk_limit: int | None = option(None, _disk_size, "The most that the folder holds. By default 20GiB.")
 
     def __post_init__(self) -> None:
+        shares = [name for name in ("memory", "cache_memory") if _is_share(getattr(self, name))]
         super().__post_init__()
         if self.backend == "native" and self.device != "cpu":
             raise refuse("device", "cpu, unless backend is torch", self.device)
         if self.backend == "torch" and self.weights in ("q8", "q4"):
             raise refuse("weights", "auto, f32 or bf16 with the torch backend", self.weights)
+        if shares and not self.is_on_cpu:
+            raise OptionError(f"{shares[0]} must be a size such as 8GiB on {self.device!r}: a share is of the host's.")
+        if self.prefix_cache and self.cache_disk_limit and not self.cache_dir:
+            raise OptionError("cache_disk_limit is given, but there is no cache_dir for it to limit.")
         if self.speculate == "draft" and not self.draft_model:
             raise OptionError("speculate is draft, which needs a draft_model.")
         if self.draft_model and self.speculate not in ("auto", "draft", "off"):
@@ -103,10 +112,14 @@ class EngineOptions(Options, kind="engine option"):
             raise OptionError(f"draft_tokens is {self.draft_tokens}, above max_draft_tokens, {self.max_draft_tokens}.")
 
     @property
+    def is_on_cpu(self) -> bool:
+        return self.device.partition(":")[0] == "cpu"
+
+    @property
     def precision(self) -> str:
         """`weights`, as far as it is known without a look at the file."""
         if self.backend == "torch" and self.weights == "auto":
-            return "f32" if self.device == "cpu" else "bf16"
+            return "f32" if self.is_on_cpu else "bf16"
         return self.weights
 
     @property

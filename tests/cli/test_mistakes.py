@@ -57,6 +57,7 @@ def test_the_suggested_flags_work(cli, weightless):
             "The model's memory is 5. Use --memory 1G and --top-k 2.",
         ),
         ("seed must be 1, not 'a top_k=1 \\' max_seqs '.", "--seed must be 1, not 'a top_k=1 \\' max_seqs '."),
+        ("It would fit with prefix_cache=False.", "It would fit with --no-prefix-cache."),
         ("top_k must be 1, not 'cut short max_seqs.", "--top-k must be 1, not 'cut short max_seqs."),
         ("/a/max_seqs=2, max_seqs/b and max_seqs.json lack it.", None),
         ("my max_seqs model has no room: raise max_seqs.", "my max_seqs model has no room: raise --max-seqs."),

@@ -11,6 +11,7 @@ from outrider.options import EngineOptions
 from outrider.service.drafters import choose_drafters
 from outrider.service.fit import fit_memory
 from tests.support import TINY
+from tests.support.random_model import write_random_model
 
 CIRCUIT = load_circuit(TINY)
 MIB = 1 << 20
@@ -111,9 +112,29 @@ def test_a_share_is_of_the_total_memory(monkeypatch):
         ({"memory": "8MiB", "max_context": 32768}, "would fit with .*max_context="),
         ({"memory": "8MiB", "max_seqs": 64}, "would fit with .*max_seqs="),
         ({"kv_tokens": 64, "max_context": 128}, "kv_tokens is 64.*max_context 128"),
+        ({"kv_tokens": 1}, "kv_tokens must be a whole number from 2"),
+        ({"cache_memory": 8}, r"cache_memory is given, .* at least 32\.0 KiB"),
+        ({"cache_disk_limit": "1G"}, "no cache_dir"),
+        ({"draft_vocab": 100, "speculate": "ngram"}, "draft_vocab .* another drafter"),
+        ({"backend": "torch", "device": "cuda", "memory": "50%"}, "memory must be a size such as 8GiB on 'cuda'"),
     ],
 )
 def test_a_refusal_comes_before_any_weight_is_read(tmp_path, options, cause):
     shutil.copy(TINY / "config.json", tmp_path)
     with pytest.raises(OutriderError, match=cause):
         LLM(tmp_path, **options)
+
+
+def test_a_cache_that_was_asked_for_is_never_dropped_in_silence(tmp_path):
+    with pytest.raises(OutriderError) as refusal:
+        fit(memory=1)
+    least = suggestions(refusal.value)[0]
+    with pytest.raises(OutriderError, match=r"cache_dir is given, .* no room"):
+        fit(memory=fit(**least, prefix_cache=False, max_context=64).total_bytes, cache_dir=tmp_path)
+    model = write_random_model(tmp_path, "qwen35", layer_types=["linear_attention"] * 3)
+    with pytest.raises(OutriderError, match="no attention layer"):
+        LLM(model, cache_dir=tmp_path, speculate="off")
+
+
+def test_a_whole_number_may_be_written_with_a_point():
+    assert repr(EngineOptions(max_seqs=2.0).max_seqs) == "2"

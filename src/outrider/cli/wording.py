@@ -30,6 +30,7 @@ def explain(
         [
             *kept,
             _QUOTED,
+            rf"(?<![^\s(])(?P<off>{any_name})=False\b",
             rf"(?<![^\s(])(?P<assigned>{any_name})=(?=\w)",
             rf"^(?P<subject>{any_name})(?= must )",
             rf"(?<![^\s(])(?P<named>{compound_name})(?=\[|[.,;:)]*(?:\s|$))",
@@ -39,6 +40,8 @@ def explain(
     def rename(match: re.Match[str]) -> str:
         if match.lastgroup is None:
             return match[0]
+        if match.lastgroup == "off":
+            return flag_name(f"no_{match['off']}")
         return flag_name(match[match.lastgroup]) + " " * (match.lastgroup == "assigned")
 
     return re.sub(pattern, rename, str(error))

@@ -32,9 +32,12 @@ def choose_drafters(name: str, circuit: Circuit, draft_model: Circuit | None, op
         raise OptionError(f"speculate is mtp, but {name} has no MTP head. Use auto, ngram, or a draft_model.")
     if mode == "off" or options.draft_depth == 0:
         return Drafters()
+    uses_head = mode == "mtp" or (mode == "auto" and circuit.draft and not draft_model)
+    if options.draft_vocab and not uses_head:
+        reason = "another drafter was chosen" if circuit.draft else f"{name} has none"
+        raise OptionError(f"draft_vocab is a setting of the MTP head, but {reason}.")
     if isinstance(mode, Proposer):
         return Drafters(custom=mode)
-    uses_head = mode == "mtp" or (mode == "auto" and circuit.draft and not draft_model)
     head_vocab = min(options.draft_vocab or _DRAFT_VOCAB, circuit.vocab_size) if uses_head else None
     return Drafters(ngram=mode in ("auto", "ngram"), head_vocab=head_vocab, model=draft_model)
 

@@ -26,12 +26,26 @@ def fit_memory(circuit: Circuit, options: EngineOptions, drafters: Drafters) -> 
     _check_context(circuit, options)
     budget = options.memory
     if budget is None:
-        available = host.available_memory_bytes() if options.device == "cpu" else open_torch(options).available_bytes()
+        available = host.available_memory_bytes() if options.is_on_cpu else open_torch(options).available_bytes()
         budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
     plan = _best_plan(circuit, options, drafters, budget)
     if plan.total_bytes > budget:
         raise _too_small(plan)
+    _check_cache(plan)
     return plan
+
+
+def _check_cache(plan: MemoryPlan) -> None:
+    options = plan.options
+    given = "cache_memory" if options.cache_memory else "cache_dir" if options.cache_dir else None
+    if not given or not options.prefix_cache or plan.capacity.cache_blocks:
+        return
+    if not plan.target.block_bytes:
+        raise OptionError(f"{given} is given, but a model with no attention layer has no prefix cache.")
+    raise OptionError(
+        f"{given} is given, but the prefix cache has no room for even one block. "
+        f"Set cache_memory to at least {format_size(plan.block_bytes, round_up=True)}."
+    )
 
 
 def _check_context(circuit: Circuit, options: EngineOptions) -> None:
@@ -119,7 +133,8 @@ def _what_fits(plan: MemoryPlan) -> Iterator[str]:
     if options.cache_memory:
         other = _best_plan(plan.circuit, replace(options, cache_memory=None), plan.drafters, plan.budget_bytes)
         if other.total_bytes <= plan.budget_bytes:
-            yield f"cache_memory={max(other.capacity.cache_blocks * other.block_bytes, 1)}"
+            cache_bytes = other.capacity.cache_blocks * other.block_bytes
+            yield f"cache_memory={cache_bytes}" if cache_bytes else "prefix_cache=False"
     given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
     free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
     for weights in dict.fromkeys([options.weights, *(["bf16"] if options.backend == "torch" else ["q8", "q4"])]):
