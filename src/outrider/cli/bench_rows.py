@@ -97,7 +97,7 @@ def _answer(service: Service, question: str) -> Run:
     prompts = service.prompts
     prompt: list[int]
     if prompts.template:
-        prompt: list[int] = prompts.from_chat([{"role": "user", "content": question}])
+        prompt = prompts.from_chat([{"role": "user", "content": question}])
     else:
         prompt = prompts.from_raw(
             question if prompts.tokenizer else [c % prompts.vocab_size for c in question.encode()]
