@@ -83,7 +83,7 @@ def plot(curves: dict[str, dict[float, dict[str, float]]], file: Path) -> None:
         axes.set(title=name, xlabel="budget, % of working set", xticks=[10, 25, 50, 75, 100], ylim=(0, 100))
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("token hit rate, %")
-    figure.axes[0].legend(loc="upper left", fontsize="small")
+    figure.axes[3].legend(loc="upper left", fontsize="small")
     figure.savefig(file, dpi=90)
 
 

@@ -195,6 +195,12 @@ def test_a_fault_in_a_step_reaches_its_caller_and_the_engine_goes_on(llm, monkey
     assert len(llm.generate([1], SHORT)[0].token_ids) == 5
 
 
+def test_a_fault_in_a_requests_last_call_reaches_its_caller(llm, monkeypatch):
+    monkeypatch.setattr("outrider.service.Generation.finish", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        llm.generate([1], SHORT)
+
+
 def test_an_idle_engine_never_wakes(model):
     before = thread_ids()
     with LLM(model, threads=3) as llm:

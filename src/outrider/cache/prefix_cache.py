@@ -52,10 +52,11 @@ class PrefixCache:
         if self.disk and (hit := self.index.find(salt, tokens, len(tokens))).node and hit.length == len(tokens):
             self._save(hit.node, Prefix(salt, tokens, ()), [hit.length])
 
-    def export(self, salt: str, tokens: list[int]) -> bytes:
+    def export(self, salt: str, tokens: list[int]) -> bytes | None:
+        """None unless it holds the state after all these tokens."""
         hit = self.index.find(salt, tokens, len(tokens))
         if not hit.node or hit.length < len(tokens):
-            raise self._too_small(len(tokens))
+            return None
         blocks = self.index.tree.block_table(hit.node)[: -(-len(tokens) // BLOCK_TOKENS)]
         parts = [
             frame(_PART_TAG, [part.fingerprint, *part.read_kv(blocks, len(tokens)), *part.snapshot_to_sections(state)])
@@ -67,7 +68,7 @@ class PrefixCache:
         tokens, parts = self._parse(blob)
         num_blocks = -(-len(tokens) // BLOCK_TOKENS)
         if num_blocks + self._storage.snapshot_blocks > self.index.budget_blocks:
-            raise self._too_small(len(tokens))
+            raise self.too_small(len(tokens))
         self.index.make_room(num_blocks + self._storage.snapshot_blocks)
         blocks = [self.allocator.take() for _ in range(num_blocks)]
         try:
@@ -87,7 +88,7 @@ class PrefixCache:
         leaf.lacks_drafts |= len(parts) < len(self._storage.parts)
         node, is_new = self.index.add(salt, tokens, len(tokens), ())
         if not node:
-            raise self._too_small(len(tokens))
+            raise self.too_small(len(tokens))
         if is_new:
             pour(snapshots, self._storage.pages(node.snapshot))
         self._save(node, Prefix(salt, tokens, ()), [len(tokens)])
@@ -110,7 +111,7 @@ class PrefixCache:
             prefix = prefix._replace(blocks=self.index.tree.block_table(node))
             node.saving = self.disk.save(prefix, points, node.snapshot, target_only=_lacks_drafts(node)) or node.saving
 
-    def _too_small(self, num_tokens: int) -> RequestError:
+    def too_small(self, num_tokens: int) -> RequestError:
         budget = format_size(self.index.budget_blocks * self._storage.block_bytes)
         return RequestError(f"The state of {num_tokens} tokens does not fit the cache's {budget}. Raise cache_memory.")
 

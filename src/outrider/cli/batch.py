@@ -128,7 +128,8 @@ def _start(
 
 def _read_fields(line: str) -> dict[str, Any]:
     """A field that is null counts as absent."""
-    request = parse_json(check_text(line, "The line"))
+    text = check_text(line, "The line")
+    request = parse_json(text) if text.lstrip().startswith("{") else None
     if not isinstance(request, dict):
         raise RequestError('Each line must be one JSON object, such as {"prompt": "Hello"}.')
     known = [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))]

@@ -145,12 +145,15 @@ class Engine:
         return token
 
     def _report(self, sequence: Sequence) -> None:
-        listener = sequence.request.listener
-        if sequence.error:
-            self.scheduler.remove(sequence)
-            listener.fail(sequence.error)
-        elif sequence.finish_reason:
-            self.scheduler.remove(sequence)
-            listener.finish(sequence.finish_reason, sequence.stats(time.perf_counter()))
-        else:
+        if not sequence.error and not sequence.finish_reason:
             self.scheduler.drop_spare_blocks(sequence)
+            return
+        self.scheduler.remove(sequence)
+        listener = sequence.request.listener
+        try:
+            if sequence.finish_reason and not sequence.error:
+                listener.finish(sequence.finish_reason, sequence.stats(time.perf_counter()))
+        except Exception as error:  # it has left the scheduler, so nothing else would wake its caller
+            sequence.error = error
+        if sequence.error:
+            listener.fail(sequence.error)

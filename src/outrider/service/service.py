@@ -28,6 +28,8 @@ from outrider.text.guide import ReplyGuide
 from outrider.text.reply import ReplyReader, Turn
 from outrider.text.tools import Toolbox
 
+_EXPORT_ATTEMPTS = 3
+
 
 class Service:
     """It closes when it is collected, so keep it while its requests run."""
@@ -136,8 +138,11 @@ class Service:
         if len(prompt) < 2:
             raise RequestError("A prefix needs at least 2 tokens, as the state of its last is never kept.")
         self._thread.call(_need_cache)
-        self.logits(prompt, 1, salt)  # leaves the state in the cache
-        return self._thread.call(lambda engine: _need_cache(engine).export(salt or "", prompt[:-1]))
+        for _ in range(_EXPORT_ATTEMPTS):
+            self.logits(prompt, 1, salt)  # leaves the state in the cache, unless another request evicts it at once
+            if blob := self._thread.call(lambda engine: _need_cache(engine).export(salt or "", prompt[:-1])):
+                return blob
+        raise self._thread.call(lambda engine: _need_cache(engine).too_small(len(prompt) - 1))
 
     def import_prefix(self, blob: bytes, salt: str | None) -> int:
         salt = SamplingParams(cache_salt=salt).cache_salt

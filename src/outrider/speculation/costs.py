@@ -29,7 +29,7 @@ class StepCosts:
         return self._slopes[num_rows_before.bit_length()]
 
     def step_cost(self, num_rows: int) -> float:
-        return 1 + sum(self._parts(num_rows))
+        return 1 + sum(self._parts(num_rows)) if num_rows else 1
 
     def guess_cost(self, proposer: int) -> float:
         return self.guess_costs.get(proposer, _FIRST_GUESS_COST)
@@ -66,5 +66,8 @@ class StepCosts:
 
     def _parts(self, num_rows: int) -> list[float]:
         """What each segment adds to a step with this many draft rows."""
-        ends = [min(num_rows, 1 << segment) for segment in range(_SEGMENTS)]
-        return [slope * (end - start) for slope, start, end in zip(self._slopes, [0, *ends], ends, strict=False)]
+        parts, start = [0.0] * _SEGMENTS, 0
+        for segment in range((num_rows - 1).bit_length() + 1 if num_rows else 0):
+            end = min(num_rows, 1 << segment)
+            parts[segment], start = self._slopes[segment] * (end - start), end
+        return parts
