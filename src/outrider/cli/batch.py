@@ -24,6 +24,7 @@ from outrider.service import Generation, Progress, Service
 
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
+_ONE_PER_LINE = 'Each line must be one JSON object, such as {"prompt": "Hello"}.'
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16
 
@@ -129,9 +130,12 @@ def _start(
 def _read_fields(line: str) -> dict[str, Any]:
     """A field that is null counts as absent."""
     text = check_text(line, "The line")
-    request = parse_json(text) if text.lstrip().startswith("{") else None
+    try:
+        request = parse_json(text)
+    except RequestError as error:
+        raise RequestError(f"{error} {_ONE_PER_LINE}") from None
     if not isinstance(request, dict):
-        raise RequestError('Each line must be one JSON object, such as {"prompt": "Hello"}.')
+        raise RequestError(_ONE_PER_LINE)
     known = [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))]
     for name in request:
         if name not in known:

@@ -86,12 +86,17 @@ class EngineThread:
             try:
                 engine.step()
             except BaseException as error:  # the callers get it; the state of those that ran cannot be trusted
-                failure = error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
-                engine.fail_all(OutriderError(_CLOSED) if self._is_closed else failure, waiting_too=False)
+                # No local may keep the error: its traceback would tie the engine's memory into a cycle.
+                engine.fail_all(self._explain(error), waiting_too=False)
         engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
         if engine.cache:
             engine.cache.close()
         self.engine = None
+
+    def _explain(self, error: BaseException) -> Exception:
+        if self._is_closed:
+            return OutriderError(_CLOSED)
+        return error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
 
     def _receive(self, engine: Engine) -> bool:
         """False once it is closed."""
