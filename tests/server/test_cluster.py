@@ -1,8 +1,11 @@
-"""Two replicas on a local Ray cluster. It is slow to start, so one test does everything."""
+"""Two replicas on a local Ray cluster. It is slow to start, so one test does everything that needs it."""
 
 import ipaddress
 import os
 import random
+import socket
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -10,7 +13,9 @@ import openai
 import psutil
 import pytest
 
+from outrider.cli.app import execute
 from tests.server.running import ENDLESS, GREETING, command, user, wait_until
+from tests.support import TINY
 
 pytestmark = pytest.mark.skipif(not find_spec("ray") and not os.environ.get("CI"), reason="needs the cluster extra")
 
@@ -33,6 +38,15 @@ def converse(server):
                 chat.append({"role": "assistant", "content": completion.choices[0].message.content})
                 usages.append(completion.usage)
     return chats, sum(u.prompt_tokens_details.cached_tokens for u in usages) / sum(u.prompt_tokens for u in usages)
+
+
+def both_work(cluster):
+    """Two new prompts go to two replicas, if two are up."""
+    bodies = [ENDLESS | {"stream": True, "cache_salt": uuid.uuid4().hex} for _ in range(2)]
+    first, second = (cluster.http.stream("POST", "/v1/completions", json=body) for body in bodies)
+    with first, second:
+        time.sleep(1)  # for the gauges, which are polled
+        return all(cluster.metric("running_sequences", replica=index) for index in "01")
 
 
 def test_two_replicas(server, record_property):
@@ -64,16 +78,24 @@ def test_two_replicas(server, record_property):
         victim.kill()
         assert [ask(cluster, user("Hello" + " " * i)).choices[0].message.content for i in range(4)] == [GREETING] * 4
         assert cluster.http.get("/health").is_success
-        assert any("is back" in line for line in process.stderr)
-        assert cluster.metric("replicas_up") == 2
+        wait_until(lambda: both_work(cluster))
         assert converse(cluster)[0] == chats
-        wait_until(lambda: all(cluster.metric("cache_bytes_used", replica=index) for index in "01"))
 
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
-        assert "Traceback" not in process.stderr.read()
+        log = process.stderr.read()
+        assert "Traceback" not in log, log
         assert process.wait() == 0
     wait_until(lambda: all(has_ended(member) for member in family))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_a_cluster_that_does_not_answer(capfd):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        assert execute(["serve", str(TINY), "--port=0", "--ray-address", address]) == 2
+    assert f"Cannot join the Ray cluster at {address}" in capfd.readouterr().err
 
 
 def has_ended(process):

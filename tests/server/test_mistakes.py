@@ -74,7 +74,7 @@ def message_of(response, status=400):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0] has type 'input_image'"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0] has type 'item_reference'"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type must be 'function', not 'web_search'"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0] has type 'web_search'"),
         (RESPONSES, {"truncation": "auto"}, "truncation must be 'disabled'"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0] has type 'image'"),
@@ -113,9 +113,13 @@ def test_a_large_body(service):
         assert "--max-body" in message_of(server.http.post(CHAT, content=iter([b" " * 600] * 4)), 413)
 
 
-@pytest.mark.parametrize("size", [40_000, 3_000_000])
-def test_a_long_prompt_gives_both_counts(server, size):
-    messages = user("7 " * size)
+def test_a_body_of_countless_parts(server):
+    assert "more than 100,000" in message_of(server.http.post(CHAT, json={"messages": user("") * 50_000}), 413)
+
+
+@pytest.mark.parametrize(("size", "role"), [(40_000, "user"), (2_000_000, "user"), (2_000_000, "assistant")])
+def test_a_long_prompt_gives_both_counts(server, size, role):
+    messages = [*user("Hi"), {"role": role, "content": "7 " * size}, *user("Go on")]
     with pytest.raises(openai.BadRequestError, match=r"has (over )?\d+ tokens.* context of 32768") as refusal:
         server.openai.chat.completions.create(model="any", messages=messages, stream=True)
     assert refusal.value.code == "context_length_exceeded"

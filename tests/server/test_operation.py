@@ -3,6 +3,8 @@ import json
 import random
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,8 +16,10 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.cli.app import execute
+from outrider.options import EngineOptions
 from outrider.server import answers
-from tests.server.running import ENDLESS, command, serving, user, wait_until
+from outrider.service import Progress, Service
+from tests.server.running import ENDLESS, command, events, serving, user, wait_until
 from tests.support import TINY
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
@@ -151,6 +155,35 @@ def test_64_clients_of_which_a_third_hang_up(server):
             assert texts[index] == llm.generate(prompts[index], SamplingParams(**settings[index]))[0].text
 
 
+def test_requests_that_together_exceed_the_pool_all_finish():
+    with Service(TINY, EngineOptions(threads=1, kv_tokens=128), Progress(False)) as service, serving(service) as server:
+        body = ENDLESS | {"max_tokens": 100, "n": 4}
+        assert server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 400
+        assert server.metric("preemptions_total") > 0
+
+
+def test_users_who_arrive_together_compute_their_system_prompt_once(server, service, monkeypatch):
+    system = {"role": "system", "content": "These are the rules of the house. " * 30}
+    bodies = [{"messages": [system, *user(f"Say {city}.")], "max_tokens": 1} for city in ("Oslo", "Lima", "Rome")]
+    server.wait_until_idle()
+    with ThreadPoolExecutor() as pool:
+        with held(monkeypatch, service.engine.runner, "forward") as entered:
+            pool.submit(server.http.post, "/v1/completions", json=SHORT)
+            assert entered.wait(60)
+            how = {"method": "POST", "url": "/v1/chat/completions"}
+            requests = [server.http.build_request(**how, json=body | {"stream": True}) for body in bodies]
+            responses = [server.http.send(request, stream=True) for request in requests]
+        for response in responses:
+            response.read()
+    stats = [events(response)[-2]["choices"][0]["stats"] for response in responses]
+    assert [each["cached_tokens"] > 0.9 * each["prompt_tokens"] for each in stats] == [False, True, True]
+
+
+def test_other_commands_do_not_import_the_server():
+    code = "import sys, outrider.cli.app; print(*{'fastapi', 'uvicorn', 'pydantic', 'ray'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == []
+
+
 def test_metrics_add_up(server):
     names = ["prompt_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens"]
     body = {"messages": user("Count to 7."), "temperature": 0}
@@ -172,6 +205,7 @@ def test_a_port_in_use_is_found_before_the_model(server, capfd):
 def test_sigterm_drains_and_flushes_the_disk_cache(tmp_path):
     body = {"prompt": "a private prompt " * 20, "max_tokens": 600, "ignore_eos": True}
     with command("--threads=1", "--cache-dir", tmp_path) as (process, server):
+        assert "up to " in server.start_log  # the planned memory
         with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
             process.terminate()
             text = response.read().decode()

@@ -90,3 +90,11 @@ def test_instructions_are_a_system_message(server):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
     count = server.http.post("/tokenize", json={"messages": messages}).json()["count"]
     assert ask(server, "Hello", instructions="Be brief.", max_output_tokens=1).usage.input_tokens == count
+
+
+def test_a_call_in_a_namespace(server):
+    pick = {"type": "function", "name": "pick", "parameters": Trip.model_json_schema()}
+    tools = [{"type": "namespace", "name": "trips", "description": "Plan trips.", "tools": [pick]}]
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "reasoning": {"effort": "none"}}
+    call = ask_streaming(server, "Hello", tools=tools, max_output_tokens=200, **fields).output[-1]
+    assert (call.namespace, call.name) == ("trips", "pick")

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from outrider.server.failures import Failure
 from outrider.sizes import format_size
 
+_MOST_PARTS = 100_000
 _PLAIN_WORDS = {
     "recursion limit exceeded": "it is nested more than 200 levels deep",
     "unexpected end of hex escape": "it has a lone surrogate",
@@ -53,13 +54,28 @@ class _JsonRequest(Request):
     async def json(self) -> Any:
         """Unlike the standard parser, this one limits nesting, and refuses NaN and lone surrogates."""
         try:
-            return from_json(await self.body(), allow_inf_nan=False)
+            value = from_json(await self.body(), allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             problem = str(error)
             for theirs, ours in _PLAIN_WORDS.items():
                 problem = problem.replace(theirs, ours)
             raise HTTPException(400, f"The body is not valid JSON: {problem}.") from None
+        _check_breadth(value)
+        return value
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > (limit := self.app.state.max_body_bytes):
             raise HTTPException(413, f"The body is too large: the server's --max-body is {format_size(limit)}.")
+
+
+def _check_breadth(body: object) -> None:
+    """Validation runs on the event loop, and takes time for each of these. Long texts and lists of ids take little."""
+    unseen, count = [body], 0
+    while unseen:
+        value = unseen.pop()
+        count += 1 + (len(value) if isinstance(value, dict) else 0)
+        if count + len(unseen) > _MOST_PARTS:
+            raise HTTPException(413, f"The body has more than {_MOST_PARTS:,} objects, lists and fields.")
+        if isinstance(value, dict | list):
+            items = value.values() if isinstance(value, dict) else value
+            unseen += [item for item in items if type(item) in (dict, list)]

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import secrets
+import socket
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from typing import Any
@@ -69,9 +70,12 @@ def open_cluster(model: str, options: EngineOptions, num_replicas: int, address:
 
 def _connect(address: str) -> None:
     try:
+        if address != "auto":  # Ray would retry for many minutes
+            name, _, port = address.rpartition(":")
+            socket.create_connection((name.strip("[]"), int(port)), timeout=_SILENCE_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError, RayError) as error:
-        raise OptionError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    except (OSError, OverflowError, ValueError, RuntimeError, RayError) as error:
+        raise OptionError(f"Cannot join the Ray cluster at {address}: {error}.") from None
 
 
 class Cluster:
@@ -151,6 +155,8 @@ class Cluster:
     async def _unless_down(self, index: int, answer: Awaitable[Any]) -> Any:
         """Serve would keep the call until the replica is back. That is best only while no other is up."""
         waiting = asyncio.ensure_future(answer)
+        # Serve answers a cancellation with an error, which asyncio would log if nobody took it.
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             while not (await asyncio.wait([waiting], timeout=_POLL_SECONDS))[0]:
                 if self._closed.is_set() or (self.is_ready and not self._loads[index]):

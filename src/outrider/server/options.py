@@ -36,6 +36,7 @@ def _size(name: str, value: Any) -> int:
 
 
 _ADDRESS = _matching(r"[!-~]+", "an address")
+_RAY_ADDRESS = _matching(r"auto|[\w.:\[\]-]+:\d{1,5}", "auto, or the HOST:PORT of the cluster's head")
 _HOST_NAME = _matching(r"\*|[\w.-]+", "a host name with no port, or *")
 _ORIGIN = _matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as http://localhost:3000, or *")
 
@@ -51,7 +52,7 @@ class ServerOptions(Options, kind="server option"):
     max_body: int = option(8 << 20, _size, "The largest request, in bytes or as 8MiB.")
     drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
     replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")
-    ray_address: str | None = option(None, _ADDRESS, "An existing Ray cluster. By default, a local one is started.")
+    ray_address: str | None = option(None, _RAY_ADDRESS, "A Ray cluster to join. By default, a local one is started.")
 
 
 def is_loopback(name: str) -> bool:

@@ -25,13 +25,13 @@ from outrider.server.job import (
     UnavailableError,
     Update,
 )
+from outrider.server.long_prompts import check_sample
 from outrider.service import Delta, Generation, Service
 
 T = TypeVar("T")
 
 # The engine's threads have every core, so each time that the event loop or a client wakes, it delays a step.
 _PAUSE_SECONDS = 0.03
-_LEAST_SAMPLE_CHARS, _SAMPLE_CHARS_PER_TOKEN = 200_000, 8
 
 
 class Worker:
@@ -108,7 +108,7 @@ class Worker:
         streams = job.streams or job.wants_tokens
         try:
             for prompt in job.prompts:
-                self._check_sample(prompt)
+                check_sample(prompt, self._service.prompts, self.description.max_context)
                 token_ids = self._token_ids(prompt)
                 yield from (self._service.prepare(token_ids, params, streams=streams) for params in each)
         except RequestError as error:
@@ -119,19 +119,6 @@ class Worker:
     def _token_ids(self, prompt: Prompt) -> list[int]:
         prompts = self._service.prompts
         return prompts.from_chat(**vars(prompt)) if isinstance(prompt, Conversation) else prompts.from_raw(prompt)
-
-    def _check_sample(self, prompt: Prompt) -> None:
-        """Megabytes take seconds to tokenize, and their beginning is enough to refuse them."""
-        if isinstance(prompt, Conversation):  # a template may drop parts of the assistant's turns
-            prompt = "\n".join(turn["content"].strip() for turn in prompt.messages if turn["role"] != "assistant")
-        context = self.description.max_context
-        size = max(_LEAST_SAMPLE_CHARS, _SAMPLE_CHARS_PER_TOKEN * context)
-        if isinstance(prompt, str) and len(prompt) > 2 * size:
-            count = len(self._service.prompts.need_tokenizer().encode(prompt[:size]))
-            if count > context:
-                raise ContextError(
-                    f"The prompt has over {count} tokens, and is longer than the context of {context}. Shorten it."
-                )
 
     def _collect(self, job: Job, running: dict[int, Generation]) -> Iterator[Update]:
         """Takes those that have ended out of `running`."""

@@ -23,6 +23,11 @@ class ResponseReply:
 
     def __init__(self, request: ResponseRequest, model: str) -> None:
         self._numbers = itertools.count()
+        self._names = {
+            seen: {"name": function.name, "namespace": namespace}
+            for seen, namespace, function in request.functions()
+            if namespace
+        }
         self._items: list[Json] = []
         self._part: Json | None = None  # the one that is open, in the last item
         self._logprobs: list[Json] = []  # of tokens that no text has carried yet
@@ -105,11 +110,11 @@ class ResponseReply:
             yield self._end_item(status=status)
 
     def _call(self, call: Json) -> Iterator[bytes]:
-        name, arguments = call["name"], arguments_text(call)
-        item = {"type": "function_call", "id": new_id("fc_"), "call_id": call["id"], "name": name, "arguments": ""}
+        names, arguments = self._names.get(call["name"], {"name": call["name"]}), arguments_text(call)
+        item = {"type": "function_call", "id": new_id("fc_"), "call_id": call["id"], **names, "arguments": ""}
         yield self._add_item(item)
         yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._item_event("function_call_arguments.done", name=names["name"], arguments=arguments)
         yield self._end_item(status="completed", arguments=arguments)
 
     def _add_item(self, item: Json) -> bytes:

@@ -1,5 +1,6 @@
 """OpenAI's responses, with no stored state: the request."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -50,6 +51,7 @@ class CallItem(Fields):
     type: Literal["function_call"]
     call_id: str
     name: Name
+    namespace: str | None = None
     arguments: str
 
 
@@ -72,6 +74,13 @@ class FunctionTool(Fields):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+
+class Namespace(Fields):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: Items[FunctionTool]
 
 
 class AllowedFunctions(Fields):
@@ -104,7 +113,7 @@ class ResponseRequest(Templated, Sampled):
     }
     input: Annotated[Items[Item], Field(min_length=1)] | str
     instructions: str | None = None
-    tools: Items[FunctionTool] = []
+    tools: Items[Tagged[FunctionTool | Namespace]] = []
     tool_choice: Literal["none", "auto", "required"] | Tagged[FunctionTool | AllowedFunctions] = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Count | None = None
@@ -113,7 +122,7 @@ class ResponseRequest(Templated, Sampled):
     include: Items[str] = []
     top_logprobs: TopCount = 0
     truncation: Literal["disabled"] = "disabled"
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
 
     def job(self, template_defaults: Json) -> Job:
         has_logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
@@ -122,7 +131,7 @@ class ResponseRequest(Templated, Sampled):
             logprobs=self.top_logprobs if has_logprobs else None,
             json_schema=self.text.format.as_schema(),
         )
-        tools = [function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools]
+        tools = [function_tool(name, f.description, f.parameters, f.strict) for name, _, f in self.functions()]
         choice: str | Json
         match self.tool_choice:
             case FunctionTool(name=name):
@@ -134,6 +143,12 @@ class ResponseRequest(Templated, Sampled):
         kwargs = self.template_kwargs(template_defaults, effort_kwargs(self.reasoning.effort))
         conversation = Conversation(self._messages(), tools or None, choice, self.parallel_tool_calls, kwargs)
         return Job([conversation], params, self.stream, wants_tokens=has_logprobs)
+
+    def functions(self) -> Iterator[tuple[str, str | None, FunctionTool]]:
+        """Each with the name that the model sees, and its namespace."""
+        for tool in self.tools:
+            namespace, functions = (tool.name, tool.tools) if isinstance(tool, Namespace) else (None, [tool])
+            yield from ((_qualified(namespace, function.name), namespace, function) for function in functions)
 
     def _messages(self) -> list[Json]:
         """The assistant's reasoning, text and calls are items here, and one turn for a template."""
@@ -156,11 +171,15 @@ class ResponseRequest(Templated, Sampled):
                         turn = assistant()
                         turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
                 case CallItem():
-                    call = function_call(item.call_id, item.name, item.arguments)
+                    call = function_call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
                     assistant().setdefault("tool_calls", []).append(call)
                 case CallOutputItem():
                     messages.append({"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id})
         return messages
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _text(content: str | list[ItemText | RefusalPart]) -> str:
