@@ -11,6 +11,7 @@ from outrider.speculation.acceptance import Acceptance
 from outrider.speculation.costs import StepCosts
 
 _GAIN_MEMORY_STEPS = 12
+_LEAST_WORTH = 0.4
 _PROBE_SHARE = 0.008  # of the time, for trying a proposer that does not pay
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
 
@@ -66,11 +67,16 @@ class DepthController:
         return depth < guesses.limit and self._profit(guesses.proposer, survival, depth) > 0
 
     def choose_rows(self, drafts: Sequence[Guesses]) -> None:
-        """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first."""
+        """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first.
+
+        Every sequence waits for a row, so a gain that only a few of them share counts for less.
+        """
         rows = sorted(((chance, draft) for draft in drafts for chance in draft.survivals), key=lambda row: -row[0])
-        best_count, best_profit, profit = 0, 0.0, 0.0
-        for count, (chance, _) in enumerate(rows):
-            profit += chance - self._price(self._costs.row_cost(count))
+        best_count, best_profit, gain, price, served = 0, 0.0, 0.0, 0.0, set()
+        for count, (chance, draft) in enumerate(rows):
+            served.add(draft)
+            gain, price = gain + chance, price + self._price(self._costs.row_cost(count))
+            profit = gain * max(len(served) / self._num_sequences, _LEAST_WORTH) - price
             if profit > best_profit or self._is_fixed:
                 best_count, best_profit = count + 1, profit
         if self._costs.needs_contrast and self._last_step:

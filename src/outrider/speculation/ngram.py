@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider.host import reserve
 from outrider.runner import Capacity
-from outrider.speculation.proposer import Context, Draft, Proposer, Verified
+from outrider.speculation.proposer import Context, Draft, Proposer
 from outrider.state.plan import PlanItem
 
 _SIZES = (1, 2, 4, 8)
@@ -105,7 +105,3 @@ class NgramProposer(Proposer):
                 source, strength = index.source + len(draft.tokens), index.strength + len(draft.tokens)
                 token = tokens[source] if source < len(tokens) else draft.tokens[source - len(tokens)]
                 draft.add(token, strength / (strength + 3))
-
-    def after_verify(self, outcomes: Sequence[Verified]) -> None:
-        for outcome in outcomes:
-            outcome.context.state.extend(outcome.start + len(outcome.hidden))
