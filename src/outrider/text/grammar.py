@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.text.arguments import Schema
@@ -21,6 +22,7 @@ _LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on t
 _NOISE = re.compile(
     r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", re.MULTILINE
 )
+_BAD_PATTERN = re.compile(r"regex parse error:\n(?:    (.*)\n)?(?s:.*)\nerror: (.*)")
 _PLAINER = {"NoExtensionBias": "no text fits it", "Enable 'coerce_one_of' option to approximate": "Replace"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
@@ -109,12 +111,20 @@ def next_mask(matcher: LLMatcher, subject: str) -> bytes:
         raise RequestError(f"Cannot enforce {subject}: it dictates more than {_LONGEST_FORCED_BYTES:,} bytes in a row.")
     mask = matcher.compute_bitmask()
     if matcher.is_error():
-        fault = " ".join(_NOISE.sub("", matcher.get_error()).split())
-        for words, plainer in _PLAINER.items():
-            fault = fault.replace(words, plainer)
-        fault = fault if len(fault) < 400 else f"{fault[:200]} ... {fault[-200:]}"
-        raise RequestError(f"Cannot enforce {subject}: {fault.rstrip('.')}.")
+        raise RequestError(f"Cannot enforce {subject}: {_explain(matcher.get_error())}.")
     return mask
+
+
+def _explain(error: str) -> str:
+    """llguidance's errors are laid out for a terminal, and quote the grammar that we wrote."""
+    if found := _BAD_PATTERN.search(error):
+        return f"{f'the pattern {shown(found[1])}' if found[1] else 'a pattern'} is invalid ({found[2]})"
+    if "<backtrace>" in error:
+        return "it is too large or too complex for llguidance"
+    fault = " ".join(_NOISE.sub("", error).split())
+    for words, plainer in _PLAINER.items():
+        fault = fault.replace(words, plainer)
+    return (fault if len(fault) < 400 else f"{fault[:200]} ... {fault[-200:]}").rstrip(".")
 
 
 def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, toolbox: Toolbox) -> str:

@@ -41,6 +41,8 @@ class Lark:
 
     def regex(self, pattern: str) -> str:
         self._limits.check_pattern(pattern)
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # regex_to_lark would take it for a literal
+            raise ValueError("the pattern ends in a backslash that escapes nothing")
         return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
 
     def any_text(self) -> str:
