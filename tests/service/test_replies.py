@@ -128,6 +128,24 @@ def test_forced_calls_fit_their_schemas_in_every_format(tmp_path, name):
                 jsonschema.validate(call["arguments"], schemas[call["name"]])
 
 
+def test_parameters_may_be_a_reference(llm):
+    schema = tool("_", city={"enum": ["7"]}, days={"const": 3})["function"]["parameters"]
+    for root in ({"$ref": "#/$defs/trip"}, {"allOf": [{"$ref": "#/$defs/trip"}]}):
+        tools = [{"name": "get_weather", "parameters": {"$defs": {"trip": schema}, **root}}]
+        result = llm.chat([ASK], replace(GREEDY, max_reasoning_tokens=0), tools=tools, tool_choice="required")
+        assert result.tool_calls[0]["arguments"] == {"city": "7", "days": 3}
+
+
+def test_only_a_strict_tool_is_refused_for_a_pattern_that_cannot_be_enforced(llm):
+    email = {"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}
+    send = tool("send", ["pattern"], pattern={"const": 1}, to=email, copies={"type": "array", "items": email})
+    request = {"messages": [ASK], "params": replace(GREEDY, max_tokens=1), "tools": [send], "tool_choice": "required"}
+    assert llm.chat(**request).finish_reason == "length"
+    send["function"]["strict"] = True
+    with pytest.raises(OutriderError, match="look-around"):
+        llm.chat(**request)
+
+
 def test_the_budget_closes_the_think_block(service):
     decode = service.prompts.tokenizer.decode
     free = finished(service, [user("Count to 5.")], GREEDY)

@@ -29,6 +29,16 @@ def properties(parameters: Schema) -> dict[str, Any]:
     return {**described, **{key: {} for key in parameters.get("required") or () if key not in described}}
 
 
+def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
+    """With the target of a reference at the root in its place. Pydantic writes one for a recursive model."""
+    match parameters:
+        case {"$ref": str(pointer), **rest} | {"allOf": [{"$ref": str(pointer)}], **rest}:
+            target = _resolve(pointer, parameters)
+            if isinstance(target, dict) and "properties" in target and not rest.keys() & {"properties", "required"}:
+                return rest | target
+    return parameters
+
+
 def alternatives(schema: Any, root: Schema) -> list[dict[str, Any]]:
     """Schemas of one type each, whose union is `schema`."""
     found = [leaf for leaf in islice(_walk(schema, root, 0), _MOST_STEPS) if leaf]

@@ -7,9 +7,10 @@ from typing import Any
 
 from outrider.checks import shown
 from outrider.errors import RequestError
-from outrider.text.arguments import Schema
+from outrider.text.arguments import Schema, inlined
 
 _NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # what every format can write
+_BEYOND_RUST = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def _read_tool(definition: dict[str, Any], where: str) -> Tool:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise RequestError(f"{where}.name must be a name with no space, quote or angle bracket, not {shown(name)}.")
     parameters = {} if definition.get("parameters") is None else definition["parameters"]
+    parameters = inlined(parameters) if isinstance(parameters, dict) else parameters
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise RequestError(f"{where}.parameters must be the JSON schema of an object, not {shown(parameters)}.")
     if not isinstance(parameters.get("properties") or {}, dict):
@@ -69,4 +71,18 @@ def _read_tool(definition: dict[str, Any], where: str) -> Tool:
     required = parameters.get("required") or []
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
         raise RequestError(f"{where}.parameters.required must be a list of names.")
-    return Tool(name, parameters, definition.get("strict") is True)
+    is_strict = definition.get("strict") is True
+    return Tool(name, parameters if is_strict else _without_hard_patterns(parameters), is_strict)
+
+
+def _without_hard_patterns(schema: Any) -> Any:
+    """Even a lenient llguidance refuses them, and Zod writes one for every email address."""
+    if isinstance(schema, list):
+        return [_without_hard_patterns(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _without_hard_patterns(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _BEYOND_RUST.search(value))
+    }
