@@ -88,6 +88,17 @@ def test_a_template_with_no_place_for_it_gets_it_from_the_user(make_checkpoint, 
     assert text_of(prompts, messages) == "[user]A\n\nB[assistant]C[user]D\n\nE"
 
 
+def test_a_template_that_needs_a_user_gets_an_empty_one(make_checkpoint, byte_level_json, by_format):
+    source = (
+        "{{ raise_exception('No user') if 'user' not in messages | map(attribute='role') }}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    prompts = Prompts(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}), 2048)
+    assert text_of(prompts, [system("A")]) == "[system]A[user]"
+    assert text_of(prompts, [system("A"), result("B")]) == "[system]A[user][tool]B"
+    assert "user" not in text_of(by_format["hermes"], [system("A")])
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_typed_control_token_is_text(by_format, name):
     prompts = by_format[name]

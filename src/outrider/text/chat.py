@@ -8,7 +8,7 @@ from outrider.errors import RequestError
 from outrider.text.boundaries import find_boundaries
 from outrider.text.chat_template import ChatTemplate
 from outrider.text.control_tokens import ControlTokens
-from outrider.text.conversation import Messages, Render, find_system_rule, read_conversation
+from outrider.text.conversation import Messages, Render, find_system_rule, read_conversation, with_empty_query
 from outrider.text.formats import ReplyFormat, find_format
 from outrider.text.messages import check_object, check_tools
 from outrider.text.reply import Turn
@@ -43,7 +43,13 @@ class Chat:
         kwargs = None if template_kwargs is None else check_object(template_kwargs, "chat_template_kwargs")
         shown_tools = None if tool_choice == "none" else definitions
         render = partial(self._template.render, tools=defuse(shown_tools), template_kwargs=defuse(kwargs))
-        text = self._system_rule(render, conversation)
+        try:
+            text = self._system_rule(render, conversation)
+        except RequestError:
+            if any(message["role"] == "user" for message in conversation):
+                raise
+            conversation = with_empty_query(conversation)
+            text = self._system_rule(render, conversation)
         if toolbox.tools and not self._format.call_open:
             raise RequestError(
                 "This model cannot call tools: its chat template writes no call in a format that Outrider reads "

@@ -51,6 +51,12 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
     return {"type": "function", **rest, "function": {"name": name, "arguments": arguments}}  # type: ignore[dict-item]
 
 
+def with_empty_query(messages: Messages) -> Messages:
+    """Qwen3.5's template refuses a conversation with no user, which OpenAI's API takes."""
+    count = _count_leading(messages)
+    return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
+
+
 def find_system_rule(render: Render) -> Callable[[Render, Messages], str]:
     """How to render system messages after the first: some templates refuse them, drop them or move them to the top."""
     probe = [{"role": role, "content": f"Probe {role} 7c1e"} for role in ("user", "assistant", "system")]
@@ -108,8 +114,12 @@ def _as_user_text(render: Render, messages: Messages) -> str:
     return render(joined)
 
 
+def _count_leading(messages: Messages) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+
+
 def _join_leading(messages: Messages) -> Messages:
-    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    count = _count_leading(messages)
     if count < 2:
         return messages
     return [{"role": "system", "content": "\n\n".join(m["content"] for m in messages[:count])}, *messages[count:]]
