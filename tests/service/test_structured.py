@@ -203,7 +203,7 @@ def chain(length):
         ({"regex": "a{9999}"}, "dictates"),
         ({"regex": "(a"}, r"^Cannot enforce regex: the pattern '\(a' is invalid \(unclosed group\)\.$"),
         ({"json_schema": {"pattern": "[a"}}, r"json_schema: the pattern '\[a' is invalid \(unclosed character"),
-        ({"json_schema": {"pattern": "a\n("}}, r"json_schema: a pattern is invalid \(unclosed group\)\.$"),
+        ({"json_schema": {"pattern": "a\n("}}, r"json_schema: the pattern .* is invalid \(unclosed group\)\.$"),
         ({"regex": "a\\"}, "ends in a backslash"),
         ({"json_schema": {"const": [0] * 70_000}}, r"too complex for llguidance\.$"),
         ({"regex": "(?=a)b"}, "look-"),

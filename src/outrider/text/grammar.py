@@ -22,7 +22,7 @@ _LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on t
 _NOISE = re.compile(
     r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", re.MULTILINE
 )
-_BAD_PATTERN = re.compile(r"regex parse error:\n(?:    (.*)\n)?(?s:.*)\nerror: (.*)")
+_BAD_PATTERN = re.compile(r"regex parse error:\n    (.*)\n.*\nerror: (.*)")
 _PLAINER = {"NoExtensionBias": "no text fits it", "Enable 'coerce_one_of' option to approximate": "Replace"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
@@ -118,7 +118,7 @@ def next_mask(matcher: LLMatcher, subject: str) -> bytes:
 def _explain(error: str) -> str:
     """llguidance's errors are laid out for a terminal, and quote the grammar that we wrote."""
     if found := _BAD_PATTERN.search(error):
-        return f"{f'the pattern {shown(found[1])}' if found[1] else 'a pattern'} is invalid ({found[2]})"
+        return f"the pattern {shown(found[1])} is invalid ({found[2]})"
     if "<backtrace>" in error:
         return "it is too large or too complex for llguidance"
     fault = " ".join(_NOISE.sub("", error).split())
