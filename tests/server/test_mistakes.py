@@ -55,6 +55,7 @@ def message_of(response, status=400):
         (CHAT, {"logprobs": True, "top_logprobs": 10**6}, "top_logprobs must be"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
         (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias is too long: its limit is 1024"),
         (CHAT, {"stop": ["a"] * 1000}, "stop is too long"),
         (CHAT, {"response_format": BAD_SCHEMA}, "strnig"),
         (CHAT, {"response_format": BAD_SCHEMA, "stream": True}, "strnig"),

@@ -18,6 +18,8 @@ from outrider import LLM, SamplingParams
 from outrider.cli.app import execute
 from outrider.options import EngineOptions
 from outrider.server import answers
+from outrider.server.job import Conversation, Job
+from outrider.server.worker import Worker
 from outrider.service import Progress, Service
 from tests.server.running import ENDLESS, command, events, serving, user, wait_until
 from tests.support import TINY
@@ -112,6 +114,21 @@ def test_a_slow_template_blocks_nobody(server, service, monkeypatch):
         assert server.http.post("/v1/completions", json=SHORT).is_success
 
 
+def test_slow_tokenizing_delays_no_generation(service, monkeypatch):
+    worker = Worker(service)
+
+    async def generate_behind_tokenizing():
+        with held(monkeypatch, service.prompts.template, "render"):
+            waiting = [asyncio.create_task(worker.tokenize(Conversation(user("Hi")))) for _ in range(8)]
+            await asyncio.sleep(0)
+            async with asyncio.timeout(60):
+                news = [item async for item in worker.run(Job(["def"], SamplingParams(max_tokens=1), streams=False))]
+        await asyncio.gather(*waiting)
+        return news
+
+    assert asyncio.run(generate_behind_tokenizing())[-1][0].ending
+
+
 @pytest.mark.parametrize(("route", "sign"), [("/v1/chat/completions", ": keep-alive"), ("/v1/messages", "event: ping")])
 def test_health_and_keep_alives_during_a_long_prefill(server, service, monkeypatch, route, sign):
     monkeypatch.setattr(answers, "KEEP_ALIVE_SECONDS", 0.02)
@@ -200,6 +217,15 @@ def test_a_port_in_use_is_found_before_the_model(server, capfd):
     port = httpx2.URL(server.url).port
     assert execute(["serve", "/no/such/model", f"--port={port}"]) == 2
     assert capfd.readouterr().err == f"Error: Port {port} is in use on 127.0.0.1. Choose another with --port.\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--backend=torch", "--device=cuda"], "only on the CPU"), ([], 'pip install ".[cluster]"')]
+)
+def test_replicas_that_cannot_run_are_refused(monkeypatch, capfd, flags, cause):
+    monkeypatch.setattr("outrider.cli.serve.find_spec", lambda name: None)
+    assert execute(["serve", str(TINY), "--port=0", "--replicas=2", *flags]) == 2
+    assert cause in capfd.readouterr().err
 
 
 def test_sigterm_drains_and_flushes_the_disk_cache(tmp_path):

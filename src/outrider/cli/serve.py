@@ -57,8 +57,10 @@ def _one_engine(model: str, options: EngineOptions, settings: ServerOptions) -> 
 
 @contextmanager
 def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["Backend"]:
+    if not options.is_on_cpu:  # Ray would give them no GPU, and their budgets would come from the host's memory
+        raise OptionError(f"Replicas run only on the CPU, not with --device {options.device}. Start a server per GPU.")
     if not find_spec("ray"):
-        raise OptionError('Replicas need Ray Serve. Install it with: pip install "outrider[cluster]"')
+        raise OptionError('Replicas need Ray Serve. In the source folder, run: pip install ".[cluster]"')
     from outrider.server import local_ray
 
     if settings.ray_address is None:

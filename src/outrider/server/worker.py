@@ -43,13 +43,14 @@ class Worker:
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")
+        self._tokenizing = ThreadPoolExecutor(2, "outrider-tokens")  # its texts have no bound, so no job waits for it
 
     def close(self) -> None:
         self.is_ready = False
         self._service.close()
 
     async def run(self, job: Job) -> AsyncGenerator[Started | list[Update], None]:
-        requests = await self._aside(lambda: list(self._prepare(job)))
+        requests = await asyncio.get_running_loop().run_in_executor(self._threads, lambda: list(self._prepare(job)))
         if not self.is_ready:
             raise UnavailableError("The server is shutting down.")
         running = dict(enumerate(self._service.start(requests)))
@@ -97,7 +98,7 @@ class Worker:
         return {0: load}
 
     async def _aside(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work)
 
     def _prepare(self, job: Job) -> Iterator[Request]:
         if job.wants_tokens:

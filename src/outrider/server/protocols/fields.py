@@ -59,7 +59,7 @@ class Sampled(Fields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True, max_length=1024)] | None = None
     json_schema: Json | None = None
     regex: str | None = None
     max_reasoning_tokens: int | None = None
