@@ -107,9 +107,9 @@ class _Spelling:
 
 
 def next_mask(matcher: LLMatcher, subject: str) -> bytes:
+    mask = matcher.compute_bitmask()  # first: it finds the forced bytes too, and only it releases the GIL
     if len(matcher.compute_ff_bytes()) > _LONGEST_FORCED_BYTES:
         raise RequestError(f"Cannot enforce {subject}: it dictates more than {_LONGEST_FORCED_BYTES:,} bytes in a row.")
-    mask = matcher.compute_bitmask()
     if matcher.is_error():
         raise RequestError(f"Cannot enforce {subject}: {_explain(matcher.get_error())}.")
     return mask
