@@ -24,7 +24,7 @@ def test_info_prune_and_clear(cli, folder):
     assert total(cli, folder) == size > 0
     assert cli("cache", "info", folder).out.count("v1-") == 2
     assert cli("cache", "prune", folder).out.startswith("Freed 0 B")
-    cli("cache", "prune", folder, "--cache-disk-limit", size // 2)
+    assert cli("cache", "prune", folder, "--cache-disk-limit", size // 2).status == 0
     assert 0 < total(cli, folder) <= size // 2
     assert cli("cache", "clear", folder).status == 0
     assert {path.name for path in folder.iterdir()} == {"notes.txt", "outrider-usage"}

@@ -42,4 +42,5 @@ def test_greedy_chat_matches_transformers(model, ours, theirs):
     assert len(expected) > 16
     result = ours.chat(messages, SamplingParams(temperature=0, max_tokens=48))
     assert result.token_ids == expected
-    assert result.text == tokenizer.decode(expected).removesuffix(tokenizer.eos_token)
+    reasoning, _, text = tokenizer.decode(expected).removesuffix(tokenizer.eos_token).rpartition("\n</think>\n\n")
+    assert (result.reasoning, result.text) == (reasoning, text)

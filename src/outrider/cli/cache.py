@@ -55,7 +55,7 @@ def prune(
     ] = None,
 ) -> None:
     """Delete the least recently used state, down to a size."""
-    _cut(path, EngineOptions(cache_disk_limit=limit).disk_limit_bytes)  # type: ignore[arg-type]
+    _cut(path, EngineOptions(cache_dir=path, cache_disk_limit=limit).disk_limit_bytes)  # type: ignore[arg-type]
 
 
 def clear(path: CacheFolder) -> None:
