@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/kv_page.h"
+#include "kernels/softmax.h"
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -127,17 +128,10 @@ void add_values(const float* weights, const T* values, int pitch, int dim, int f
 inline void weigh_scores(float* scores, int count, int dim, float* partial) {
   const int padded = ceil_div(count, kLanes) * kLanes;
   std::fill(scores + count, scores + padded, -kInfinity);
-  Floats tops = splat(-kInfinity), sums{};
-  for (int i = 0; i < padded; i += kLanes) tops = larger(load(scores + i), tops);
-  const float top = largest_lane(tops);
-  for (int i = 0; i < padded; i += kLanes) {
-    const Floats weights = exponential(load(scores + i) - top);
-    store(scores + i, weights);
-    sums += weights;
-  }
+  const auto [top, sum] = exponentiate(scores, padded);
   std::memset(partial, 0, dim * sizeof(float));
   partial[dim] = top;
-  partial[dim + 1] = sum_lanes(sums);
+  partial[dim + 1] = sum;
 }
 
 // Fills out[i] for each query that reaches into the span.

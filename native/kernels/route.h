@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/rowwise.h"
+#include "kernels/softmax.h"
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -13,15 +14,7 @@ inline void score_experts(const float* logits, int experts, bool by_sigmoid, flo
     for (int i = 0; i < padded; i += kLanes) store(scores + i, sigmoid(load(scores + i)));
     return;
   }
-  Floats tops = splat(-kInfinity), sums{};
-  for (int i = 0; i < padded; i += kLanes) tops = larger(load(scores + i), tops);
-  const float top = largest_lane(tops);
-  for (int i = 0; i < padded; i += kLanes) {
-    const Floats weights = exponential(load(scores + i) - top);
-    store(scores + i, weights);
-    sums += weights;
-  }
-  const float total = sum_lanes(sums);
+  const float total = exponentiate(scores, padded).sum;
   for (int i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) / total);
 }
 

@@ -1,0 +1,25 @@
+// The part of a softmax that attention and routing share.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+struct Exponentials {
+  float top, sum;
+};
+
+// Turns each score into exp(score - top). `padded` is whole vectors, and the padding is minus infinity.
+OUTRIDER_INLINE Exponentials exponentiate(float* scores, int padded) {
+  Floats tops = splat(-kInfinity), sums{};
+  for (int i = 0; i < padded; i += kLanes) tops = larger(load(scores + i), tops);
+  const float top = largest_lane(tops);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Floats weights = exponential(load(scores + i) - top);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return {top, sum_lanes(sums)};
+}
+
+}  // namespace outrider::OUTRIDER_ISA
