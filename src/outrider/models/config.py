@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from outrider.checkpoints.values import LARGEST_COUNT, CheckedValues
 from outrider.errors import CheckpointError
-
-LARGEST_COUNT = 1 << 26
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(CheckedValues):
     values: Mapping[str, Any]
     model: str
 
@@ -22,18 +21,6 @@ class Config:
         value = self.get(key, default)
         if type(value) is not int or not least <= value <= most:
             raise self.bad(key, f"a whole number from {least} to {most}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if not is_positive(value):
-            raise self.bad(key, "a positive number")
-        return float(value)
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise self.bad(key, "true or false")
         return value
 
     def text(self, key: str, default: str | None = None, *, among: tuple[str, ...] = ()) -> str:
@@ -85,7 +72,3 @@ class Config:
     def bad(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.get(key) is None else f"{self.values[key]!r:.80}"
         return CheckpointError(f"In the config.json of {self.model}, {key} is {found}, but must be {expected}.")
-
-
-def is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e30

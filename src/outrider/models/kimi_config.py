@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from outrider.checkpoints.values import is_positive
 from outrider.circuit import ops
-from outrider.models.config import Config, is_positive
+from outrider.models.config import Config
 from outrider.models.decoder import ATTENTION, RECURRENT
 from outrider.models.feed_forward import SILU, Experts
 

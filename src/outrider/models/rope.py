@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.models.config import LARGEST_COUNT, Config, is_positive
+from outrider.checkpoints.values import LARGEST_COUNT, is_positive
+from outrider.models.config import Config
 
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _ORIGINAL = "original_max_position_embeddings"

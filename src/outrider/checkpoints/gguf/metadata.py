@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints.gguf.header import Strings
+from outrider.checkpoints.values import LARGEST_COUNT, CheckedValues
 from outrider.errors import CheckpointError
 
-_LARGEST_COUNT = 1 << 26
 
-
-class Metadata:
+class Metadata(CheckedValues):
     """The keys under one prefix. A key with no default must be there."""
 
     def __init__(self, model: str, values: Mapping[str, Any], prefix: str = "") -> None:
@@ -33,24 +32,12 @@ class Metadata:
         value = self._values.get(self._prefix + key, default)
         return value.tolist() if isinstance(value, np.ndarray) else value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST_COUNT) -> int:
         value = self.get(key, default)
         if isinstance(value, list) and len(set(value)) == 1:  # given per layer, but the same for all
             value = value[0]
         if type(value) is not int or not least <= value <= most:
             raise self.bad(key, f"one whole number from {least} to {most}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self.bad(key, "a positive number")
-        return float(value)
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise self.bad(key, "true or false")
         return value
 
     def text(self, key: str, default: str | None = None, *, among: tuple[str, ...] = ()) -> str:
