@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from outrider import OutriderError, SamplingParams
-from outrider.cache.tree import common_length
+from outrider.prefixes import common_length
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs

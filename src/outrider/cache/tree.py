@@ -4,21 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from outrider.prefixes import common_length
 from outrider.state.allocator import Allocator
-
-_STRIDE = 256
-
-
-def common_length(a: list[int], b: list[int], b_start: int = 0) -> int:
-    """How many of the first tokens of `a` equal those of `b` from `b_start` on."""
-    most, length, stride = min(len(a), len(b) - b_start), 0, _STRIDE
-    while stride and length < most:
-        end = min(length + stride, most)
-        if a[length:end] == b[b_start + length : b_start + end]:
-            length = end
-        else:
-            stride //= 4
-    return length
 
 
 @dataclass(eq=False)

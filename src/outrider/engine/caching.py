@@ -7,8 +7,8 @@ from outrider.backends.native import BLOCK_TOKENS
 from outrider.cache import Hit, PrefixCache
 from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, add_mark, choose_marks
 from outrider.cache.disk import Prefix
-from outrider.cache.tree import common_length
 from outrider.engine.sequence import Sequence
+from outrider.prefixes import common_length
 from outrider.runner import Runner
 from outrider.speculation.speculator import Speculator
 

@@ -1,10 +1,9 @@
 """Finds where in a chat's prompt a later prompt is likely to branch off, by asking the template."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from itertools import takewhile
 
 from outrider.errors import RequestError
+from outrider.prefixes import common_length
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Messages, Render
 
@@ -24,11 +23,11 @@ def find_boundaries(
 
     def shared_with(other: Messages) -> int:
         try:
-            offset = _common_length(text, render(other))
+            offset = common_length(text, render(other))
         except RequestError:
             return 0
         if offset < len(text) / 2:
-            end = _common_length(token_ids, controls.encode(text[:offset]))
+            end = common_length(token_ids, controls.encode(text[:offset]))
         else:
             end = len(token_ids) - len(controls.encode(text[offset:]))
         # An ordinary token may merge with whatever follows it next time. An added one never does.
@@ -44,7 +43,3 @@ def find_boundaries(
     if len(token_ids) - rewritten > 2 * _HEADER_TOKENS:
         places.add(shared_with(messages))
     return tuple(sorted(place for place in places if place > 0))
-
-
-def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])
