@@ -17,5 +17,9 @@ class RequestError(OutriderError, ValueError):
     """One request cannot be served. Other requests are unharmed."""
 
 
+class ContextError(RequestError):
+    """The prompt does not fit. Agents recognise this error, and shorten their history."""
+
+
 class BlobError(OutriderError, ValueError):
     """Stored state is damaged, or is not this model's."""

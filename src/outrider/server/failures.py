@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from outrider.checks import shown
-from outrider.errors import OutriderError
-from outrider.server.job import ContextError, Json, UnavailableError
+from outrider.errors import ContextError, OutriderError
+from outrider.server.job import Json, UnavailableError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

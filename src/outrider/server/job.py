@@ -4,15 +4,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from outrider.errors import OutriderError, RequestError
+from outrider.errors import OutriderError
 from outrider.results import Result
 from outrider.sampling import SamplingParams
 
 Json = dict[str, Any]
-
-
-class ContextError(RequestError):
-    """The prompt does not fit. Agents recognise this error, and shorten their history."""
 
 
 class UnavailableError(OutriderError):

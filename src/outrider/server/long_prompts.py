@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from pydantic_core import to_json
 
-from outrider.server.job import ContextError, Conversation, Prompt
+from outrider.errors import ContextError
+from outrider.server.job import Conversation, Prompt
 from outrider.service.prompts import Prompts
 
 _LEAST_CHARS, _CHARS_PER_TOKEN = 200_000, 8

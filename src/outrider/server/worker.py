@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from outrider.engine import Logprobs, Request
-from outrider.errors import OutriderError, RequestError
+from outrider.errors import ContextError, OutriderError
 from outrider.results import Result
 from outrider.server.job import (
-    ContextError,
     Conversation,
     Description,
     Ending,
@@ -112,10 +111,8 @@ class Worker:
                 check_sample(prompt, self._service.prompts, self.description.max_context)
                 token_ids = self._token_ids(prompt)
                 yield from (self._service.prepare(token_ids, params, streams=streams) for params in each)
-        except RequestError as error:
-            if str(error).startswith("The prompt has "):
-                raise ContextError(str(error).replace("max_context", "the server's --max-context")) from None
-            raise
+        except ContextError as error:
+            raise ContextError(str(error).replace("max_context", "the server's --max-context")) from None
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         prompts = self._service.prompts

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from outrider.circuit import Circuit
 from outrider.engine import Sampling
-from outrider.errors import RequestError
+from outrider.errors import ContextError
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
 from outrider.service.drafters import Drafters
@@ -63,7 +63,7 @@ class MemoryPlan:
         problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
         limit = "kv_tokens" if self.options.kv_tokens and not self.options.max_context else "max_context"
         fix = f"Shorten it, or raise {limit} (the model allows {most})." if context < most else "Shorten it."
-        raise RequestError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
+        raise ContextError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
 
     def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
