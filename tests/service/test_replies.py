@@ -136,6 +136,29 @@ def test_parameters_may_be_a_reference(llm):
         assert result.tool_calls[0]["arguments"] == {"city": "7", "days": 3}
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_part_of_an_all_of_binds_a_forced_call(tmp_path, name):
+    def record(**properties):
+        return tool("_", **properties)["function"]["parameters"]
+
+    first = record(
+        code={"type": "string", "pattern": "^[a-f]+$", "maxLength": 4},
+        size={"allOf": [{"type": "integer", "minimum": 7}, {"type": "number", "minimum": 0, "maximum": 9}]},
+        at={"allOf": [record(x={"const": 1}), record(y={"const": 2})], "maxProperties": 2},
+    )
+    second = record(
+        code={"pattern": "^[d-z]+$", "minLength": 3, "maxLength": 30},
+        mode={"allOf": [{"enum": ["a", "7"]}, {"enum": ["7", "b", "c", "d", 7]}]},
+    )
+    parameters = {"$defs": {"first": first}, "allOf": [{"$ref": "#/$defs/first"}, second], "maxProperties": 4}
+    with LLM(write_with_format(tmp_path, name), **OPTIONS) as llm:
+        for seed in range(3):
+            params = SamplingParams(seed=seed, temperature=3, max_tokens=300, max_reasoning_tokens=0)
+            how = {"tools": [{"name": "f", "parameters": parameters}], "parallel_tool_calls": False}
+            [call] = llm.chat([user("Hello")], params, tool_choice="required", **how).tool_calls
+            jsonschema.validate(call["arguments"], parameters)
+
+
 def test_only_a_strict_tool_is_refused_for_a_pattern_that_cannot_be_enforced(llm):
     email = {"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}
     send = tool("send", ["pattern"], pattern={"const": 1}, to=email, copies={"type": "array", "items": email})

@@ -10,6 +10,7 @@ Schema = Mapping[str, Any]
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints values this way
+_NOTES = {"title", "description", "default", "examples"}  # they bind nothing
 _MOST_STEPS = 2048  # references may form a loop, or fan out without end
 
 
@@ -30,17 +31,32 @@ def properties(parameters: Schema) -> dict[str, Any]:
 
 
 def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
-    """With the target of a reference at the root in its place. Pydantic writes one for a recursive model."""
+    """With all its parameters named at the root.
+
+    Pydantic writes a reference there for a recursive model, and Zod an `allOf` for an intersection.
+    """
     match parameters:
         case {"$ref": str(pointer), **rest} | {"allOf": [{"$ref": str(pointer)}], **rest}:
             target = _resolve(pointer, parameters)
             if isinstance(target, dict) and "properties" in target and not rest.keys() & {"properties", "required"}:
                 return rest | target
-    return parameters
+    if "allOf" not in parameters:
+        return parameters
+    schemas: dict[str, list[Any]] = {}
+    required: dict[str, None] = {}
+    for part in _parts(parameters, parameters):
+        described, names = part.get("properties") or {}, part.get("required") or []
+        if not isinstance(described, dict) or not isinstance(names, list) or {*map(type, names)} - {str}:
+            return parameters
+        for key, schema in described.items():
+            schemas.setdefault(key, []).append(schema)
+        required |= dict.fromkeys(names)
+    joined = {key: found[0] if len(found) == 1 else {"allOf": found} for key, found in schemas.items()}
+    return parameters | {"properties": joined, "required": list(required)}
 
 
 def alternatives(schema: Any, root: Schema) -> list[dict[str, Any]]:
-    """Schemas of one type each, whose union is `schema`."""
+    """Schemas of one type each, whose union is `schema`. An `allOf` in one lists schemas that have no other."""
     found = [leaf for leaf in islice(_walk(schema, root, 0), _MOST_STEPS) if leaf]
     return found or [{"type": name} for name in _ANY_TYPE]
 
@@ -90,8 +106,10 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
             branches = [_resolve(pointer, root)]
         case {"anyOf": list(branches), **rest} | {"oneOf": list(branches), **rest}:
             pass
-        case {"allOf": [dict(first), *others], **rest}:
-            branches = [{**first, "allOf": others} if others else first]
+        case {"allOf": parts, **rest}:
+            *others, last = parts if parts and isinstance(parts, list) else [{}]
+            branches = [last]
+            rest.update({"allOf": others} if others else {})
         case {"const": value, **rest}:
             branches = [{"enum": [value]}]
         case {"enum": list(values)}:
@@ -107,7 +125,31 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
             yield from ({**(schema if isinstance(schema, dict) else {}), "type": name} for name in _ANY_TYPE)
             return
     for branch in branches:
-        yield from _walk({**rest, **branch} if isinstance(branch, dict) else rest, root, depth + 1)
+        branch = branch if isinstance(branch, dict) else {}
+        if all(rest[key] == branch[key] for key in rest.keys() & branch.keys() - _NOTES):
+            yield from _walk({**rest, **branch}, root, depth + 1)
+            continue
+        for first in _walk(rest, root, depth + 1):
+            for second in _walk(branch, root, depth + 1) if first else [None]:
+                yield first and second and _both(first, second)
+
+
+def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any] | None:
+    names = {first["type"], second["type"]}
+    if len(names) > 1 and names != {"integer", "number"}:
+        return None
+    return {"type": min(names), "allOf": [*first.get("allOf", [first]), *second.get("allOf", [second])]}
+
+
+def _parts(schema: Any, root: Schema) -> Iterator[dict[str, Any]]:
+    """The schema, and each that an `allOf` or a reference makes part of it."""
+    parts, seen = [schema], set()
+    for part in parts:
+        if isinstance(part, dict) and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            parts += part["allOf"] if isinstance(part.get("allOf"), list) else []
+            parts += [_resolve(part["$ref"], root)] if isinstance(part.get("$ref"), str) else []
 
 
 def _resolve(pointer: str, root: Any) -> Any:

@@ -60,14 +60,15 @@ class Lark:
 
     def bare_string(self, schema: Schema, closer: str) -> str:
         """A string with no quotes or escapes, and the markup that ends it."""
-        text = (
-            " | ".join(map(_quoted, schema["enum"])) if "enum" in schema else " & ".join(self._string_patterns(schema))
-        )
+        text = " & ".join(pattern for part in schema.get("allOf", [schema]) for pattern in self._string_patterns(part))
         if self._added_pattern.match(closer):
             return f"{self._terminal(text)} {self.markup(closer)}"
         return self._rule(f"{self._terminal(text)} {_quoted(closer)}", "[lazy]")
 
     def _string_patterns(self, schema: Schema) -> Iterable[str]:
+        if "enum" in schema:
+            yield f"({' | '.join(map(_quoted, schema['enum']))})"
+            return
         least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
         yield self.regex(f"(?s:.{{{least or 0},{most}}})")
         if isinstance(pattern := schema.get("pattern"), str):
