@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from outrider import LLM, SamplingParams
-from outrider.speculation import Draft, Proposer, SpeculativeDecoder
+from outrider.speculation import Context, Draft, Proposer, SpeculativeDecoder, Verified
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "import os\nimport sys\nimport"
@@ -14,11 +14,16 @@ PROMPT = "import os\nimport sys\nimport"
 class Bigram(Proposer):
     """Guesses that each token is followed by what followed it last time."""
 
+    def new_state(self, context: Context) -> dict[int, int]:
+        return dict(pairwise(context.tokens))
+
+    def after_verify(self, outcomes: Sequence[Verified]) -> None:
+        for outcome in outcomes:  # only the new tokens, so that a step costs the same in a long context
+            outcome.context.state.update(pairwise(outcome.context.tokens[outcome.start :]))
+
     def propose(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            tokens = draft.context.tokens
-            follower = dict(pairwise(tokens))
-            token = tokens[-1]
+            follower, token = draft.context.state, draft.context.tokens[-1]
             while draft.wants_more and token in follower:
                 token = follower[token]
                 draft.add(token)

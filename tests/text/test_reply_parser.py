@@ -1,5 +1,6 @@
 """The templates are the reference: what one writes for a message, the parser must read back."""
 
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -102,6 +103,20 @@ def test_a_call_that_is_cut_off_is_dropped():
     assert parse("xml", f"Wait.\n\n{CALL}\n{CALL[:-20]}", is_cut=True) == ("", "Wait.", [PARSED])
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("is_reasoning", [False, True])
+def test_a_token_of_a_long_call_does_not_copy_the_call(name, is_reasoning):
+    reply = written(name, "a", "", [("fs.edit", {"text": "x" * 100_000})])
+    parser = ReplyParser(FORMATS[name], TOOLS, is_reasoning=is_reasoning)
+    for piece in (reply[reply.index(FORMATS[name].call_open) : reply.rindex("xxx")], "x"):
+        parser.push(piece)
+    tracemalloc.start()
+    parts = parser.push("x")
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (parts, peak_bytes < 10_000) == ([], True)
+
+
 def test_without_tools_a_call_is_text():
     assert parse("xml", CALL, tools={}) == ("", CALL, [])
 
@@ -125,6 +140,8 @@ def test_prose_that_names_a_tag_is_not_held_back():
         ({"type": "boolean"}, "True", True),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"allOf": [{"$ref": "#/$defs/word"}]}, "[1]", "[1]"),
+        ({"allOf": [{"type": "string"}, {"type": ["string", "integer"]}]}, "7", "7"),
+        ({"allOf": [{"type": "integer"}, {"type": "number"}]}, "2.5", "2.5"),
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
         ({"type": "array"}, '["\\ud800"]', '["\\ud800"]'),
         ({}, '{"a": 1}', {"a": 1}),

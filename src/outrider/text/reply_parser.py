@@ -32,6 +32,8 @@ class ReplyParser:
         tags = [*reply_format.silent_tags, *([reply_format.call_open] if tools else [])]
         self._answer_tags, self._reasoning_tags = _Tags(tags), _Tags([*tags, reply_format.think_close])
         self._unread = ""  # the start of a tag, or of a call
+        self._held: list[str] = []  # more of an open call. It is not read again for each token, as it may be long.
+        self._tail: str | None = None  # the last of an open call, once only a closing tag can change anything
         self._blanks = ""  # read, and shown only if more text follows
         self._gap_newlines = 0
         self._has_reasoned = self._has_called = False
@@ -41,11 +43,16 @@ class ReplyParser:
     @property
     def missing_to_close(self) -> str:
         """The shortest text that would end the reasoning."""
-        tag = self._format.think_close
-        return next(tag[length:] for length in reversed(range(len(tag))) if self._unread.endswith(tag[:length]))
+        tag, text = self._format.think_close, self._tail or self._unread
+        return next(tag[length:] for length in reversed(range(len(tag))) if text.endswith(tag[:length]))
 
     def push(self, text: str) -> list[Part]:
-        self._unread += text
+        self._held.append(text)
+        if self._tail is not None:
+            recent, closers = self._tail + text, (self._format.call_close, self._format.think_close)
+            if not any(closer in recent for closer in closers):
+                self._tail = recent[-max(map(len, closers)) :]
+                return []
         return self._read(None)
 
     def finish(self, *, is_cut: bool) -> list[Part]:
@@ -56,6 +63,7 @@ class ReplyParser:
         return parts
 
     def _read(self, ending: str | None) -> list[Part]:
+        self._unread, self._held, self._tail = "".join([self._unread, *self._held]), [], None
         while self._unread:
             tags = self._reasoning_tags if self.is_reasoning else self._answer_tags
             found = tags.whole.search(self._unread)
@@ -66,6 +74,8 @@ class ReplyParser:
             self._show(found.start())
             if found[0] == self._format.call_open:
                 if not self._read_call(ending):
+                    if self._unread[len(found[0]) :].lstrip().startswith(self._format.body_start):
+                        self._tail = self._unread
                     break
                 self._num_closers_tried = self._searched_to = 0
                 continue
