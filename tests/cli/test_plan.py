@@ -10,6 +10,12 @@ def test_json_is_the_plan_and_needs_no_weights(cli, weightless):
     assert (found["total_bytes"], found["budget_bytes"]) == (expected.total_bytes, 64 << 20)
 
 
+def test_the_capacity_in_json_is_that_of_the_options(cli, weightless):
+    capacity = {"max_context": 64, "max_seqs": 3, "kv_tokens": 96, "prefill_chunk": 20}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in capacity.items()]
+    assert cli("plan", weightless, "--json", *flags).objects[0]["capacity"] == capacity
+
+
 def test_the_table_has_every_item_the_budget_and_the_capacity(cli, weightless, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
     model = weightless.rename(weightless.with_name("[bold]:smile:"))

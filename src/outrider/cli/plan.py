@@ -41,7 +41,12 @@ def plan(
                 "mtp_parameters": memory.circuit.num_draft_parameters,
                 "total_bytes": memory.total_bytes,
                 "budget_bytes": _budget_bytes(memory),
-                "capacity": dataclasses.asdict(memory.capacity) | {"kv_tokens": _kv_tokens(memory)},
+                "capacity": {
+                    "max_context": memory.capacity.max_context,
+                    "max_seqs": memory.capacity.max_seqs,
+                    "kv_tokens": _kv_tokens(memory),
+                    "prefill_chunk": memory.capacity.prefill_chunk,
+                },
                 "items": [{"name": item.name, "bytes": item.bytes, "detail": item.detail} for item in memory.items],
             }
         )
