@@ -1,5 +1,5 @@
 # Sourced by the check scripts, which test a build of their own and leave the checkout's alone.
-# They need CMake, and a `python` that has the test extra. Their arguments go to pytest.
+# Those that run tests need CMake, and a `python` that has the test extra. Their arguments go to pytest.
 # Set OUTRIDER_CHECK_DIR to keep downloads and builds between runs.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -14,7 +14,6 @@ need() {
 }
 
 need python "Python, or activate its environment"
-need cmake CMake
 
 if [[ -n ${OUTRIDER_CHECK_DIR:-} ]]; then
   work=$(realpath -m "$OUTRIDER_CHECK_DIR/$(basename "$0")")
@@ -26,6 +25,7 @@ fi
 
 # Builds the package into $work/site. The arguments go to CMake.
 build_package() {
+  need cmake CMake
   [[ -d $work/tools/nanobind ]] || python -m pip install --quiet --target "$work/tools" nanobind
   cmake -S . -B "$work/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DOUTRIDER_WERROR=ON \
     -Dnanobind_DIR="$work/tools/nanobind/cmake" -DPython_EXECUTABLE="$(command -v python)" "$@"
