@@ -70,10 +70,6 @@ class DecoderStats:
     def acceptance_rate(self) -> float:
         return self.accepted_tokens / max(self.drafted_tokens, 1)
 
-    @property
-    def tokens_per_round(self) -> float:
-        return self.generated_tokens / max(self.rounds, 1)
-
 
 class SpeculativeDecoder:
     """An `LLM` can be either model."""

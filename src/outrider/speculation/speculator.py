@@ -101,8 +101,7 @@ class Speculator:
 
     def tell_proposers(self, batch: Sequence[Fed]) -> None:
         for index, proposer in enumerate(self.proposers):
-            if not isinstance(proposer, NgramProposer):  # it reads only tokens
-                proposer.after_verify([_outcome(fed, index) for fed in batch])
+            proposer.after_verify([_outcome(fed, index) for fed in batch])
 
     def flush(self, sequence: Speculating, end: int) -> None:
         for proposer, context in zip(self.proposers, sequence.contexts, strict=True):
