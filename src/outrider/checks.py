@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 from outrider.errors import OptionError
@@ -74,6 +74,14 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def check_names(kind: str, names: Iterable[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            guesses = difflib.get_close_matches(name[:80].lower(), known, n=1, cutoff=0.75)
+            hint = f"Did you mean {guesses[0]}?" if guesses else f"There are: {', '.join(known)}."
+            raise OptionError(f"There is no {kind} {shown(name)}. {hint}")
+
+
 def option(default: Any, check: Check, description: str) -> Any:
     """A dataclass field that serves both Python and the command line. None always stands for the default."""
     return dataclasses.field(default=default, metadata={"check": check, "help": description})
@@ -89,12 +97,7 @@ class Options:
         cls._kind = kind
 
     def __new__(cls, /, *_: object, **values: object) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in values:
-            if name not in known:
-                guesses = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-                hint = f"Did you mean {guesses[0]}?" if guesses else f"There are: {', '.join(known)}."
-                raise OptionError(f"There is no {cls._kind} {name!r:.80}. {hint}")
+        check_names(cls._kind, values, [field.name for field in dataclasses.fields(cls)])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType, dequantize
 from benchmarks import make_gguf
 from outrider import LLM, SamplingParams
 from outrider.checkpoints import open_checkpoint
-from outrider.text import Tokenizer, end_token_ids
+from outrider.text import ChatTemplate, Tokenizer, end_token_ids
 from tests.checkpoints import gguf_cases as cases
 from tests.checkpoints.gguf_cases import CONFIGS, convert, joined, our_logits, relative_error, write_gguf
 from tests.support import TINY
@@ -157,7 +157,7 @@ def test_the_trained_fixture_chats_and_drafts_as_its_checkpoint_does(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("a neighbour, which is no part of the file")
     assert answer(file) == answer(TINY)
     checkpoint = open_checkpoint(file)
-    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint)) == {2032, 2034}
+    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint), ChatTemplate.load(checkpoint)) == {2032, 2034}
 
 
 def test_sampling_defaults_come_from_the_file(source, tmp_path):

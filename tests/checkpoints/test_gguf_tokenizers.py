@@ -53,7 +53,7 @@ def test_kinds_of_token(open_case):
     assert tokenizer.special_tokens == {"<unk>": 0, "<s>": 1, "</s>": 2, "<|im_end|>": 3}
     assert tokenizer.added_token_ids == [0, 1, 2, 3, 4]
     assert tokenizer.decode([tokenizer.size - 1, tokenizer.size]) == UNMERGED  # padding is no token
-    assert end_token_ids(checkpoint, tokenizer) == {2, 3}
+    assert end_token_ids(checkpoint, tokenizer, ChatTemplate.load(checkpoint)) == {2, 3}
     assert ChatTemplate.load(checkpoint) is None
 
 

@@ -1,16 +1,16 @@
 import pytest
 
 from outrider.errors import CheckpointError
-from outrider.text import Tokenizer, end_token_ids
+from outrider.text import ChatTemplate, Tokenizer, end_token_ids
 
 END_OF_TEXT, IM_END = 2032, 2034
 ANSWER = "{{ messages[-1].content }}"
 
 
 def test_published_layouts(qwen, smollm):
-    assert end_token_ids(qwen, Tokenizer.load(qwen)) == {END_OF_TEXT, IM_END}
-    assert end_token_ids(qwen, None) == {END_OF_TEXT}
-    assert end_token_ids(smollm, Tokenizer.load(smollm)) == {2}
+    assert end_token_ids(qwen, Tokenizer.load(qwen), ChatTemplate.load(qwen)) == {END_OF_TEXT, IM_END}
+    assert end_token_ids(qwen, None, None) == {END_OF_TEXT}
+    assert end_token_ids(smollm, Tokenizer.load(smollm), ChatTemplate.load(smollm)) == {2}
 
 
 def test_every_source_counts(make_checkpoint, byte_level_json):
@@ -21,12 +21,19 @@ def test_every_source_counts(make_checkpoint, byte_level_json):
         "tokenizer_config.json": {"eos_token": "<|endoftext|>", "chat_template": ANSWER + "<|im_end|>"},
     }
     checkpoint = make_checkpoint(files)
-    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint)) == {0, 1, 2, 3, END_OF_TEXT, IM_END}
+    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint), ChatTemplate.load(checkpoint)) == {
+        0,
+        1,
+        2,
+        3,
+        END_OF_TEXT,
+        IM_END,
+    }
 
 
 def test_an_id_that_is_no_number_is_named(make_checkpoint):
     with pytest.raises(CheckpointError, match=r"eos_token_id in generation_config\.json.*'</s>'"):
-        end_token_ids(make_checkpoint({"generation_config.json": {"eos_token_id": "</s>"}}), None)
+        end_token_ids(make_checkpoint({"generation_config.json": {"eos_token_id": "</s>"}}), None, None)
 
 
 @pytest.mark.parametrize(
@@ -48,4 +55,4 @@ def test_an_id_that_is_no_number_is_named(make_checkpoint):
 )
 def test_odd_templates_neither_fail_nor_hang(make_checkpoint, byte_level_json, source, expected):
     checkpoint = make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source})
-    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint)) == expected
+    assert end_token_ids(checkpoint, Tokenizer.load(checkpoint), ChatTemplate.load(checkpoint)) == expected

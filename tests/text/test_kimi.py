@@ -65,7 +65,7 @@ def test_ids_and_text_are_tiktokens(kimi, ranks):
 
 
 def test_a_turn_ends_at_the_end_of_the_message_and_not_of_a_part(kimi, ranks):
-    ends = end_token_ids(kimi, Tokenizer.load(kimi))
+    ends = end_token_ids(kimi, Tokenizer.load(kimi), ChatTemplate.load(kimi))
     assert {SPECIAL[i - len(ranks)] for i in ends} == {"[EOS]", "<|end_of_msg|>"}
 
 

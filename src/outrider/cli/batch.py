@@ -1,7 +1,6 @@
 """`outrider batch`."""
 
 import dataclasses
-import difflib
 import io
 import time
 from collections import deque
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from outrider.checks import check_names
 from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import Preview, load
@@ -51,7 +51,7 @@ def batch(
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
     with open_input(path) as file:
         preview = Preview(model, options)
-        preview.prompts.check_params(params)
+        preview.prompts.check_early(params)
         total = _count_requests(file)
         progress = Progress(False if file.isatty() else None)
         with load(model, options, preview) as service, progress.bar("Generating") as update:
@@ -136,12 +136,7 @@ def _read_fields(line: str) -> dict[str, Any]:
         raise RequestError(f"{error} {_ONE_PER_LINE}") from None
     if not isinstance(request, dict):
         raise RequestError(_ONE_PER_LINE)
-    known = [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))]
-    for name in request:
-        if name not in known:
-            guesses = difflib.get_close_matches(name[:80].lower(), known, n=1, cutoff=0.75)
-            hint = f"Did you mean {guesses[0]}?" if guesses else f"There are: {', '.join(known)}."
-            raise RequestError(f"There is no field {name!r:.80}. {hint}")
+    check_names("field", request, [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))])
     return {name: value for name, value in request.items() if value is not None}
 
 

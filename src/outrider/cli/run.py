@@ -50,7 +50,7 @@ def run(
 
 
 def _checked_prompt(preview: Preview, answerer: Answerer, argument: str | None) -> list[int]:
-    preview.prompts.check_params(answerer.params)
+    preview.prompts.check_early(answerer.params)
     if argument is None or argument == "-":
         with open_input("-") as file:
             text = read_text(file, "Standard input")

@@ -10,9 +10,12 @@ from outrider.checkpoints import Checkpoint
 from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
-from outrider.text import ChatTemplate, Tokenizer
+from outrider.text import ChatTemplate, Tokenizer, end_token_ids
 from outrider.text.chat import Chat, ChatPrompt
 from outrider.text.control_tokens import ControlTokens
+from outrider.text.formats import ReplyFormat
+from outrider.text.grammar import Grammars
+from outrider.text.tools import Toolbox
 
 
 class Prompts:
@@ -23,6 +26,8 @@ class Prompts:
         self.template = ChatTemplate.load(checkpoint)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
         self._chat = Chat(self.template, self.controls) if self.template and self.controls else None
+        self.end_tokens = end_token_ids(checkpoint, self.tokenizer, self.template)
+        self.grammars = Grammars(self.controls, vocab_size, self.end_tokens) if self.controls else None
         self.vocab_size = vocab_size
         self._model = checkpoint.name
 
@@ -60,6 +65,12 @@ class Prompts:
         self.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
         if params.stop or params.json_schema is not None or params.regex is not None:
             self.need_tokenizer()
+
+    def check_early(self, params: SamplingParams) -> None:
+        """Also compiles the grammar, for a caller that has yet to load the weights."""
+        self.check_params(params)
+        if self.grammars:
+            self.grammars.compile(params, ReplyFormat(), Toolbox())
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:
         if isinstance(token_ids, np.ndarray):

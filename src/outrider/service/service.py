@@ -20,10 +20,8 @@ from outrider.service.loading import load
 from outrider.service.progress import Progress
 from outrider.service.prompts import Prompts
 from outrider.sizes import format_size
-from outrider.text import end_token_ids
 from outrider.text.chat import ChatPrompt
 from outrider.text.formats import ReplyFormat
-from outrider.text.grammar import Grammars
 from outrider.text.guide import ReplyGuide
 from outrider.text.reply import ReplyReader, Turn
 from outrider.text.tools import Toolbox
@@ -41,9 +39,6 @@ class Service:
         self.threads = options.threads or host.usable_cores()
         loaded = load(model, options, choose_isa(), self.threads, progress, prompts)
         self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
-        self._end_tokens = end_token_ids(loaded.checkpoint, self.prompts.tokenizer)
-        controls = self.prompts.controls
-        self._grammars = Grammars(controls, self.prompts.vocab_size, self._end_tokens) if controls else None
         self._defaults = read_defaults(loaded.checkpoint.generation_config)
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
         self.isa = loaded.backend.arithmetic
@@ -73,7 +68,7 @@ class Service:
 
     @property
     def engine(self) -> Engine:
-        """For benchmarks and tests, while no request runs."""
+        """It belongs to the engine's thread: while a request runs, only its counts may be read."""
         assert self._thread.engine
         return self._thread.engine
 
@@ -85,13 +80,14 @@ class Service:
         self.prompts.check_params(params)
         params = complete(params, self._defaults)
         assert params.seed is not None
-        turn, boundaries = (prompt.turn, prompt.boundaries) if isinstance(prompt, ChatPrompt) else (None, ())
+        turn = prompt.turn if isinstance(prompt, ChatPrompt) else None
         if params.max_reasoning_tokens is not None and not turn:
             raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
         tokenizer = self.prompts.tokenizer
         reader = ReplyReader(tokenizer, prompt, turn, params.stop, params.seed) if tokenizer else None
         guide = self._guide(params, turn, reader) if reader else None
-        end_tokens = () if params.ignore_eos else self._end_tokens
+        end_tokens = () if params.ignore_eos else self.prompts.end_tokens
+        boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) and self.plan.capacity.cache_blocks else ()
         generation = Generation(params, reader, streams=streams)
         return Request(prompt, params, end_tokens, generation, boundaries=boundaries, guide=guide)
 
@@ -149,10 +145,11 @@ class Service:
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 
     def _guide(self, params: SamplingParams, turn: Turn | None, reader: ReplyReader) -> ReplyGuide | None:
-        assert self._grammars
+        grammars = self.prompts.grammars
+        assert grammars
         form, toolbox = (turn.format, turn.toolbox) if turn else (ReplyFormat(), Toolbox())
-        matcher, budget = self._grammars.compile(params, form, toolbox), params.max_reasoning_tokens
-        return ReplyGuide(self._grammars, reader, form, matcher, budget) if matcher or budget is not None else None
+        matcher, budget = grammars.compile(params, form, toolbox), params.max_reasoning_tokens
+        return ReplyGuide(grammars, reader, form, matcher, budget) if matcher or budget is not None else None
 
 
 def _need_cache(engine: Engine) -> PrefixCache:

@@ -16,10 +16,16 @@ from outrider.text.tools import Toolbox, choose_tools
 
 
 class ChatPrompt(list[int]):
-    """Token ids, with the offsets at which a later prompt is likely to branch off."""
+    """Token ids, with what they say about the reply."""
 
-    boundaries: tuple[int, ...]
-    turn: Turn
+    def __init__(self, token_ids: list[int], turn: Turn, find: Callable[[list[int]], tuple[int, ...]]) -> None:
+        super().__init__(token_ids)
+        self.turn, self._find = turn, find
+
+    @cached_property
+    def boundaries(self) -> tuple[int, ...]:
+        """The offsets at which a later prompt is likely to branch off. Finding them takes up to three renderings."""
+        return self._find(self)
 
 
 class Chat:
@@ -55,11 +61,9 @@ class Chat:
                 "This model cannot call tools: its chat template writes no call in a format that Outrider reads "
                 '(Qwen\'s XML, Hermes or Kimi). Leave out tools, or set tool_choice to "none".'
             )
-        prompt = ChatPrompt(self._controls.encode(text))
         render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
-        prompt.boundaries = find_boundaries(render_history, self._controls, conversation, text, prompt)
-        prompt.turn = self._turn(text.rstrip(), toolbox)
-        return prompt
+        find = partial(find_boundaries, render_history, self._controls, conversation, text)
+        return ChatPrompt(self._controls.encode(text), self._turn(text.rstrip(), toolbox), find)
 
     def _turn(self, prompt: str, toolbox: Toolbox) -> Turn:
         form = self._format

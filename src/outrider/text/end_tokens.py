@@ -10,13 +10,13 @@ _PROBE_STEPS = 20_000
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>", "[EOS]", "[EOT]")
 
 
-def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
+def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, template: ChatTemplate | None) -> frozenset[int]:
     """Every eos_token_id in the configs, the tokenizer's eos_token, and the template's end of turn."""
     ids = _listed_ids(checkpoint.generation_config, "generation_config.json")
     ids += _listed_ids(checkpoint.config, "config.json")
     ids += _listed_ids(checkpoint.config.get("text_config"), "the text_config of config.json")
     if tokenizer is not None:
-        ids += [i for i in (tokenizer.eos_token_id, _end_of_turn_id(checkpoint, tokenizer)) if i is not None]
+        ids += [i for i in (tokenizer.eos_token_id, _end_of_turn_id(template, tokenizer)) if i is not None]
         if not checkpoint.lists_all_end_tokens:
             ids += [tokenizer.special_tokens[token] for token in _USUAL_ENDS if token in tokenizer.special_tokens]
     return frozenset(ids)
@@ -33,9 +33,8 @@ def _listed_ids(config: object, where: str) -> list[int]:
     return [i for i in ids if i >= 0]  # some configs write -1 for none
 
 
-def _end_of_turn_id(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int | None:
+def _end_of_turn_id(template: ChatTemplate | None, tokenizer: Tokenizer) -> int | None:
     """The special token that the template puts right after an assistant's message, if there is one."""
-    template = ChatTemplate.load(checkpoint)
     if template is None:
         return None
     conversation = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE_ANSWER}]

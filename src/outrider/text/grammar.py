@@ -38,9 +38,10 @@ class Grammars:
         self._added = {text: token for text, token in controls.added.items() if token < num_tokens}
         self._lock = threading.Lock()
         self._reasoning_masks: dict[str, dict[str, bytes]] = {}
+        self._last: tuple[tuple[str | None, str], LLMatcher] | None = None  # by salt and source; only ever copied
 
     def compile(self, params: SamplingParams, reply_format: ReplyFormat, toolbox: Toolbox) -> LLMatcher | None:
-        """None if the answer is free."""
+        """None if the answer is free. The choices of a request, or the lines of a batch, share one compilation."""
         has_calls = toolbox.must_call or any(tool.is_strict for tool in toolbox.tools.values())
         demands = [name for name in ("json_schema", "regex") if getattr(params, name) is not None]
         if not demands and not has_calls:
@@ -55,10 +56,14 @@ class Grammars:
             source.encode()
         except (TypeError, ValueError) as error:
             raise RequestError(f"Cannot enforce {subject}: {error}.") from None
+        key, last = (params.cache_salt, source), self._last
+        if last and last[0] == key:
+            return last[1].deep_copy()
         with self._lock:
             vocabulary = self._vocabulary
         matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
         next_mask(matcher, subject)  # some faults show only now
+        self._last = key, matcher.deep_copy()
         return matcher
 
     def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
