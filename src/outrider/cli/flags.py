@@ -17,7 +17,8 @@ from outrider.cli.reading import argument_text, parse_json
 from outrider.errors import OptionError, RequestError
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face repo id, a checkpoint folder or a GGUF file.")
+    str,
+    typer.Argument(metavar="MODEL", help="A Hugging Face repo id, a checkpoint folder, a GGUF file or repo:Q4_K_M."),
 ]
 TemplateKwargs = Annotated[
     str | None,
