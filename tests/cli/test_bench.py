@@ -1,6 +1,6 @@
 import pytest
 
-from outrider.cli import bench
+from outrider.cli import bench, bench_bandwidth
 from outrider.cli.bench_rows import ROWS, Row, Run
 from tests.support import TINY
 from tests.support.random_model import write_random_model
@@ -11,12 +11,18 @@ def model(tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("bench"), "qwen35", max_position_embeddings=8192)
 
 
+@pytest.fixture(autouse=True)
+def small_buffer(monkeypatch):
+    monkeypatch.setattr(bench_bandwidth, "_BUFFER_BYTES", 1 << 20)
+
+
 def test_every_row_does_its_work(cli, model):
     [report] = cli("bench", model, "--rows", "all", "--repeats", "1", "--threads", "1", "--json").objects
     rows = {row["name"]: row for row in report["rows"]}
     tokens = {"prefill": 512, "decode": 64, "long-decode": 32, "batch": 256}
     assert {name: rows[name]["tokens"] for name in tokens} == tokens
-    for name in ("prefill", "decode", "batch"):
+    for name in tokens:
+        assert rows[name]["kernel_bytes"].keys() <= rows[name]["kernel_seconds"].keys()
         assert 0 < rows[name]["python_share"] < 1  # it would be negative if another run's kernels were counted
         assert rows[name]["kernel_seconds"]["Matmul"] > 0
 
@@ -35,7 +41,8 @@ def test_rows_that_do_not_fit_are_skipped(cli, model):
     status, out, err = cli("bench", model, *flags)
     speeds, profile = out.split("\n\n")
     assert (status, [line.split()[0] for line in speeds.splitlines()]) == (0, ["row", "decode"])
-    assert "Matmul" in profile
+    cells = {line.split()[0]: line.split()[1:] for line in profile.splitlines()}
+    assert [len(cells[kind]) for kind in ("Matmul", "Attend", "DeltaRule", "all", "Sample")] == [6, 6, 6, 6, 2]
     assert "prefill needs a context of 513" in err
     assert "batch needs --max-seqs 8" in err
 

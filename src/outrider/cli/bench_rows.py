@@ -3,10 +3,11 @@
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from outrider.cli.bench_costs import Step, decode_steps, prefill_steps
 from outrider.results import Result, Stats
 from outrider.runner import Capacity
 from outrider.sampling import SamplingParams
@@ -37,6 +38,7 @@ class Run:
     seconds: float
     kernel_seconds: Mapping[str, float] | None  # by kind of kernel, within `seconds`; None if that is not known
     stats: Sequence[Stats] = ()  # of a row about speculation
+    steps: Sequence[Step] = ()  # that `kernel_seconds` covers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,22 +76,25 @@ def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs
 
 def _prefill(service: Service) -> Run:
     run, [result] = _generate(service, prompt_tokens=512, max_tokens=1)
-    return Run(result.stats.prompt_tokens, run.seconds, run.kernel_seconds)
+    steps = prefill_steps(512, service.plan.capacity.prefill_chunk)
+    return replace(run, num_tokens=result.stats.prompt_tokens, steps=steps)
 
 
 def _decode(service: Service) -> Run:
     # After a prompt of one token, every step is a decode step.
-    return _generate(service, prompt_tokens=1, max_tokens=64)[0]
+    return replace(_generate(service, prompt_tokens=1, max_tokens=64)[0], steps=decode_steps(0, 64))
 
 
 def _long_decode(service: Service) -> Run:
-    # The first token belongs to the prefill. So does most of the kernels' time, which can be read only at the end.
-    run, [result] = _generate(service, prompt_tokens=4096, max_tokens=1 + 32)
-    return Run(run.num_tokens - 1, result.stats.decode_seconds, None)
+    # The warm-up leaves the prompt in the prefix cache, all but its last token, so every later step is a decode step.
+    run, [result] = _generate(service, prompt_tokens=4096 + 1, max_tokens=32)
+    if result.stats.cached_tokens == 4096:
+        return replace(run, steps=decode_steps(4096, 32))
+    return Run(run.num_tokens - 1, result.stats.decode_seconds, None)  # the first token came from a prefill
 
 
 def _batch(service: Service) -> Run:
-    return _generate(service, prompt_tokens=1, max_tokens=32, num_seqs=8)[0]
+    return replace(_generate(service, prompt_tokens=1, max_tokens=32, num_seqs=8)[0], steps=decode_steps(0, 32, 8))
 
 
 def _answer(service: Service, question: str) -> Run:
@@ -115,7 +120,14 @@ def _edit_row(name: str, work: str, options: Mapping[str, Any]) -> Row:
 ROWS = (
     Row(name="prefill", work="512 tokens", run=_prefill, context_tokens=513),
     Row(name="decode", work="64 tokens", run=_decode, context_tokens=65),
-    Row(name="long-decode", work="32 tokens after 4,096", run=_long_decode, context_tokens=4129, is_default=False),
+    Row(
+        name="long-decode",
+        work="32 tokens after 4,096",
+        run=_long_decode,
+        context_tokens=4129,
+        is_default=False,
+        options={"speculate": "off"},
+    ),
     Row(name="batch", work="8 x 32 tokens", run=_batch, context_tokens=33, num_seqs=8),
     _edit_row("plain", "96 tokens of an edit", _PLAIN),
     _edit_row("speculation", "the same, with drafts", {"prefix_cache": False}),
