@@ -1,23 +1,24 @@
-"""Measures Outrider and its peers in turns, and prints a Markdown table. Run it on an otherwise idle machine."""
+"""Measures Outrider and its peers in turns, and prints Markdown tables. Run it on an otherwise idle machine."""
 
 import argparse
 import importlib.util
 import logging
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack
-from itertools import product
+import time
 from pathlib import Path
 
-from benchmarks import machine, report, turns
+from benchmarks import machine, report, rows
 from benchmarks.engines import Engine
 from benchmarks.engines.ours import Outrider
 from benchmarks.engines.programs import Programs
 from benchmarks.errors import BenchmarkError
-from benchmarks.results import Comparison, Row
+from benchmarks.results import Comparison
+from benchmarks.rows import WORK_NAMES, Bench
 from benchmarks.work_dir import MODELS, WorkDir, default_work_dir
-from benchmarks.works import KV_TYPE, WORKS
+from benchmarks.works import KV_TYPE
 from outrider import OutriderError
+from outrider.backends.native import choose_isa
 from outrider.host import usable_cores
 
 log = logging.getLogger("benchmarks")
@@ -30,22 +31,22 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-llama-cpp-python", action="store_true", help="leave that peer out")
     add("--models", nargs="+", choices=MODELS, default=["hybrid", "s360"], help="s is SmolLM2 (default: hybrid s360)")
     add("--bits", nargs="+", type=int, choices=(8, 4), default=[8, 4], help="q8 and Q8_0, q4 and Q4_0 (default: both)")
-    add("--works", nargs="+", choices=WORKS, default=list(WORKS), help="long takes most of the time (default: all)")
+    add("--works", nargs="+", choices=WORK_NAMES, default=WORK_NAMES, help="in this order (default: all)")
     add("--threads", type=_count, default=usable_cores(), metavar="N", help="for every engine (default: %(default)s)")
     add("--repeats", type=_count, default=5, metavar="N", help="timed runs per engine and row (default: %(default)s)")
-    add("--json", type=_path, metavar="FILE", help="also write every sample here")
+    add("--json", type=_path, metavar="FILE", help="a new file for every sample, written after each row")
     add("--work-dir", type=_path, default=default_work_dir(), metavar="DIR", help="for models (default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"--json takes a file in a folder that exists, not {arguments.json}")
+    if arguments.json and (arguments.json.exists() or not arguments.json.parent.is_dir()):
+        parser.error(f"--json takes a new file in a folder that exists, not {arguments.json}")
     return arguments
 
 
-def open_engines(arguments: argparse.Namespace) -> list[Engine]:
+def open_bench(arguments: argparse.Namespace) -> Bench:
     work_dir = WorkDir(arguments.work_dir, arguments.peer_bin)
-    engines: list[Engine] = [Outrider(work_dir, arguments.threads)]
+    peers: list[Engine] = []
     if arguments.peer_bin:
-        engines.append(Programs(arguments.peer_bin, work_dir, arguments.threads))
+        peers.append(Programs(arguments.peer_bin, work_dir, arguments.threads))
     if not arguments.no_llama_cpp_python:
         if not importlib.util.find_spec("llama_cpp"):
             raise BenchmarkError(
@@ -53,45 +54,45 @@ def open_engines(arguments: argparse.Namespace) -> list[Engine]:
             )
         from benchmarks.engines.binding import Binding
 
-        engines.append(Binding(work_dir, arguments.threads))
-    return engines
-
-
-def measure_rows(engines: list[Engine], arguments: argparse.Namespace) -> Iterator[Row]:
-    variants = list(product(arguments.models, arguments.bits))
-    for (model, bits), engine in product(variants, engines):  # first, so that a missing tool stops the run at once
-        engine.prepare(model, bits)
-    for model, bits in variants:
-        with ExitStack() as stack:
-            timers = {engine.name: stack.enter_context(engine.load(model, bits)) for engine in engines}
-            for work in arguments.works:
-                log.info("%s, %d bits, %s", model, bits, work)
-                measured = turns.measure(WORKS[work], timers, arguments.repeats, machine.wait_until_idle)
-                yield Row(model, bits, work, measured)
+        peers.append(Binding(work_dir, arguments.threads))
+    return Bench(Outrider(work_dir, arguments.threads), peers, arguments.threads, arguments.repeats)
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    """A run that fails or is interrupted still reports the rows that it finished."""
-    engines = open_engines(arguments)
-    rows: list[Row] = []
+    """A row that fails does not stop the others, and a run that is stopped keeps the rows that it finished."""
+    chosen = rows.choose(arguments.models, arguments.bits, arguments.works)
+    if not chosen:
+        raise BenchmarkError("No row is left: edit runs only on s360, and agent and context only on hybrid.")
+    bench = open_bench(arguments)
+    for model, bits in dict.fromkeys(row[:2] for row in chosen):  # first, so that a missing tool stops the run at once
+        for engine in bench.engines:
+            engine.prepare(model, bits)
+    versions = {engine.name: engine.version for engine in bench.engines}
+    setup = machine.cpu_name(), machine.system_name(), choose_isa(), arguments.threads, KV_TYPE, arguments.repeats
+    comparison, failed, began = Comparison(*setup, versions, rows=[]), [], time.monotonic()
     try:
-        for row in measure_rows(engines, arguments):
-            rows.append(row)
-    finally:
-        if rows:
-            versions = {engine.name: engine.version for engine in engines}
-            comparison = Comparison(
-                machine.cpu_name(), machine.system_name(), arguments.threads, KV_TYPE, arguments.repeats, versions, rows
-            )
-            print(report.to_markdown(comparison))
+        for index, (model, bits, work) in enumerate(chosen, 1):
+            name = f"{model} {work} at {bits} bits"
+            log.info("Row %d of %d, after %.0f s: %s", index, len(chosen), time.monotonic() - began, name)
+            try:
+                comparison.rows.append(bench.measure(model, bits, work))
+            except BenchmarkError as error:
+                log.error("  It failed. %s", error)
+                failed.append(name)
             if arguments.json:
-                arguments.json.write_text(report.to_json(comparison))
+                comparison.write(arguments.json)
+    finally:
+        if comparison.rows:
+            print(report.to_markdown(comparison))
+    if failed:
+        raise BenchmarkError(f"These rows failed: {'; '.join(failed)}.")
 
 
 def main() -> int:
     arguments = parse_arguments()
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     try:
         compare(arguments)
     except (BenchmarkError, OutriderError, OSError) as error:

@@ -9,9 +9,7 @@ import asyncio
 import random
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from urllib.request import urlopen
 import openai
 
 from benchmarks import machine
+from benchmarks.servers import serve
 from outrider import LLM, SamplingParams
 
 STORY = [{"role": "user", "content": "Tell me a long story."}]
@@ -30,17 +29,9 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required"
 
 @contextmanager
 def serving(model: str, *flags: str) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", "outrider", "serve", model, "--port=0", *flags]
-        with subprocess.Popen(command, stderr=log) as process:
-            try:
-                while not (found := re.search(r"Serving on (\S+)\n", text := Path(log.name).read_text())):
-                    if process.poll() is not None:
-                        sys.exit(text)
-                    time.sleep(0.1)
-                yield found[1]
-            finally:
-                process.terminate()
+    place = Path(model).absolute() if Path(model).exists() else model  # the server runs in another folder
+    with serve([sys.executable, "-m", "outrider", "serve", place, *flags]) as server:
+        yield server.url
 
 
 def metric(url: str, name: str) -> float:

@@ -1,57 +1,80 @@
 """The order of one row's runs: a warm-up that finds each engine's best setting, then the engines in turns."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from benchmarks.engines import Timer
+from benchmarks.engines import Run, Timer
 from benchmarks.errors import BenchmarkError
 from benchmarks.results import Measurement
-from benchmarks.works import Work
+from benchmarks.works import Agent, Work
 
 _CLEAR_LEAD = 1.3  # single runs can differ by this much on a shared machine
+_WARM_UP_TURNS = 2  # of an agent's session
 
 log = logging.getLogger(__name__)
 
-Speed = Callable[[str], float]  # runs with the named setting, and returns tokens per second
-
 
 def measure(
-    work: Work, engines: Mapping[str, Mapping[str, Timer]], repeats: int, before_run: Callable[[], None]
+    work: Work,
+    engines: Mapping[str, Mapping[str, Timer]],
+    repeats: int,
+    before_run: Callable[[], None],
+    after_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Measurement]:
-    """`engines` has each engine's timers, by setting."""
+    """`engines` has each engine's timers, by setting. Samples are tokens per second, or for an agent seconds."""
 
-    def speed_of(engine: str) -> Speed:
-        def speed(setting: str) -> float:
-            before_run()
-            tokens_per_second = work.timed_tokens / engines[engine][setting](work)
-            log.info("    %-24s %8.1f tokens/s", f"{engine} {setting}", tokens_per_second)
-            return tokens_per_second
+    def run(engine: str, setting: str, work: Work) -> Run:
+        before_run()
+        done = engines[engine][setting](work)
+        log.info("    %8.1f tokens/s %6.2f s  %s %s", done.tokens / done.seconds, done.seconds, engine, setting)
+        return done
 
-        return speed
+    def trial(engine: str, setting: str) -> float:
+        done = run(engine, setting, replace(work, turns=_WARM_UP_TURNS) if isinstance(work, Agent) else work)
+        return done.tokens / done.seconds
 
     log.info("  warm-up")
-    warm_ups = {engine: _warm_up(speed_of(engine), list(timers)) for engine, timers in engines.items()}
-    settings = {engine: max(speeds, key=speeds.__getitem__) for engine, speeds in warm_ups.items()}
-    samples: dict[str, list[float]] = {engine: [] for engine in engines}
+    speeds = {engine: _warm_up(engine, list(timers), trial) for engine, timers in engines.items()}
+    settings = {engine: max(own, key=own.__getitem__) for engine, own in speeds.items()}
+    runs: dict[str, list[Run]] = {engine: [] for engine in engines}
     for turn in range(repeats):
         log.info("  turn %d of %d", turn + 1, repeats)
         for engine, setting in settings.items():
-            samples[engine].append(speed_of(engine)(setting))
-    return {engine: Measurement(samples[engine], settings[engine], warm_ups[engine]) for engine in engines}
+            runs[engine].append(run(engine, setting, work))
+        after_turn()
+    return {
+        engine: Measurement(
+            [done.seconds if isinstance(work, Agent) else done.tokens / done.seconds for done in own],
+            settings[engine],
+            speeds[engine],
+            own[-1].counts,
+        )
+        for engine, own in runs.items()
+    }
 
 
-def _warm_up(speed: Speed, settings: list[str]) -> dict[str, float]:
+def shortlist(timers: Mapping[str, Timer], earlier: Measurement | None) -> Mapping[str, Timer]:
+    """The better half of the settings, as the same work found them at another width of the weights."""
+    if earlier is None:
+        return timers
+    ranked = sorted(earlier.warm_up, key=earlier.warm_up.__getitem__, reverse=True)
+    return {setting: timers[setting] for setting in ranked[: math.ceil(len(ranked) / 2)]}
+
+
+def _warm_up(engine: str, settings: list[str], trial: Callable[[str, str], float]) -> dict[str, float]:
     """The best speed of each setting that works. A close race is run again, so that noise does not pick the loser."""
     best: dict[str, float] = {}
     for setting in settings:
         try:
-            best[setting] = speed(setting)
+            best[setting] = trial(engine, setting)
         except BenchmarkError as error:
             if setting == settings[-1] and not best:
                 raise
             log.warning("    Leaving out the setting '%s'. %s", setting, error)
-    close = [setting for setting in best if best[setting] * _CLEAR_LEAD > max(best.values())]
-    if len(close) > 1:
-        for setting in close:
-            best[setting] = max(best[setting], speed(setting))
+    leaders = sorted(best, key=best.__getitem__, reverse=True)[:2]
+    if len(leaders) > 1 and best[leaders[1]] * _CLEAR_LEAD > best[leaders[0]]:
+        for setting in leaders:
+            best[setting] = max(best[setting], trial(engine, setting))
     return best

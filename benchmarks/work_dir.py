@@ -93,4 +93,4 @@ def _run_module(name: str, *arguments: Path | str, needs: tuple[str, ...]) -> No
     """In a process of its own, which keeps torch's threads and OpenMP library out of the one that is timed."""
     if missing := [package for package in needs if not importlib.util.find_spec(package)]:
         raise BenchmarkError(f"Making the models needs {', '.join(missing)}. Run: pip install '.[bench]'")
-    commands.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], cwd=Path(__file__).parents[1])
+    commands.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], cwd=commands.ROOT)

@@ -4,15 +4,18 @@ import ctypes
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
 
 import llama_cpp
 
-from benchmarks.engines import FLASH_ATTENTION, Timer
+from benchmarks import commands
+from benchmarks.engines import FLASH_ATTENTION, Run, Timer
 from benchmarks.errors import BenchmarkError
 from benchmarks.work_dir import WorkDir
-from benchmarks.works import KV_TYPE, PREFILL_CHUNK_TOKENS, Work
+from benchmarks.works import KV_TYPE, MEMORY, PREFILL_CHUNK_TOKENS, Steps, Work
 
 
 class Binding:
@@ -28,43 +31,43 @@ class Binding:
     def prepare(self, model: str, bits: int) -> None:
         self._work_dir.gguf(model, bits)
 
-    @contextmanager
-    def load(self, model: str, bits: int) -> Iterator[Mapping[str, Timer]]:
-        file = self._work_dir.gguf(model, bits)
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = 0
-        loaded = llama_cpp.llama_model_load_from_file(os.fsencode(file), params)
-        if not loaded:
-            raise BenchmarkError(f"llama-cpp-python cannot load {file}. Delete the file to have it made again.")
-        with ExitStack() as stack:
-            stack.callback(llama_cpp.llama_model_free, loaded)
-            yield {
-                name: stack.enter_context(closing(_Timer(loaded, self._threads, flash)))
-                for name, flash in FLASH_ATTENTION.items()
-            }
+    def timers(self, model: str, bits: int, work: Work, stack: ExitStack) -> Mapping[str, Timer]:
+        if not isinstance(work, Steps):
+            return {}  # the package has no llama-server
+        loaded = _load(self._work_dir.gguf(model, bits), stack)
+
+        def timer(flash: bool) -> Timer:
+            context = cache(lambda: stack.enter_context(closing(_Context(loaded, work, self._threads, flash))))
+            return lambda _: Run(
+                work.timed_tokens, context().time_decode() if work.decode_steps else context().time_prefill()
+            )
+
+        return {name: timer(flash) for name, flash in FLASH_ATTENTION.items()}
+
+    def command(self, model: str, bits: int) -> list[object]:
+        return commands.python_call(f"{__name__}:fill_memory", self._work_dir.gguf(model, bits), self._threads)
 
 
-class _Timer:
-    """Keeps the context of the last work that it did."""
+def fill_memory(file: str, threads: str) -> None:
+    llama_cpp.llama_backend_init()
+    with ExitStack() as stack:
+        context = stack.enter_context(closing(_Context(_load(Path(file), stack), MEMORY, int(threads), flash=True)))
+        context.time_prefill()
+        context.time_steps()
 
-    def __init__(self, model: llama_cpp.llama_model_p, threads: int, flash: bool) -> None:
-        self._model, self._threads, self._flash = model, threads, flash
-        self._context: _Context | None = None
 
-    def __call__(self, work: Work) -> float:
-        if not self._context or self._context.work != work:
-            self.close()
-            self._context = _Context(self._model, work, self._threads, self._flash)
-        return self._context.time_decode() if work.decode_steps else self._context.time_prefill()
-
-    def close(self) -> None:
-        if self._context:
-            self._context.close()
-            self._context = None
+def _load(file: Path, stack: ExitStack) -> llama_cpp.llama_model_p:
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = 0
+    loaded = llama_cpp.llama_model_load_from_file(os.fsencode(file), params)
+    if not loaded:
+        raise BenchmarkError(f"llama-cpp-python cannot load {file}. Delete the file to have it made again.")
+    stack.callback(llama_cpp.llama_model_free, loaded)
+    return loaded
 
 
 class _Context:
-    def __init__(self, model: llama_cpp.llama_model_p, work: Work, threads: int, flash: bool) -> None:
+    def __init__(self, model: llama_cpp.llama_model_p, work: Steps, threads: int, flash: bool) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = work.num_seqs * work.length_tokens
         params.n_seq_max = work.num_seqs
@@ -105,8 +108,11 @@ class _Context:
         else:
             self.time_prefill()
             self._prompt_states = [self._save(seq) for seq in seqs]
+        return self.time_steps()
+
+    def time_steps(self) -> float:
         positions = range(self.work.prompt_tokens, self.work.length_tokens)
-        return sum(self._step([(seq, position) for seq in seqs]) for position in positions)
+        return sum(self._step([(seq, position) for seq in range(self.work.num_seqs)]) for position in positions)
 
     def _step(self, rows: list[tuple[int, int]]) -> float:
         """Feeds (sequence, position) pairs. Filling the batch from Python is not timed."""

@@ -2,20 +2,29 @@
 
 import importlib.metadata
 import shutil
+import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import outrider
 from benchmarks import commands
-from benchmarks.engines import Timer
+from benchmarks.engines import Run, Timer
+from benchmarks.engines.agent import agent_timer
 from benchmarks.errors import BenchmarkError
+from benchmarks.servers import serve
 from benchmarks.work_dir import WorkDir
-from benchmarks.works import KV_TYPE, PREFILL_CHUNK_TOKENS, WORKS, Work
+from benchmarks.works import KV_TYPE, MEMORY, PREFILL_CHUNK_TOKENS, Agent, Edits, Steps, Work
 from outrider import LLM, SamplingParams
 from outrider.backends.native import choose_isa
+from outrider.cli.bench_costs import count_costs, decode_steps
+from outrider.options import EngineOptions
+from outrider.service import plan_memory
+
+_DRAFT_DEPTHS = (16, 32)  # the default, and deeper
 
 
 class Outrider:
@@ -26,27 +35,59 @@ class Outrider:
         self.version = f"{_release()}, {choose_isa()} kernels"
 
     def prepare(self, model: str, bits: int) -> None:
-        self._work_dir.checkpoint(model)
+        """The first start packs the weights."""
+        LLM(self._work_dir.checkpoint(model), progress=False, **_options(bits, self._threads, MEMORY)).close()
 
-    @contextmanager
-    def load(self, model: str, bits: int) -> Iterator[Mapping[str, Timer]]:
-        with LLM(
-            self._work_dir.checkpoint(model),
-            weights=f"q{bits}",
-            kv_cache_dtype=KV_TYPE,
-            threads=self._threads,
-            max_context=max(work.length_tokens for work in WORKS.values()) + 1,
-            max_seqs=max(work.num_seqs for work in WORKS.values()),
-            prefill_chunk=PREFILL_CHUNK_TOKENS,
-            speculate="off",
-            prefix_cache=False,
-            progress=False,
-        ) as llm:
-            yield {"": partial(_time, llm)}
+    def timers(self, model: str, bits: int, work: Work, stack: ExitStack) -> Mapping[str, Timer]:
+        checkpoint, options = self._work_dir.checkpoint(model), _options(bits, self._threads, work)
+
+        def load(**changes: Any) -> LLM:
+            return stack.enter_context(LLM(checkpoint, progress=False, **options | changes))
+
+        if isinstance(work, Steps):
+            return {"": partial(_time_steps, load(prefix_cache=work.keeps_prompt))}
+        if isinstance(work, Agent):
+            flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "prefix_cache"]
+            server = stack.enter_context(serve([sys.executable, "-m", "outrider", "serve", checkpoint, *flags]))
+            return {"": agent_timer(server)}
+        requests = work.requests(checkpoint)
+        return {
+            f"auto, to {depth}": partial(
+                _time_edits, cache(partial(load, speculate="auto", max_draft_tokens=depth)), requests
+            )
+            for depth in _DRAFT_DEPTHS
+        }
+
+    def command(self, model: str, bits: int) -> list[object]:
+        return commands.python_call(f"{__name__}:fill_memory", self._work_dir.checkpoint(model), bits, self._threads)
+
+    def step_bytes(self, model: str, bits: int, work: Steps) -> int:
+        """The weights and state that one of the work's decode steps reads, on average."""
+        plan = plan_memory(self._work_dir.checkpoint(model), EngineOptions(**_options(bits, self._threads, work)))
+        costs = count_costs(plan.target, decode_steps(work.prompt_tokens, work.decode_steps, work.num_seqs))
+        return costs.read_bytes.total() // work.decode_steps
 
 
-def _time(llm: LLM, work: Work) -> float:
-    prompts = [tokens[: work.prompt_tokens] for tokens in work.tokens()]
+def fill_memory(checkpoint: str, bits: str, threads: str) -> None:
+    with LLM(checkpoint, progress=False, **_options(int(bits), int(threads), MEMORY)) as llm:
+        _time_steps(llm, MEMORY)
+
+
+def _options(bits: int, threads: int, work: Work) -> dict[str, Any]:
+    return {
+        "weights": f"q{bits}",
+        "kv_cache_dtype": KV_TYPE,
+        "threads": threads,
+        "max_context": work.length_tokens + 1,
+        "max_seqs": work.num_seqs if isinstance(work, Steps) else 1,
+        "prefill_chunk": PREFILL_CHUNK_TOKENS,
+        "speculate": "off",
+        "prefix_cache": False,
+    }
+
+
+def _time_steps(llm: LLM, work: Steps) -> Run:
+    prompts = work.prompts()
     # The first token comes from the prompt's last step, so n decode steps make n + 1 tokens.
     params = SamplingParams(max_tokens=work.decode_steps + 1, temperature=0.7, seed=0, ignore_eos=True)
     began = time.perf_counter()
@@ -54,14 +95,23 @@ def _time(llm: LLM, work: Work) -> float:
     seconds = time.perf_counter() - began
     for result in results:
         stats = result.stats
-        if (
-            len(result.token_ids) != params.max_tokens
-            or stats.preemptions
-            or stats.cached_tokens
-            or stats.drafted_tokens
-        ):
+        is_cached = stats.cached_tokens and not work.keeps_prompt
+        if len(result.token_ids) != params.max_tokens or stats.preemptions or stats.drafted_tokens or is_cached:
             raise BenchmarkError(f"Outrider did other work than {work}: {len(result.token_ids)} tokens, {stats}.")
-    return max(result.stats.decode_seconds for result in results) if work.decode_steps else seconds
+    if work.decode_steps:
+        seconds = max(result.stats.decode_seconds for result in results)
+    return Run(work.timed_tokens, seconds)
+
+
+def _time_edits(load: Callable[[], LLM], requests: list[tuple[list[int], int]], work: Edits) -> Run:
+    results = [load().generate(prompt, SamplingParams(max_tokens=most, temperature=0))[0] for prompt, most in requests]
+    tokens = sum(len(result.token_ids) - 1 for result in results)
+    counts = {
+        "generated": tokens + len(results),
+        "drafted": sum(result.stats.drafted_tokens for result in results),
+        "accepted": sum(result.stats.accepted_tokens for result in results),
+    }
+    return Run(tokens, sum(result.stats.decode_seconds for result in results), counts)
 
 
 def _release() -> str:
