@@ -130,8 +130,8 @@ def test_forced_calls_fit_their_schemas_in_every_format(tmp_path, name):
 
 def test_parameters_may_be_a_reference(llm):
     schema = tool("_", city={"enum": ["7"]}, days={"const": 3})["function"]["parameters"]
-    for root in ({"$ref": "#/$defs/trip"}, {"allOf": [{"$ref": "#/$defs/trip"}]}):
-        tools = [{"name": "get_weather", "parameters": {"$defs": {"trip": schema}, **root}}]
+    for root in ({"$ref": "#/$defs/trip"}, {"allOf": [{"$ref": "#/$defs/trip"}]}, {"$ref": "#/$defs/all"}):
+        tools = [{"name": "get_weather", "parameters": {"$defs": {"trip": schema, "all": {"allOf": [schema]}}, **root}}]
         result = llm.chat([ASK], replace(GREEDY, max_reasoning_tokens=0), tools=tools, tool_choice="required")
         assert result.tool_calls[0]["arguments"] == {"city": "7", "days": 3}
 
@@ -148,7 +148,7 @@ def test_every_part_of_an_all_of_binds_a_forced_call(tmp_path, name):
     )
     second = record(
         code={"pattern": "^[d-z]+$", "minLength": 3, "maxLength": 30},
-        mode={"allOf": [{"enum": ["a", "7"]}, {"enum": ["7", "b", "c", "d", 7]}]},
+        mode={"allOf": [{"enum": ["a", "7", 1]}, {"enum": ["7", "b", "c", "d", 7]}]},
     )
     parameters = {"$defs": {"first": first}, "allOf": [{"$ref": "#/$defs/first"}, second], "maxProperties": 4}
     with LLM(write_with_format(tmp_path, name), **OPTIONS) as llm:

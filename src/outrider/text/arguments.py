@@ -39,8 +39,8 @@ def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
         case {"$ref": str(pointer), **rest} | {"allOf": [{"$ref": str(pointer)}], **rest}:
             target = _resolve(pointer, parameters)
             if isinstance(target, dict) and "properties" in target and not rest.keys() & {"properties", "required"}:
-                return rest | target
-    if "allOf" not in parameters:
+                parameters = rest | target
+    if not parameters.keys() & {"allOf", "$ref"}:
         return parameters
     schemas: dict[str, list[Any]] = {}
     required: dict[str, None] = {}
@@ -112,6 +112,10 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
             rest.update({"allOf": others} if others else {})
         case {"const": value, **rest}:
             branches = [{"enum": [value]}]
+        case {"enum": list(values), **rest} if "type" in rest:
+            steps = list(islice(_walk_both({"enum": values}, rest, root, depth + 1), _MOST_STEPS))
+            yield from steps if any(steps) else _walk({"enum": values}, root, depth + 1)  # the type is a slip
+            return
         case {"enum": list(values)}:
             for name in dict.fromkeys(map(_type_name, values)):
                 yield {"type": name, "enum": [value for value in values if _type_name(value) == name]}
@@ -128,17 +132,27 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
         branch = branch if isinstance(branch, dict) else {}
         if all(rest[key] == branch[key] for key in rest.keys() & branch.keys() - _NOTES):
             yield from _walk({**rest, **branch}, root, depth + 1)
-            continue
-        for first in _walk(rest, root, depth + 1):
-            for second in _walk(branch, root, depth + 1) if first else [None]:
-                yield first and second and _both(first, second)
+        else:
+            yield from _walk_both(rest, branch, root, depth + 1)
+
+
+def _walk_both(one: Any, other: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | None]:
+    for first in _walk(one, root, depth):
+        for second in _walk(other, root, depth) if first else [None]:
+            yield first and second and _both(first, second)
 
 
 def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any] | None:
+    """Of two schemas of one type each. A value that is listed is held to no bound or pattern."""
     names = {first["type"], second["type"]}
     if len(names) > 1 and names != {"integer", "number"}:
         return None
-    return {"type": min(names), "allOf": [*first.get("allOf", [first]), *second.get("allOf", [second])]}
+    name = "integer" if "integer" in names else first["type"]
+    if lists := [leaf["enum"] for leaf in (first, second) if isinstance(leaf.get("enum"), list)]:
+        allowed = set(map(repr, lists[-1]))
+        values = [value for value in lists[0] if repr(value) in allowed and _type_name(value) == name]
+        return {"type": name, "enum": values} if values else None
+    return {"type": name, "allOf": [*first.get("allOf", [first]), *second.get("allOf", [second])]}
 
 
 def _parts(schema: Any, root: Schema) -> Iterator[dict[str, Any]]:

@@ -46,7 +46,7 @@ def parameters_of(name: str, tools: Mapping[str, Tool]) -> Mapping[str, Any]:
 def arguments_grammar(lark: Lark, tool: Tool) -> str:
     """All of a call's arguments as one JSON object. As in the other formats, they are those that the tool names."""
     schema = {"type": "object", **tool.parameters}
-    names_all = "properties" in schema and "allOf" not in schema
+    names_all = "properties" in schema and not schema.keys() & {"allOf", "$ref"}
     if names_all and set(schema.get("required") or ()) <= set(schema["properties"] or ()):
         schema.setdefault("additionalProperties", False)
     return lark.json_argument(schema, None, is_strict=tool.is_strict)
