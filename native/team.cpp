@@ -29,12 +29,12 @@ void Worker::begin_phase(int64_t tasks) {
   phase_start_ = phase_end_;
   phase_end_ += tasks;
   // A lone task is the leader's, so that a run of them stays in one core's cache.
-  drained_ = tasks == 1 && !is_leader() ? static_cast<int>(team_->workers_.size()) : 0;
+  drained_ = tasks == 1 && !is_leader() ? team_size() : 0;
 }
 
 // A worker goes through its own share in order, which keeps its reads in one stream, and then helps the others.
 int64_t Worker::claim(int64_t tasks) {
-  const int size = static_cast<int>(team_->workers_.size());
+  const int size = team_size();
   for (; drained_ < size; ++drained_) {
     const int owner = (index_ + drained_) % size;
     const int64_t first = phase_start_ + (tasks * owner + size - 1) / size;
@@ -43,6 +43,7 @@ int64_t Worker::claim(int64_t tasks) {
     std::atomic<int64_t>& next = team_->workers_[owner].next_;
     for (int64_t seen = next.load(std::memory_order_relaxed); seen < end;) {
       const int64_t task = std::max(seen, first);
+      expects_next_ = owner == index_ && task + 1 < end;
       if (next.compare_exchange_weak(seen, task + 1, std::memory_order_relaxed)) return task - phase_start_;
     }
   }

@@ -28,6 +28,9 @@ class alignas(128) Worker {
   }
 
   bool is_leader() const { return index_ == 0; }
+  int team_size() const;
+  // Whether this worker is likely to get the task after the one that it is running.
+  bool expects_next() const { return expects_next_; }
 
  private:
   friend class Team;
@@ -38,6 +41,7 @@ class alignas(128) Worker {
 
   Team* team_ = nullptr;
   int index_ = 0, drained_ = 0;
+  bool expects_next_ = false;
   int64_t phase_start_ = 0, phase_end_ = 0;    // a job's tasks are numbered through all its phases
   alignas(128) std::atomic<int64_t> next_{0};  // in this worker's share, the tasks before it are claimed
 };
@@ -78,6 +82,7 @@ class Team {
   alignas(128) std::atomic<int64_t> done_{0};
 };
 
+inline int Worker::team_size() const { return static_cast<int>(team_->workers_.size()); }
 inline bool Worker::is_halted() const { return team_->halted_.load(std::memory_order_relaxed); }
 
 }  // namespace outrider

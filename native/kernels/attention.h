@@ -24,15 +24,25 @@ inline void normalise(const float* total, int dim, float* out) {
   for_vectors(dim, [&](int i, auto lanes) { lanes.store(out + i, lanes.load(total + i) * inverse); });
 }
 
+constexpr int kLongRunBytes = 48 << 10;  // memory gives little more in longer runs, and two spans must fit in L2
+
+// The KV heads that a task may take. Several make longer runs of memory, if they leave each thread enough tasks.
+inline int most_heads(const Attention& op, const Step& step, int threads) {
+  int64_t spans = 0;
+  for (const Chunk& chunk : step.chunks) spans += ceil_div(chunk.end(), kSpanTokens);
+  return spans < 6 * threads ? 1 : std::clamp<int64_t>(kLongRunBytes / page_bytes(op.cache), 1, op.cache.heads);
+}
+
 // How one chunk's attention is cut into tasks. Per KV head, query i is head i % group of row i / group.
 struct ChunkWork {
-  ChunkWork(const Attention& attention, const Chunk& rows, int64_t floats_taken)
+  ChunkWork(const Attention& attention, const Chunk& rows, int head_limit, int64_t floats_taken)
       : op(attention),
         chunk(rows),
         dim(op.cache.head_dim),
         group(op.q.width / dim / op.cache.heads),
         queries(chunk.rows * group),
         spans(ceil_div(chunk.end(), kSpanTokens)),
+        heads(std::clamp(kTileQueries / std::max(queries, 1), 1, head_limit)),
         first_float(floats_taken) {
     const int64_t wanted = int64_t{op.cache.heads} * spans * queries * partial_floats(dim);
     split = queries > 0 && queries <= kTileQueries && spans > 1 && first_float + wanted <= op.partial_floats;
@@ -52,26 +62,65 @@ struct ChunkWork {
   const Attention& op;
   const Chunk& chunk;
   int dim, group, queries, spans;
+  int heads;                    // KV heads in a task
   int64_t first_float, floats;  // its part of op.partials
   bool split;
   int parts;  // per KV head: spans if split, else tiles
 };
 
-// One phase, with count(work) tasks for each chunk; body(work, task) does one.
-template <class Count, class Body>
-void share_chunk_work(const Attention& op, const Step& step, Worker& worker, Count count, Body body) {
-  const auto visit = [&](int64_t wanted_task) {
-    int64_t tasks = 0, floats = 0;
-    for (const Chunk& chunk : step.chunks) {
-      const ChunkWork work(op, chunk, floats);
-      if (wanted_task < tasks + count(work)) return body(work, wanted_task - tasks), tasks;
-      tasks += count(work);
-      floats += work.floats;
+// One task: a tile of queries for each of some KV heads, over one span if the chunk is split, or else over all.
+struct AttentionTask {
+  AttentionTask(const Step& step, const ChunkWork& work, int task)
+      : blocks(&step.blocks[work.chunk.first_block]),
+        first_head(task / work.parts * work.heads),
+        heads(std::min(work.heads, work.op.cache.heads - first_head)),
+        first_query(work.split ? 0 : task % work.parts * kTileQueries),
+        queries(std::min(kTileQueries, work.queries - first_query)),
+        end(work.end_of(first_query + queries - 1)),
+        first_span(work.split ? task % work.parts : 0),
+        end_span(work.split ? first_span + 1 : ceil_div(end, kSpanTokens)) {}
+
+  SpanPages pages(int span) const {
+    const int start = span * kSpanTokens, num_blocks = ceil_div(std::min(end - start, kSpanTokens), kBlockTokens);
+    return {blocks + start / kBlockTokens, num_blocks, first_head, heads};
+  }
+
+  const int32_t* blocks;
+  int first_head, heads, first_query, queries, end, first_span, end_span;
+};
+
+// The tasks of one phase, count(work) for each chunk. A search goes on from the last, as a thread's tasks mostly do.
+template <class Count>
+class ChunkTasks {
+ public:
+  ChunkTasks(const Attention& op, const Step& step, int head_limit, Count count)
+      : op_(op), step_(step), head_limit_(head_limit), count_(count) {}
+
+  int64_t size() {
+    visit(INT64_MAX, [](const ChunkWork&, int) {});
+    return first_task_;
+  }
+
+  // body(work, the task's number within it)
+  template <class Body>
+  void visit(int64_t task, Body&& body) {
+    if (task < first_task_) chunk_ = first_task_ = first_float_ = 0;
+    for (; chunk_ < step_.chunks.size(); ++chunk_) {
+      const ChunkWork work(op_, step_.chunks[chunk_], head_limit_, first_float_);
+      if (task < first_task_ + count_(work)) return body(work, task - first_task_);
+      first_task_ += count_(work);
+      first_float_ += work.floats;
     }
-    return tasks;
-  };
-  if (const int64_t tasks = visit(INT64_MAX)) worker.share(tasks, visit);
-}
+  }
+
+ private:
+  const Attention& op_;
+  const Step& step_;
+  int head_limit_;
+  Count count_;
+  size_t chunk_ = 0;
+  int64_t first_task_ = 0, first_float_ = 0;
+};
 
 inline void load_queries(const ChunkWork& work, int head, int first, QueryTile& tile) {
   for (int i = 0; i < tile.size; ++i) std::copy_n(work.in(work.op.q, head, first + i), work.dim, tile.q[i]);
@@ -87,48 +136,65 @@ inline void load_queries(const ChunkWork& work, int head, int first, LatentTile&
   }
 }
 
+// `then` is what the thread expects to read after this task.
 template <class Page, class Tile>
-__attribute__((noinline)) void attend_part(const ChunkWork& work, const Step& step, int head, int part) {
-  const int dim = work.dim, first = work.split ? 0 : part * kTileQueries;
-  const int32_t* blocks = &step.blocks[work.chunk.first_block];
+__attribute__((noinline)) void attend(const ChunkWork& work, const AttentionTask& task, const SpanPages& then,
+                                      KvStream& stream) {
+  const int dim = work.dim, first = task.first_query;
   Tile tile;
-  tile.size = std::min(kTileQueries, work.queries - first);
+  tile.size = task.queries;
   for (int i = 0; i < tile.size; ++i) tile.ends[i] = work.end_of(first + i);
-  load_queries(work, head, first, tile);
   alignas(64) Partial partials[kTileQueries], totals[kTileQueries];
-  const int end_span = work.split ? part + 1 : ceil_div(tile.ends[tile.size - 1], kSpanTokens);
-  for (int span = work.split ? part : 0; span < end_span; ++span) {
-    attend_span<Page>(work.op, blocks, head, tile, span, partials);
-    for (int i = 0; i < tile.size; ++i) {
-      if (tile.ends[i] <= span * kSpanTokens) continue;
-      if (work.split) std::memcpy(work.saved(head, span, i), partials[i], partial_floats(dim) * sizeof(float));
-      else merge_span(span, partials[i], dim, totals[i]);
+  for (int span = task.first_span; span < task.end_span; ++span) {
+    stream.begin(task.pages(span), span + 1 < task.end_span ? task.pages(span + 1) : then);
+    for (int h = 0; h < task.heads; ++h) {
+      const int head = task.first_head + h;
+      if (span == task.first_span || task.heads > 1) load_queries(work, head, first, tile);
+      attend_span<Page>(work.op, task.blocks, head, tile, span, stream, partials);
+      for (int i = 0; i < tile.size; ++i) {
+        if (tile.ends[i] <= span * kSpanTokens) continue;
+        if (work.split) std::memcpy(work.saved(head, span, i), partials[i], partial_floats(dim) * sizeof(float));
+        else merge_span(span, partials[i], dim, totals[h * tile.size + i]);
+      }
     }
   }
-  if (work.split) return;
-  for (int i = 0; i < tile.size; ++i) normalise(totals[i], dim, work.in(work.op.out, head, first + i));
+  for (int i = 0; i < task.heads * tile.size && !work.split; ++i)
+    normalise(totals[i], dim, work.in(work.op.out, task.first_head + i / tile.size, first + i % tile.size));
 }
 
 inline void execute(const Attention& op, const Step& step, Worker& worker) {
-  const int heads = op.cache.heads;
-  share_chunk_work(
-      op, step, worker, [&](const ChunkWork& work) { return heads * work.parts; },
-      [&](const ChunkWork& work, int task) {
-        with_kv_type(op.cache.format, [&](auto type) {
-          using T = decltype(type);
-          if (op.cache.shared_dim) attend_part<LatentPage<T>, LatentTile>(work, step, 0, task);
-          else attend_part<KvPage<T>, QueryTile>(work, step, task / work.parts, task % work.parts);
+  const int heads = op.cache.heads, head_limit = most_heads(op, step, worker.team_size());
+  ChunkTasks tasks(op, step, head_limit,
+                   [&](const ChunkWork& work) { return ceil_div(heads, work.heads) * work.parts; });
+  KvStream stream(op.cache);
+  worker.share(tasks.size(), [&](int64_t number) {
+    tasks.visit(number, [&](const ChunkWork& work, int index) {
+      const AttentionTask task(step, work, index);
+      SpanPages then;
+      if (worker.expects_next()) {
+        tasks.visit(number + 1, [&](const ChunkWork& next_work, int next_index) {
+          const AttentionTask next(step, next_work, next_index);
+          then = next.pages(next.first_span);
         });
+      }
+      with_kv_type(op.cache.format, [&](auto type) {
+        using T = decltype(type);
+        if (op.cache.shared_dim) attend<LatentPage<T>, LatentTile>(work, task, then, stream);
+        else attend<KvPage<T>, QueryTile>(work, task, then, stream);
       });
-  share_chunk_work(
-      op, step, worker, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; },
-      [&](const ChunkWork& work, int task) {
-        const int head = task / work.queries, query = task % work.queries;
-        Partial total;
-        for (int span = 0; span * kSpanTokens < work.end_of(query); ++span)
-          merge_span(span, work.saved(head, span, query), work.dim, total);
-        normalise(total, work.dim, work.in(op.out, head, query));
-      });
+    });
+  });
+
+  ChunkTasks merges(op, step, head_limit, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; });
+  worker.share(merges.size(), [&](int64_t number) {
+    merges.visit(number, [&](const ChunkWork& work, int index) {
+      const int head = index / work.queries, query = index % work.queries;
+      Partial total;
+      for (int span = 0; span * kSpanTokens < work.end_of(query); ++span)
+        merge_span(span, work.saved(head, span, query), work.dim, total);
+      normalise(total, work.dim, work.in(op.out, head, query));
+    });
+  });
 }
 
 }  // namespace outrider::OUTRIDER_ISA

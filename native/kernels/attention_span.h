@@ -5,12 +5,14 @@
 #pragma once
 
 #include "kernels/kv_page.h"
+#include "kernels/kv_stream.h"
 #include "kernels/softmax.h"
 
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kTileQueries = 48;
-constexpr int kRegisterQueries = 6;
+// The queries whose sums fit in registers. A block's keys are only two of the widest vectors.
+constexpr int kValueQueries = 6, kScoreQueries = kLanes == 16 ? 12 : 6;
 // Not powers of two, which would put all rows in one cache set.
 constexpr int kHeadPitch = kMaxHeadDim + 16, kScorePitch = kSpanTokens + 16;
 
@@ -32,31 +34,35 @@ struct LatentTile {
 using Partial = float[kHeadPitch];
 constexpr int partial_floats(int head_dim) { return head_dim + 2; }
 
-// sums[r][v] += a[r][i] * b[i][v], for each i from `from` to `to`.
+template <class T>
+constexpr int lines_in(int vectors) {
+  return ceil_div(vectors * kLanes * sizeof(T), Prefetcher::kLineBytes);
+}
+
+// sums[r][v] += a[r][i] * b[i][v], for each i from `from` to `to`. For each line of b, `ahead` takes a step.
 template <int kRows, int kVectors, int kPitch, class T, class Lanes>
 OUTRIDER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* a, const T* b, int b_pitch, int from,
                                 int to, Lanes lanes, Prefetcher& ahead) {
+  constexpr int kLines = lines_in<T>(kVectors);
   for (int64_t i = from; i < to; ++i) {
-    ahead.step();
-    Floats wide[kVectors];
     OUTRIDER_UNROLL
-    for (int v = 0; v < kVectors; ++v) wide[v] = lanes.load(b + i * b_pitch + v * kLanes);
+    for (int line = 0; line < kLines; ++line) ahead.step();
+    // The shorter side stays in registers while the longer goes by.
     OUTRIDER_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats factor = splat(a[r * kPitch + i]);
-      OUTRIDER_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(factor, wide[v], sums[r][v]);
+    for (int n = 0; n < kRows * kVectors; ++n) {
+      const int r = kRows < kVectors ? n % kRows : n / kVectors, v = kRows < kVectors ? n / kRows : n % kVectors;
+      sums[r][v] = multiply_add(splat(a[r * kPitch + i]), lanes.load(b + i * b_pitch + v * kLanes), sums[r][v]);
     }
   }
 }
 
 // Few rows take more vectors, to keep enough sums in flight.
-constexpr int vectors_for(int rows) { return rows <= 3 && kLanes < 16 ? 4 : 2; }
+constexpr int vectors_for(int rows) { return rows <= 3 || kLanes == 16 ? 4 : 2; }
 
 template <int kRows, class T>
-void score_block(const float* q, const KvPage<T>& page, int dim, float scale, float* scores, Prefetcher& shared) {
-  constexpr int kVectors = vectors_for(kRows);
-  Prefetcher ahead = shared;
+void score_block(const float* q, const KvPage<T>& page, int dim, float scale, float* scores, Range wanted) {
+  constexpr int kVectors = std::min(vectors_for(kRows), kBlockTokens / kLanes);
+  Prefetcher ahead(wanted, kBlockTokens / (kVectors * kLanes) * dim * lines_in<T>(kVectors));
   for (int token = 0; token < kBlockTokens; token += kVectors * kLanes) {
     Floats sums[kRows][kVectors] = {};
     accumulate<kRows, kVectors, kHeadPitch>(sums, q, page.keys + token, kBlockTokens, 0, dim, Whole{}, ahead);
@@ -68,15 +74,15 @@ void score_block(const float* q, const KvPage<T>& page, int dim, float scale, fl
       for (int r = 0; r < kRows; ++r) store(scores + r * kScorePitch + first, sums[r][v] * factor);
     }
   }
-  shared = ahead;
 }
 
 // The scores of a whole tile for a block's first `tokens` rows.
 template <class T>
 void score_latents(const Attention& op, const LatentTile& tile, const LatentPage<T>& page, int tokens, float* scores,
-                   Prefetcher ahead) {
+                   Range wanted) {
   constexpr int kRows = kLanes == 8 ? 4 : 8, kPitch = kHeadPitch + kMaxSharedDim;
   const int dim = op.cache.head_dim, row_dim = page.value_pitch(op.cache);
+  Prefetcher ahead(wanted, ceil_div(tokens, kRows) * row_dim * ceil_div(tile.size * sizeof(float), 64));
   alignas(64) float keys[kRows][kPitch];
   for (int token = 0; token < tokens; token += kRows) {
     for (int r = 0; r < kRows; ++r) {
@@ -103,25 +109,28 @@ void score_latents(const Attention& op, const LatentTile& tile, const LatentPage
     for (int first = 0; first < tile.size; first += 2 * kLanes)
       with_constant<2>(ceil_div(tile.size - first, kLanes), [&](auto vectors) { score(first, vectors); });
   }
-  ahead.finish();
 }
 
 template <int kRows, class T>
 void add_values(const float* weights, const T* values, int pitch, int dim, int from, int to, Partial* out,
-                Prefetcher& shared) {
-  Prefetcher ahead = shared;
-  for_strips<vectors_for(kRows)>(dim, [&](int first, auto vectors, auto lanes) OUTRIDER_LAMBDA {
+                Range wanted) {
+  constexpr int kStrip = vectors_for(kRows);
+  Prefetcher ahead(wanted, ceil_div(dim, kStrip * kLanes) * (to - from) * lines_in<T>(kStrip));
+  for_strips<kStrip>(dim, [&](int first, auto vectors, auto lanes) OUTRIDER_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     Floats sums[kRows][kVectors];
     OUTRIDER_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i)
-      sums[i / kVectors][i % kVectors] = lanes.load(out[i / kVectors] + first + i % kVectors * kLanes);
+    for (int v = 0; v < kVectors; ++v) {
+      OUTRIDER_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][v] = lanes.load(out[r] + first + v * kLanes);
+    }
     accumulate<kRows, kVectors, kScorePitch>(sums, weights, values + first, pitch, from, to, lanes, ahead);
     OUTRIDER_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i)
-      lanes.store(out[i / kVectors] + first + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+    for (int v = 0; v < kVectors; ++v) {
+      OUTRIDER_UNROLL
+      for (int r = 0; r < kRows; ++r) lanes.store(out[r] + first + v * kLanes, sums[r][v]);
+    }
   });
-  shared = ahead;
 }
 
 // Turns `count` scores into weights, and starts their partial result.
@@ -136,33 +145,35 @@ inline void weigh_scores(float* scores, int count, int dim, float* partial) {
 
 // Fills out[i] for each query that reaches into the span.
 template <class Page, class Tile>
-void attend_span(const Attention& op, const int32_t* blocks, int head, const Tile& tile, int span, Partial* out) {
+void attend_span(const Attention& op, const int32_t* blocks, int head, const Tile& tile, int span, KvStream& stream,
+                 Partial* out) {
   const int dim = op.cache.head_dim, span_start = span * kSpanTokens, tile_end = tile.ends[tile.size - 1];
   const int span_end = std::min(span_start + kSpanTokens, tile_end);
   const int pitch = Page::value_pitch(op.cache);
-  const int64_t key_bytes = Page::key_bytes(op.cache);
   const auto page_at = [&](int position) { return Page(op.cache, blocks[position / kBlockTokens], head); };
-  // body(first query, count) over the queries that see this position.
-  const auto for_queries = [&](int position, auto body) {
+  // body(first query, count, memory to fetch meanwhile) over the queries that see this position.
+  const auto for_queries = [&](int position, auto most, auto body) {
     int first = 0;
     while (tile.ends[first] <= position) ++first;
-    for (; first < tile.size; first += kRegisterQueries)
-      with_constant<kRegisterQueries>(tile.size - first, [&](auto rows) { body(first, rows); });
+    const Range wanted = stream.take();
+    for (int pass = 0, passes = ceil_div(tile.size - first, most.value); pass < passes; ++pass) {
+      const int count = ceil_div(tile.size - first, passes - pass);
+      with_constant<most.value>(count, [&](auto rows) { body(first, rows, wanted.part(pass, passes)); });
+      first += count;
+    }
   };
 
   alignas(64) float scores[kTileQueries][kScorePitch];
   for (int start = span_start; start < span_end; start += kBlockTokens) {
     const Page page = page_at(start);
+    stream.reach((start - span_start) / kBlockTokens);
     if constexpr (std::is_same_v<Tile, LatentTile>) {
-      const int next = start + kBlockTokens;
-      score_latents(op, tile, page, std::min(span_end, next) - start, scores[0] + start - span_start,
-                    next < tile_end ? Prefetcher(page_at(next).keys, key_bytes) : Prefetcher());
+      const int tokens = std::min(span_end - start, kBlockTokens);
+      score_latents(op, tile, page, tokens, scores[0] + start - span_start, stream.take());
     } else {
-      Prefetcher ahead(page.values, key_bytes);
-      for_queries(start, [&](int first, auto rows) {
-        score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, ahead);
+      for_queries(start, Constant<kScoreQueries>{}, [&](int first, auto rows, Range wanted) {
+        score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, wanted);
       });
-      ahead.finish();
     }
   }
 
@@ -174,24 +185,20 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Til
 
   for (int start = span_start; start < span_end; start += kBlockTokens) {
     const Page page = page_at(start);
-    Prefetcher ahead;
-    if (std::is_same_v<Tile, QueryTile> && start + kSpanTokens < tile_end)
-      ahead = Prefetcher(page_at(start + kSpanTokens).keys, key_bytes);
     const auto keys_of = [&](int query) { return std::min(tile.ends[query] - start, kBlockTokens); };
     const auto weights_of = [&](int query) { return scores[query] + start - span_start; };
-    for_queries(start, [&](int first, auto rows) {
+    for_queries(start, Constant<kValueQueries>{}, [&](int first, auto rows, Range wanted) {
       if constexpr (Page::kScaled) {
         for (int i = first; i < first + rows.value; ++i)
           for (int t = 0; t < keys_of(i); t += kLanes)
             store(weights_of(i) + t, load(weights_of(i) + t) * load(page.value_scales() + t));
       }
       const int skipped = start == 0 ? op.first_position : 0, common = keys_of(first);
-      add_values<rows.value>(weights_of(first), page.values, pitch, dim, skipped, common, out + first, ahead);
+      add_values<rows.value>(weights_of(first), page.values, pitch, dim, skipped, common, out + first, wanted);
       for (int i = first + 1; i < first + rows.value; ++i)
         if (keys_of(i) > common)
-          add_values<1>(weights_of(i), page.values, pitch, dim, common, keys_of(i), out + i, ahead);
+          add_values<1>(weights_of(i), page.values, pitch, dim, common, keys_of(i), out + i, {wanted.from, 0});
     });
-    ahead.finish();
   }
 }
 

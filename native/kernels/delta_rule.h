@@ -157,11 +157,15 @@ template <class T>
 void advance_head(const DeltaHead& head) {
   const DeltaRule& op = head.op;
   T* h = op.state.at<T>(head.chunk.slot) + int64_t{head.head} * op.key_dim * op.value_dim;
+  constexpr int kVectors = kLanes == 4 ? 4 : 2;
+  const int64_t passes = head.chunk.end() - head.chunk.settled + 1;
   for (int first = 0; first < op.value_dim; first += kStateColumns) {
     const int columns = std::min(kStateColumns, op.value_dim - first);
     T* panel = h + first * op.key_dim;
-    Prefetcher ahead(panel + columns * op.key_dim, columns * op.key_dim * sizeof(T));
-    for_strips<kLanes == 4 ? 4 : 2>(columns, [&](int i, auto vectors, auto lanes) {
+    const int64_t size = columns * op.key_dim;
+    Prefetcher ahead({panel + size, size * int64_t{sizeof(T)}},
+                     passes * op.key_dim * ceil_div(columns, kVectors * kLanes));
+    for_strips<kVectors>(columns, [&](int i, auto vectors, auto lanes) {
       const Strip<T, decltype(vectors)::value, decltype(lanes)> strip{lanes, op.key_dim, columns};
       if (op.decays == 1) advance_strip<HeadDecay>(head, strip, panel + i, first + i, ahead);
       else advance_strip<ChannelDecay>(head, strip, panel + i, first + i, ahead);

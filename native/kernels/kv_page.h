@@ -17,7 +17,6 @@ struct KvPage {
 
   float* value_scales() const { return key_scales + kBlockTokens; }
   static int value_pitch(const KvLayer& cache) { return cache.head_dim; }
-  static int64_t key_bytes(const KvLayer& cache) { return kv_page_bytes(cache.format, cache.head_dim) / 2; }
 
   T* keys;    // [head_dim][kBlockTokens]
   T* values;  // [kBlockTokens][head_dim]
@@ -41,7 +40,6 @@ struct LatentPage {
   float* value_scales() const { return scales; }
   float* shared_scales() const { return scales + kBlockTokens; }
   static int value_pitch(const KvLayer& cache) { return cache.head_dim + cache.shared_dim; }
-  static int64_t key_bytes(const KvLayer& cache) { return latent_page_bytes(cache.format, value_pitch(cache)); }
 
   T *keys, *values;
   float* scales;

@@ -15,7 +15,7 @@
 
 #define OUTRIDER_INLINE inline __attribute__((always_inline))
 #define OUTRIDER_LAMBDA __attribute__((always_inline))
-#define OUTRIDER_UNROLL _Pragma("GCC unroll 16")
+#define OUTRIDER_UNROLL _Pragma("GCC unroll 32")
 
 namespace outrider::OUTRIDER_ISA {
 

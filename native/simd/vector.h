@@ -130,6 +130,22 @@ OUTRIDER_INLINE float largest_lane(Floats x) {
   else return largest_lane<kDistance / 2>(larger(x, swap_lanes<kDistance>(x)));
 }
 
+// Lane i of the result is all the lanes of x[i], combined in no promised order. It overwrites x.
+template <int kDistance = kLanes / 2, class Combine>
+OUTRIDER_INLINE Floats reduce_each(Floats (&x)[kLanes], Combine combine) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    const Ints is_low = (lane_numbers() & kDistance) == 0;
+    OUTRIDER_UNROLL
+    for (int i = 0; i < kDistance; ++i) {
+      const Floats low = x[i], high = x[i + kDistance];
+      x[i] = combine(is_low ? low : high, swap_lanes<kDistance>(is_low ? high : low));
+    }
+    return reduce_each<kDistance / 2>(x, combine);
+  }
+}
+
 // Within a few units in the last place. Zero below -87, and capped at e^88; NaN stays NaN.
 OUTRIDER_INLINE Floats exponential(Floats x) {
   const Floats capped = smaller(splat(88.f), x);
@@ -148,24 +164,39 @@ OUTRIDER_INLINE Floats exponential(Floats x) {
 OUTRIDER_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
 OUTRIDER_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
 
-// Asks for a range of memory a line at a time, so that a loop can spread the requests over its work.
+struct Range {
+  const void* from;
+  int64_t bytes;
+
+  Range part(int index, int parts) const {
+    const int64_t each = bytes / parts;
+    return {static_cast<const uint8_t*>(from) + index * each, each};
+  }
+};
+
+// Asks for a range of memory evenly over a loop's steps, at most a line in each. To ask for a line again costs less
+// than a branch would.
 class Prefetcher {
  public:
-  Prefetcher() = default;
-  Prefetcher(const void* from, int64_t bytes) : next_(reinterpret_cast<uintptr_t>(from)), end_(next_ + bytes) {}
+  static constexpr int kLineBytes = 64;
 
-  OUTRIDER_INLINE void step() {
-    if (next_ >= end_) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-    next_ += 64;
+  Prefetcher(Range range, int64_t steps)
+      : next_(reinterpret_cast<uintptr_t>(range.from)), pace_(steps ? (range.bytes + steps - 1) / steps : 0) {
+    if (pace_ > kLineBytes) pace_ = kLineBytes;
   }
 
-  OUTRIDER_INLINE void finish() {
-    while (next_ < end_) step();
+  OUTRIDER_INLINE void step() {
+    __builtin_prefetch(reinterpret_cast<const void*>(next_));
+    next_ += pace_;
+  }
+
+  static void fetch(Range range) {
+    Prefetcher all(range, 1);
+    for (int64_t done = 0; done < range.bytes; done += kLineBytes) all.step();
   }
 
  private:
-  uintptr_t next_ = 0, end_ = 0;
+  uintptr_t next_, pace_;
 };
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider import SamplingParams
+from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, poison, run_jobs
 
 pytestmark = pytest.mark.kernels
@@ -76,3 +77,19 @@ def test_decoding_gives_the_logits_of_a_prefill(random_model, isa):
     for row, ((first, high), (second, low)) in zip(logits, result.top_logprobs, strict=True):
         assert first == row.argmax()
         assert high - low == pytest.approx(float(row[first]) - float(row[second]), abs=1e-12)
+
+
+@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+def test_a_task_that_attends_with_several_heads_changes_no_bit(tmp_path, kv_format, isa):
+    """One thread takes the five KV heads of this batch in groups. Four threads, or a lone sequence, take them singly."""
+    model = write_random_model(tmp_path, "llama", num_attention_heads=10, num_key_value_heads=5, head_dim=100)
+    options = PLAIN | {"max_context": 640, "kv_cache_dtype": kv_format}
+    rng = np.random.default_rng(0)
+    params = SamplingParams(max_tokens=20, seed=0, ignore_eos=True, logprobs=VOCAB)
+    jobs = [Job(rng.integers(VOCAB, size=length).tolist(), params) for length in (505, 250, 3, 290)]
+    with open_service(model, **options) as service:
+        expected = [output_of(run_jobs(service, [job])[0]) for job in jobs]
+    for threads in (1, 4):
+        with open_service(model, **options, threads=threads) as service:
+            poison(service)
+            assert list(map(output_of, run_jobs(service, jobs))) == expected

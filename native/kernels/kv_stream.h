@@ -1,0 +1,58 @@
+// Fetches K and V ahead of attention, in the order of their addresses.
+//
+// Attention reads half a page here and half a page there, and memory is far slower in short runs than in long ones.
+#pragma once
+
+#include <algorithm>
+
+#include "instructions.h"
+#include "simd/vector.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+inline int64_t page_bytes(const KvLayer& cache) {
+  if (cache.shared_dim) return latent_page_bytes(cache.format, cache.head_dim + cache.shared_dim);
+  return kv_page_bytes(cache.format, cache.head_dim);
+}
+
+// The pages of some heads over one span. In each block they lie together.
+struct SpanPages {
+  const int32_t* blocks = nullptr;
+  int num_blocks = 0, first_head = 0, heads = 0;
+
+  int halves() const { return 2 * heads * num_blocks; }
+};
+
+// Each visit to a page's keys or values fetches half a page, of this span or of the next.
+class KvStream {
+ public:
+  explicit KvStream(const KvLayer& cache) : pool_(cache.pool), half_bytes_(page_bytes(cache) / 2) {}
+
+  void begin(const SpanPages& current, const SpanPages& next) {
+    const bool was_foreseen = current.blocks == next_.blocks && current.first_head == next_.first_head;
+    taken_ = was_foreseen ? std::max(taken_ - current_.halves(), 0) : 0;
+    current_ = current, next_ = next;
+  }
+
+  Range take() {
+    if (taken_ >= current_.halves() + next_.halves()) return {this, 0};
+    const bool is_current = taken_ < current_.halves();
+    const SpanPages& pages = is_current ? current_ : next_;
+    const int half = taken_++ - (is_current ? 0 : current_.halves()), per_block = 2 * pages.heads;
+    const uint8_t* block = pool_.at<uint8_t>(pages.blocks[half / per_block]);
+    return {block + (2 * pages.first_head + half % per_block) * half_bytes_, half_bytes_};
+  }
+
+  // Catches up with a reader that has come to this block of the span.
+  void reach(int block) {
+    while (taken_ < 2 * current_.heads * (block + 1)) Prefetcher::fetch(take());
+  }
+
+ private:
+  Pool pool_;
+  int64_t half_bytes_;
+  SpanPages current_, next_;
+  int taken_ = 0;
+};
+
+}  // namespace outrider::OUTRIDER_ISA
