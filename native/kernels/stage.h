@@ -22,14 +22,17 @@ struct ByteBlock {
 template <class L>
 using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L>, FloatBlock>;
 
-// The value that is staged as the largest byte.
+template <class L>
+constexpr bool kNeedsHeadroom = kShortSums&& L::kBits == 8 && L::kShortTerms == 4;
+
+// Its largest lane decides the block's scale.
 //
 // A 16-bit dot product adds four terms of up to 255 * x. It cannot overflow if, in each such four, the positive x sum
 // to at most 128 and so do the negative ones. That costs under a bit of precision, and halves the multiplications.
 template <class L>
-OUTRIDER_INLINE float full_scale(const Floats (&x)[kBlockVectors]) {
+OUTRIDER_INLINE Floats extents(const Floats (&x)[kBlockVectors]) {
   Floats top{};
-  if constexpr (kShortSums && L::kBits == 8 && L::kShortTerms == 4) {
+  if constexpr (kNeedsHeadroom<L>) {
     // The four are two neighbours in one group, and the same two in the next.
     const auto sum_of_four = [&](int v, auto part) {
       Floats pairs = part(x[v]);
@@ -42,38 +45,11 @@ OUTRIDER_INLINE float full_scale(const Floats (&x)[kBlockVectors]) {
       const Floats net = sum_of_four(v, [](Floats value) { return value; });
       top = larger(top, sum_of_four(v, [](Floats value) { return magnitude(value); }) + magnitude(net));
     }
-    return largest_lane(top) * (0.5f * 127 / 126);  // rounding adds up to 2
   } else {
     OUTRIDER_UNROLL
     for (const Floats& vector : x) top = larger(top, magnitude(vector));
-    return largest_lane(top);
   }
-}
-
-template <class L>
-OUTRIDER_INLINE void stage_block(Floats (&x)[kBlockVectors], bool rotated, StagedBlock<L>& out) {
-  static_assert(sizeof out == L::kStagedBytes);
-  if constexpr (L::kQuantised) {
-    if (rotated) rotate_block(x);
-    const float top = full_scale<L>(x), inverse = top > 1e-30f ? 127 / top : 0;
-    Floats sums[L::kParts] = {};
-    OUTRIDER_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const Floats levels = nearest(x[v] * inverse);
-      store(out.values + v * kLanes, levels);
-      sums[v * L::kParts / kBlockVectors] += levels;
-    }
-    out.scale = top * (rotated ? 1.f / 127 / kDepthBlock : 1.f / 127);
-    OUTRIDER_UNROLL
-    for (int part = 0; part < L::kParts; ++part) {
-      float sum = sum_lanes(sums[part]);
-      if (sum != sum) out.scale = sum, sum = 0;  // an input that is not finite must show in the outputs
-      if constexpr (L::kMinima) out.corrections[part] = -sum * out.scale;
-      else out.corrections[part] = -L::kOffset * static_cast<int32_t>(sum);
-    }
-  } else {
-    std::memcpy(out.values, x, sizeof x);
-  }
+  return top;
 }
 
 // Any block: out of order, or the last of a row, which is padded with zeros.
@@ -86,21 +62,76 @@ inline void gather_block(const float* row, const Matrix& matrix, int first, floa
   std::fill(out + count, out + kDepthBlock, 0.f);
 }
 
+OUTRIDER_INLINE void load_block(const float* row, const Matrix& matrix, int first, Floats (&x)[kBlockVectors]) {
+  const float *values = row + first, *scales = matrix.input_scales;
+  float gathered[kDepthBlock];
+  if (matrix.input_order || first + kDepthBlock > matrix.depth)
+    gather_block(row, matrix, first, gathered), values = gathered, scales = {};
+  OUTRIDER_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    x[v] = load(values + v * kLanes);
+    if (scales) x[v] *= load(scales + first + v * kLanes);
+  }
+}
+
+// Up to kLanes blocks. Their maxima and sums are found together, a lane for each: one by one, they are all latency.
 template <class L>
-void stage_row(const float* row, const StagedMatrix& matrix, StagedBlock<L>* out) {
+OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int first, int count, ByteBlock<L>* out) {
   const bool rotated = !is_ggml(matrix.format);
-  const int plain_depth = matrix.input_order ? 0 : matrix.depth;
-  for (int first = 0, depth = matrix.depth; first < depth; first += kDepthBlock) {
-    const float *values = row + first, *scales = matrix.input_scales;
-    float gathered[kDepthBlock];
-    if (first + kDepthBlock > plain_depth) gather_block(row, matrix, first, gathered), values = gathered, scales = {};
+  Floats blocks[kLanes][kBlockVectors], tops[kLanes], sums[L::kParts][kLanes];
+  // For the unused lanes. Zeros would become a slow memset.
+  OUTRIDER_UNROLL
+  for (int b = 0; b < kLanes; ++b) tops[b] = sums[0][b] = splat(1.f), sums[L::kParts - 1][b] = splat(1.f);
+  for (int b = 0; b < count; ++b) {
     Floats x[kBlockVectors];
+    load_block(row, matrix, first + b * kDepthBlock, x);
+    if (rotated) rotate_block(x);
+    tops[b] = extents<L>(x);
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) blocks[b][v] = x[v];
+  }
+
+  Floats top = reduce_each(tops, [](Floats a, Floats b) { return larger(a, b); });  // staged as the largest byte
+  if constexpr (kNeedsHeadroom<L>) top *= 0.5f * 127 / 126;                         // rounding adds up to 2
+  const Floats inverse = top > 1e-30f ? 127.f / top : Floats{};
+  for (int b = 0; b < count; ++b) {
+    Floats parts[L::kParts] = {};
     OUTRIDER_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      x[v] = load(values + v * kLanes);
-      if (scales) x[v] *= load(scales + first + v * kLanes);
+      const Floats levels = nearest(blocks[b][v] * inverse[b]);
+      store(out[b].values + v * kLanes, levels);
+      parts[v * L::kParts / kBlockVectors] += levels;
     }
-    stage_block<L>(x, rotated, *out++);
+    OUTRIDER_UNROLL
+    for (int part = 0; part < L::kParts; ++part) sums[part][b] = parts[part];
+  }
+
+  Floats scale = top * (rotated ? 1.f / 127 / kDepthBlock : 1.f / 127);
+  for (int part = 0; part < L::kParts; ++part) {
+    Floats sum = reduce_each(sums[part], [](Floats a, Floats b) { return a + b; });
+    scale = sum == sum ? scale : sum;  // an input that is not finite must show in the outputs
+    sum = sum == sum ? sum : Floats{};
+    const auto corrections = [&] {
+      if constexpr (L::kMinima) return -sum * scale;
+      else return -L::kOffset * __builtin_convertvector(sum, Ints);
+    }();
+    for (int b = 0; b < count; ++b) out[b].scale = scale[b], out[b].corrections[part] = corrections[b];
+  }
+}
+
+template <class L>
+void stage_row(const float* row, const Matrix matrix, StagedBlock<L>* out) {
+  static_assert(sizeof *out == L::kStagedBytes);
+  const int blocks = ceil_div(matrix.depth, kDepthBlock);
+  if constexpr (L::kQuantised) {
+    for (int b = 0; b < blocks; b += kLanes)
+      quantise_blocks<L>(row, matrix, b * kDepthBlock, std::min(kLanes, blocks - b), out + b);
+  } else {
+    for (int b = 0; b < blocks; ++b) {
+      Floats x[kBlockVectors];
+      load_block(row, matrix, b * kDepthBlock, x);
+      std::memcpy(out[b].values, x, sizeof x);
+    }
   }
 }
 
