@@ -81,7 +81,7 @@ def test_decoding_gives_the_logits_of_a_prefill(random_model, isa):
 
 @pytest.mark.parametrize("kv_format", ["f16", "q8"])
 def test_a_task_that_attends_with_several_heads_changes_no_bit(tmp_path, kv_format, isa):
-    """One thread takes the five KV heads of this batch in groups. Four threads, or a lone sequence, take them singly."""
+    """One thread takes the five KV heads of this batch in groups. Four threads take them singly."""
     model = write_random_model(tmp_path, "llama", num_attention_heads=10, num_key_value_heads=5, head_dim=100)
     options = PLAIN | {"max_context": 640, "kv_cache_dtype": kv_format}
     rng = np.random.default_rng(0)
