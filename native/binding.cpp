@@ -130,7 +130,8 @@ using RareArgument =
 
 std::optional<std::pair<int, double>> guess(const Sampler& sampler, const FloatVector& logits, int64_t position,
                                             const std::vector<int>& earlier, const ByteVector& scratch,
-                                            const std::optional<RareArgument>& argument) {
+                                            const std::optional<RareArgument>& argument,
+                                            const std::optional<IntVector>& common) {
   RareTokens rare;
   if (argument) {
     const auto& [ids, rows, hidden] = *argument;
@@ -138,8 +139,10 @@ std::optional<std::pair<int, double>> guess(const Sampler& sampler, const FloatV
             "rare tokens need a row each");
     rare = {static_cast<int>(ids.size()), static_cast<int>(hidden.size()), ids.data(), rows.data(), hidden.data()};
   }
-  const int count = static_cast<int>(std::min<size_t>(logits.size(), INT_MAX));
-  const auto result = sampler.guess(logits.data(), count, rare, position, earlier, checked_scratch(sampler, scratch));
+  require(!common || common->size() <= logits.size(), "every id needs a logit");
+  const int count = static_cast<int>(std::min<size_t>(common ? common->size() : logits.size(), INT_MAX));
+  const auto result = sampler.guess(logits.data(), common ? common->data() : nullptr, count, rare, position, earlier,
+                                    checked_scratch(sampler, scratch));
   return result.first < 0 ? std::nullopt : std::optional(result);
 }
 
@@ -157,7 +160,7 @@ void bind_sampler(nb::module_& module) {
       .def("__init__", init_sampler, "device"_a, "num_tokens"_a, "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "seed"_a, "presence_penalty"_a, "frequency_penalty"_a, "repetition_penalty"_a, "bias"_a)
       .def("guess", guess, "logits"_a.noconvert(), "position"_a, "earlier"_a, "scratch"_a.noconvert(),
-           "rare"_a.noconvert().none())
+           "rare"_a.noconvert().none(), "ids"_a.noconvert().none() = nb::none())
       .def("observe", &Sampler::observe, "token"_a)
       .def("pick", pick, "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert(), "mask"_a.none() = nb::none())
       .def(

@@ -113,16 +113,19 @@ void Sampler::observe(int token) {
   if (penalised_) ++times_generated_[token];
 }
 
-// The tokens that a row of scores stands for: the first `low` ids, then the rare ones.
+// The tokens that a row of scores stands for: `common` of `ids`, or else of the lowest ids, then the rare ones.
 struct Sampler::Choices {
-  int low;
+  int common;
+  const int32_t* ids;
   RareTokens rare;
 
-  int size() const { return low + rare.count; }
-  int token_at(int index) const { return index < low ? index : rare.ids[index - low]; }
+  int size() const { return common + rare.count; }
+  int token_at(int index) const { return index >= common ? rare.ids[index - common] : ids ? ids[index] : index; }
   // size(), if the token is not among them.
   int index_of(int token) const {
-    return token < low ? token : low + static_cast<int>(std::find(rare.ids, rare.ids + rare.count, token) - rare.ids);
+    const int index = ids ? static_cast<int>(std::lower_bound(ids, ids + common, token) - ids) : token;
+    if (index < common && token_at(index) == token) return index;
+    return common + static_cast<int>(std::find(rare.ids, rare.ids + rare.count, token) - rare.ids);
   }
 };
 
@@ -187,7 +190,7 @@ int Sampler::choose(const Choices& choices, const float* scores, int64_t positio
 
 int Sampler::pick(const float* logits, const uint8_t* mask, int64_t position, SamplerScratch scratch) const {
   cpu::FloatModeGuard guard;
-  const Choices all{num_tokens_, {}};
+  const Choices all{num_tokens_, nullptr, {}};
   if (!mask && rule_.bias.empty() && times_generated_.empty()) return choose(all, logits, position, scratch.candidates);
   std::copy_n(logits, num_tokens_, scratch.scores);
   adjust(all, times_generated_, scratch.scores);
@@ -195,22 +198,24 @@ int Sampler::pick(const float* logits, const uint8_t* mask, int64_t position, Sa
   return choose(all, scratch.scores, position, scratch.candidates);
 }
 
-std::pair<int, double> Sampler::guess(const float* logits, int count, const RareTokens& rare, int64_t position,
-                                      const std::vector<int>& earlier, SamplerScratch scratch) const {
+std::pair<int, double> Sampler::guess(const float* logits, const int32_t* ids, int count, const RareTokens& rare,
+                                      int64_t position, const std::vector<int>& earlier, SamplerScratch scratch) const {
   cpu::FloatModeGuard guard;
-  const Choices choices{std::min(count, num_tokens_), rare};
-  const auto is_rare = [&](int32_t token) { return token >= choices.low && token < num_tokens_; };
-  require(count > 0 && choices.size() <= num_tokens_ && std::all_of(rare.ids, rare.ids + rare.count, is_rare),
+  const Choices choices{std::min(count, num_tokens_), ids, rare};
+  const auto is_token = [&](int32_t token) { return token >= 0 && token < num_tokens_; };
+  require(choices.size() > 0 && choices.size() <= num_tokens_ && std::all_of(rare.ids, rare.ids + rare.count, is_token),
           "a draft's tokens are out of range");
-  std::copy_n(logits, choices.low, scratch.scores);
-  kernels_.dot_rows(rare.rows, rare.count, rare.width, rare.hidden, scratch.scores + choices.low);
+  std::copy_n(logits, choices.common, scratch.scores);
+  kernels_.dot_rows(rare.rows, rare.count, rare.width, rare.hidden, scratch.scores + choices.common);
   Counts times_generated = times_generated_;
   for (const int token : earlier)
     if (penalised_ && token >= 0) ++times_generated[token];
   adjust(choices, times_generated, scratch.scores);
   const int token = choose(choices, scratch.scores, position, scratch.candidates);
   if (token < 0) return {-1, 0};
-  const double logprob = scratch.scores[choices.index_of(token)] - log_sum_exp(scratch.scores, choices.size());
+  const int index = choices.index_of(token);
+  require(index < choices.size(), "a draft's ids do not ascend");
+  const double logprob = scratch.scores[index] - log_sum_exp(scratch.scores, choices.size());
   return {token, std::min(std::exp(logprob), 1.0)};
 }
 

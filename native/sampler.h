@@ -53,10 +53,11 @@ class Sampler {
   // allowed, the lowest bit first.
   int pick(const float* logits, const uint8_t* mask, int64_t position, SamplerScratch scratch) const;
 
-  // A drafter's token, picked with the same rule and noise, and its probability. The logits are those of the first
-  // `count` ids, and the `earlier` drafts count toward the penalties. The token is -1 if the logits are not finite.
-  std::pair<int, double> guess(const float* logits, int count, const RareTokens& rare, int64_t position,
-                               const std::vector<int>& earlier, SamplerScratch scratch) const;
+  // A drafter's token, picked with the same rule and noise, and its probability. The `count` logits are those of
+  // `ids`, which ascend, or else of the lowest ids. The `earlier` drafts count toward the penalties. The token is -1 if
+  // the logits are not finite.
+  std::pair<int, double> guess(const float* logits, const int32_t* ids, int count, const RareTokens& rare,
+                               int64_t position, const std::vector<int>& earlier, SamplerScratch scratch) const;
 
   // The `count` likeliest tokens by the raw logits, the best first.
   std::vector<int> likeliest(const float* logits, int count, SamplerScratch scratch) const;

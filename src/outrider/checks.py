@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import numbers
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -80,6 +81,17 @@ def check_names(kind: str, names: Iterable[str], known: Sequence[str]) -> None:
             guesses = difflib.get_close_matches(name[:80].lower(), known, n=1, cutoff=0.75)
             hint = f"Did you mean {guesses[0]}?" if guesses else f"There are: {', '.join(known)}."
             raise OptionError(f"There is no {kind} {shown(name)}. {hint}")
+
+
+def path(name: str, value: Any) -> Any:
+    if (
+        not isinstance(value, str | os.PathLike)
+        or not isinstance(given := os.fspath(value), str)
+        or not given
+        or "\0" in given
+    ):
+        raise refuse(name, "a name or a path", value)
+    return value
 
 
 def option(default: Any, check: Check, description: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider import host
-from outrider.checks import Options, flag, number, one_of, option, refuse, text, whole_number
+from outrider.checks import Options, flag, number, one_of, option, path, refuse, text, whole_number
 from outrider.errors import OptionError
 from outrider.sizes import parse_size
 from outrider.speculation import Proposer
@@ -14,7 +14,7 @@ _MOST_TOKENS = 1 << 30
 _DEFAULT_DEPTH, _DEEPEST_DRAFT = 16, 64
 
 
-def _memory(name: str, value: Any) -> int:
+def memory_size(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
 
 
@@ -22,7 +22,7 @@ def _is_share(value: Any) -> bool:
     return isinstance(value, str) and "%" in value
 
 
-def _disk_size(name: str, value: Any) -> int:
+def disk_size(name: str, value: Any) -> int:
     if _is_share(value):
         raise refuse(name, "a size such as 20GiB, or a count of bytes", value)
     return parse_size(name, value, 0)
@@ -32,17 +32,6 @@ def _drafter(name: str, value: Any) -> Any:
     if isinstance(value, Proposer) or (isinstance(value, str) and value in ("auto", "off", "mtp", "ngram", "draft")):
         return value
     raise refuse(name, "one of auto, off, mtp, ngram, draft (or in Python, a Proposer)", value)
-
-
-def _path(name: str, value: Any) -> Any:
-    if (
-        not isinstance(value, str | os.PathLike)
-        or not isinstance(path := os.fspath(value), str)
-        or not path
-        or "\0" in path
-    ):
-        raise refuse(name, "a name or a path", value)
-    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +49,7 @@ class EngineOptions(Options, kind="engine option"):
     device: str = option("cpu", text, "cpu, or with the torch backend any of its devices, such as cuda.")
     threads: int | None = option(None, whole_number(1, 1024), "By default, the usable physical cores.")
     memory: int | None = option(
-        None, _memory, "The budget for everything: 8GiB, 50% or bytes. By default, what is available less a margin."
+        None, memory_size, "The budget for everything: 8GiB, 50% or bytes. By default, what is available less a margin."
     )
     kv_tokens: int | None = option(
         None, whole_number(2, _MOST_TOKENS), "The KV pool's size. By default, max_seqs full contexts, cut to fit."
@@ -78,20 +67,23 @@ class EngineOptions(Options, kind="engine option"):
     )
     max_draft_tokens: int | None = option(None, whole_number(0, _DEEPEST_DRAFT), "The deepest draft. By default 16.")
     draft_model: str | os.PathLike[str] | None = option(
-        None, _path, "A smaller model with the same vocabulary, to draft with."
+        None, path, "A smaller model with the same vocabulary, to draft with."
+    )
+    draft_head: str | os.PathLike[str] | None = option(
+        None, path, "A folder from `outrider train-head`, to draft with in place of the model's own MTP head."
     )
     draft_vocab: int | None = option(
-        None, whole_number(1), "How many of the lowest token ids the MTP head scores. By default 32,768."
+        None, whole_number(1), "How many tokens the MTP head scores. By default 32,768, or a trained head's own count."
     )
     prefix_cache: bool = option(True, flag, "Reuse the state of earlier prompts.")
     cache_memory: int | None = option(
-        None, _memory, "The prefix cache's size. By default, the smaller of 4 GiB and a quarter of the budget."
+        None, memory_size, "The prefix cache's size. By default, the smaller of 4 GiB and a quarter of the budget."
     )
     cache_alpha: float = option(
         1.0, number(0, 1e6), "In eviction, the weight of compute saved per byte against recency. 0 is LRU."
     )
-    cache_dir: str | os.PathLike[str] | None = option(None, _path, "A folder in which the prefix cache also lives.")
-    cache_disk_limit: int | None = option(None, _disk_size, "The most that the folder holds. By default 20GiB.")
+    cache_dir: str | os.PathLike[str] | None = option(None, path, "A folder in which the prefix cache also lives.")
+    cache_disk_limit: int | None = option(None, disk_size, "The most that the folder holds. By default 20GiB.")
 
     def __post_init__(self) -> None:
         shares = [name for name in ("memory", "cache_memory") if _is_share(getattr(self, name))]
@@ -108,6 +100,10 @@ class EngineOptions(Options, kind="engine option"):
             raise OptionError("speculate is draft, which needs a draft_model.")
         if self.draft_model and self.speculate not in ("auto", "draft", "off"):
             raise OptionError("A draft_model is given, so speculate must be auto or draft.")
+        if self.draft_head and self.draft_model:
+            raise OptionError("Both draft_head and draft_model are given. Choose one.")
+        if self.draft_head and self.speculate not in ("auto", "mtp", "off"):
+            raise OptionError("A draft_head is given, so speculate must be auto or mtp.")
         if self.max_draft_tokens is not None and (self.draft_tokens or 0) > self.max_draft_tokens:
             raise OptionError(f"draft_tokens is {self.draft_tokens}, above max_draft_tokens, {self.max_draft_tokens}.")
 

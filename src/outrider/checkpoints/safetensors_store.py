@@ -18,11 +18,14 @@ _CHUNK_VALUES = 1 << 16  # a chunk stays in the L2 cache from its read to the en
 
 
 class SafetensorsStore(TensorStore):
-    def __init__(self, folder: Path, aliases: Aliases = (), quantisation: Quantisation | None = None) -> None:
+    def __init__(
+        self, folder: Path, aliases: Aliases = (), quantisation: Quantisation | None = None, files: Sequence[str] = ()
+    ) -> None:
+        """Without `files`, they are those of a model's checkpoint."""
         super().__init__(aliases)
         self._folder = folder
         self._entries: dict[str, TensorEntry] = {}
-        names = shard_names(folder)
+        names = files or shard_names(folder)
         if not names:
             raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
         try:

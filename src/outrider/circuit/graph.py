@@ -72,6 +72,7 @@ class Circuit:
     # A tensor that is not stored under a name that starts with the first prefix is sought under the second.
     aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False, compare=False)  # in a quantised file
+    draft_vocabulary: tuple[int, ...] = field(default=(), repr=False)  # what a trained head scores, the commonest first
 
     @property
     def width(self) -> int:
@@ -80,6 +81,15 @@ class Circuit:
     @property
     def vocab_size(self) -> int:
         return self.logits.output.width
+
+    @property
+    def embedding(self) -> Weight:
+        return next(value.op.table for value in self.forward.values if isinstance(value.op, ops.Embed))
+
+    @property
+    def lm_head(self) -> Weight:
+        [weight] = self.logits.weights
+        return weight
 
     @property
     def num_parameters(self) -> int:

@@ -1,5 +1,6 @@
 """Names for a checkpoint's tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import prod
@@ -89,3 +90,12 @@ class Weights:
         self, name: str, *shape: int, transform: Transform = Transform.NONE, rows: tuple[range, ...] | None = None
     ) -> Weight:
         return Weight(f"{self.path}.{name}", shape, transform, rows)
+
+
+def as_ranges(rows: Iterable[int]) -> tuple[range, ...]:
+    """For `Weight.rows`."""
+    ranges: list[range] = []
+    for row in rows:
+        start = ranges.pop().start if ranges and ranges[-1].stop == row else row
+        ranges.append(range(start, row + 1))
+    return tuple(ranges)

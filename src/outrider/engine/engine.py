@@ -71,6 +71,8 @@ class Engine:
             if sequence.speculating and not sequence.error:
                 own_hidden = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
                 kept[sequence] = Fed(sequence.speculating, chunk.start, own_hidden)
+                if on_hidden := sequence.request.on_hidden:
+                    on_hidden(chunk.start, chunk.tokens[: len(own_hidden)], own_hidden)
                 if not sequence.finish_reason:
                     sequence.request.listener.flush()  # ahead of a snapshot, which may take a while
         self._commit(kept)

@@ -1,6 +1,6 @@
 """What the engine is asked for, and how it answers."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -45,3 +45,5 @@ class Request:
     prompt_logits: Floats | None = None
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
     guide: Guide | None = None
+    # Gets each step's first position, the tokens that it fed and kept, and their hidden states, good during the call.
+    on_hidden: Callable[[int, Sequence[int], Floats], None] | None = None

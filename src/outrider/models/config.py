@@ -12,6 +12,7 @@ from outrider.errors import CheckpointError
 class Config(CheckedValues):
     values: Mapping[str, Any]
     model: str
+    file: str = "config.json"
 
     def get(self, key: str, default: object = None) -> Any:
         value = self.values.get(key)
@@ -34,7 +35,7 @@ class Config(CheckedValues):
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.bad(key, "an object")
-        return Config(value, self.model)
+        return Config(value, self.model, self.file)
 
     def divisor(self, key: str, whole: int, default: int | None = None) -> int:
         value = self.count(key, default)
@@ -47,6 +48,12 @@ class Config(CheckedValues):
         if not isinstance(values, list) or any(type(value) is not int or value not in allowed for value in values):
             raise self.bad(key, f"a list of whole numbers from {allowed[0]} to {allowed[-1]}")
         return set(values)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        values = self.get(key)
+        if not isinstance(values, list) or not values or not all(map(_fits_f32, values)):
+            raise self.bad(key, "a list of numbers")
+        return tuple(map(float, values))
 
     def per_layer(self, key: str, default: list[str], *, among: tuple[str, ...]) -> list[str]:
         kinds = self.get(key, default)
@@ -65,10 +72,14 @@ class Config(CheckedValues):
 
     def unsupported(self, key: str, feature: str) -> CheckpointError:
         return CheckpointError(
-            f"In the config.json of {self.model}, {key} is {self.values[key]!r:.80}, "
+            f"In the {self.file} of {self.model}, {key} is {self.values[key]!r:.80}, "
             f"but Outrider does not implement {feature}."
         )
 
     def bad(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.get(key) is None else f"{self.values[key]!r:.80}"
-        return CheckpointError(f"In the config.json of {self.model}, {key} is {found}, but must be {expected}.")
+        return CheckpointError(f"In the {self.file} of {self.model}, {key} is {found}, but must be {expected}.")
+
+
+def _fits_f32(value: Any) -> bool:
+    return type(value) in (int, float) and bool(abs(value) < 3e38)

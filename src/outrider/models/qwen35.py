@@ -5,11 +5,14 @@ The feed-forward blocks are dense, or routed experts beside a gated shared one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from outrider.circuit import Circuit, CircuitBuilder, Value, Weights, ops
 from outrider.models.config import Config
 from outrider.models.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
 from outrider.models.feed_forward import SILU, Experts, mlp, router
+from outrider.models.gated_attention import GatedAttention, norm
+from outrider.models.mtp import head_entry
 from outrider.models.rope import read_rotary
 
 _L2_EPS = 1e-6
@@ -55,50 +58,28 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
 
     c = CircuitBuilder()
     angles = c.rope_angles(rotary.frequencies, rotary.gain)
+    attention = GatedAttention(d.heads, d.kv_heads, d.head_dim, d.eps, d.attention_bias)
 
-    def layer(x: Value, w: Weights, kind: str, is_sparse: bool, first_position: int = 0) -> Value:
-        y = _norm(c, x, w["input_layernorm"], d)
-        if kind == ATTENTION:
-            x = c.add(x, _gated_attention(c, y, angles, w["self_attn"], d, first_position))
-        else:
-            x = c.add(x, _gated_delta(c, project(c, y, w["linear_attn"], delta), w["linear_attn"], d, delta))
-        y = _norm(c, x, w["post_attention_layernorm"], d)
-        y = _moe(c, y, w["mlp"], config) if is_sparse else mlp(c, y, w["mlp"], config.count("intermediate_size"))
-        return c.add(x, y)
+    def feed_forward(x: Value, w: Weights, is_sparse: bool) -> Value:
+        return _moe(c, x, w, config) if is_sparse else mlp(c, x, w, config.count("intermediate_size"))
 
     x = embedded = d.embed(c)
     for index, kind in enumerate(_read_layer_kinds(config, d.layers)):
-        x = layer(x, MODEL["layers"][index], kind, index in sparse_layers)
-    forward = c.entry(_norm(c, x, MODEL["norm"], d))
+        w = MODEL["layers"][index]
+        y = norm(c, x, w["input_layernorm"], d.eps)
+        if kind == ATTENTION:
+            x = c.add(x, attention.build(c, y, angles, w["self_attn"]))
+        else:
+            x = c.add(x, _gated_delta(c, project(c, y, w["linear_attn"], delta), w["linear_attn"], d, delta))
+        x = c.add(x, feed_forward(norm(c, x, w["post_attention_layernorm"], d.eps), w["mlp"], index in sparse_layers))
+    forward = c.entry(norm(c, x, MODEL["norm"], d.eps))
 
     draft = None
     if config.count("mtp_num_hidden_layers", default_mtp_layers, least=0):
-        w = Weights("mtp")  # position 0 has no hidden state before it, and so no row
-        token = _norm(c, embedded, w["pre_fc_norm_embedding"], d)
-        before = _norm(c, c.hidden(d.width), w["pre_fc_norm_hidden"], d)
-        x = c.linear(c.concat(token, before), w["fc"], d.width)
-        x = layer(x, w["layers"][0], ATTENTION, bool(sparse_layers), first_position=1)
-        draft = c.entry(_norm(c, x, w["norm"], d))
+        draft = head_entry(c, embedded, angles, attention, partial(feed_forward, is_sparse=bool(sparse_layers)))
 
     aliases = (("model.", "model.language_model."), *d.aliases)  # as it is nested in a vision checkpoint
     return Circuit(family, rotary.max_context, forward, d.lm_head(c), draft, aliases)
-
-
-def _norm(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, group: int | None = None) -> Value:
-    return c.rms_norm(x, w, d.eps, group=group, one_plus=True)
-
-
-def _gated_attention(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: Decoder, first_position: int) -> Value:
-    dim, bias = d.head_dim, d.attention_bias
-
-    def half_of_q_proj(half: int) -> Value:  # it holds each head's query and gate side by side
-        return c.linear(x, w["q_proj"], 2 * d.heads * dim, bias=bias, rows=of_each_head(d.heads, (dim, dim), half))
-
-    q = c.rope(_norm(c, half_of_q_proj(0), w["q_norm"], d, dim), angles, dim)
-    k = c.rope(_norm(c, c.linear(x, w["k_proj"], d.kv_heads * dim, bias=bias), w["k_norm"], d, dim), angles, dim)
-    v = c.linear(x, w["v_proj"], d.kv_heads * dim, bias=bias)
-    y = c.attention(q, k, v, dim, layer=w, storage="kv_cache_dtype", first_position=first_position)
-    return c.linear(c.sigmoid_gate(half_of_q_proj(1), y), w["o_proj"], d.width, bias=bias)
 
 
 def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:

@@ -1,9 +1,14 @@
 """The entry points that drafting with an MTP head needs, derived from a circuit's own."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from outrider.circuit import Circuit, CircuitBuilder, Entry, Role, ops
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.circuit import Circuit, CircuitBuilder, Entry, Role, Weight, ops
+from outrider.circuit.weights import as_ranges
 
 _HEAD_ROWS_AT_ONCE = 32
 
@@ -16,16 +21,21 @@ def head_entries(circuit: Circuit, vocab: int, draft_rows: int, catch_up_rows: i
         "draft_kv": (Entry.leading_to(stored, circuit.draft.values), catch_up_rows),
     }
     if vocab < circuit.vocab_size:
-        scores, rows = _trim(circuit.logits, vocab)
+        scores, rows = _trim(circuit.lm_head, circuit.draft_vocabulary, vocab)
         entries |= {"draft_logits": (scores, draft_rows), "head_rows": (rows, _HEAD_ROWS_AT_ONCE)}
     return entries
 
 
+def scored_tokens(ranking: Sequence[int], count: int) -> NDArray[np.int32]:
+    """The ids that every draft scores, in ascending order: the first of the ranking, then the lowest of the others."""
+    ranked = np.array(ranking[:count], np.int32)
+    others = np.setdiff1d(np.arange(count, dtype=np.int32), ranked)[: count - len(ranked)]
+    return np.sort(np.concatenate([ranked, others]))
+
+
 @lru_cache(maxsize=2)
-def _trim(logits: Entry, vocab: int) -> tuple[Entry, Entry]:
-    """The scores of the lowest ids, and any rows of the LM head. Equal entries let a backend reuse its lowering."""
-    lm_head = logits.output.op
-    assert isinstance(lm_head, ops.Linear)
+def _trim(lm_head: Weight, ranking: tuple[int, ...], vocab: int) -> tuple[Entry, Entry]:
+    """The scores of the scored tokens, and any rows of the LM head. Equal entries let a backend reuse its lowering."""
     c = CircuitBuilder()
-    trimmed = replace(lm_head.weight, rows=(range(vocab),), role=Role.DRAFT_VOCABULARY)
-    return c.entry(c.project(c.hidden(trimmed.depth), trimmed)), c.entry(c.embed(lm_head.weight))
+    trimmed = replace(lm_head, rows=as_ranges(scored_tokens(ranking, vocab).tolist()), role=Role.DRAFT_VOCABULARY)
+    return c.entry(c.project(c.hidden(trimmed.depth), trimmed)), c.entry(c.embed(lm_head))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError, OptionError
+from outrider.models.mtp import head_weights
 from outrider.options import EngineOptions
 from outrider.speculation import Proposer
 from outrider.text import Tokenizer
@@ -29,7 +30,7 @@ def choose_drafters(name: str, circuit: Circuit, draft_model: Circuit | None, op
     """With `auto`, a draft model that was given takes the head's place."""
     mode = options.speculate
     if mode == "mtp" and not circuit.draft:
-        raise OptionError(f"speculate is mtp, but {name} has no MTP head. Use auto, ngram, or a draft_model.")
+        raise OptionError(f"speculate is mtp, but {name} has no MTP head. Give it a draft_head, or use auto.")
     if mode == "off" or options.draft_depth == 0:
         return Drafters()
     uses_head = mode == "mtp" or (mode == "auto" and circuit.draft and not draft_model)
@@ -38,14 +39,14 @@ def choose_drafters(name: str, circuit: Circuit, draft_model: Circuit | None, op
         raise OptionError(f"draft_vocab is a setting of the MTP head, but {reason}.")
     if isinstance(mode, Proposer):
         return Drafters(custom=mode)
-    head_vocab = min(options.draft_vocab or _DRAFT_VOCAB, circuit.vocab_size) if uses_head else None
+    wanted_vocab = options.draft_vocab or len(circuit.draft_vocabulary) or _DRAFT_VOCAB
+    head_vocab = min(wanted_vocab, circuit.vocab_size) if uses_head else None
     return Drafters(ngram=mode in ("auto", "ngram"), head_vocab=head_vocab, model=draft_model)
 
 
 def has_head_tensors(circuit: Circuit, store: TensorStore) -> bool:
     """A fine-tune often drops the head's tensors, and keeps the config that promises them."""
-    assert circuit.draft
-    return any(weight.name in store for weight in set(circuit.draft.weights) - set(circuit.forward.weights))
+    return any(weight.name in store for weight in head_weights(circuit))
 
 
 def check_vocabulary(draft: Checkpoint, draft_rows: int, tokenizer: Tokenizer | None, target_rows: int) -> None:

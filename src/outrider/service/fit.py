@@ -63,7 +63,7 @@ def _best_plan(circuit: Circuit, options: EngineOptions, drafters: Drafters, bud
     """If nothing fits, the smallest plan that the options allow."""
     context = options.max_context or min(circuit.max_context, options.kv_tokens or circuit.max_context)
     attempts = [(drafters, *width) for width in _WIDTHS]
-    if options.speculate == "auto" and drafters.head_vocab:
+    if options.speculate == "auto" and drafters.head_vocab and not options.draft_head:
         attempts.append((replace(drafters, head_vocab=None), *_WIDTHS[-1]))
     plans = []
     for used, default_seqs, default_chunk, default_depth in attempts:

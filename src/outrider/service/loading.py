@@ -21,6 +21,7 @@ from outrider.service.progress import Progress, Update
 from outrider.service.prompts import Prompts
 from outrider.service.stored import with_stored_types
 from outrider.service.torch_device import open_torch
+from outrider.service.trained_head import StoreWithHead, Target, TrainedHead
 from outrider.speculation import Proposer
 from outrider.speculation.draft_model import DraftModelProposer
 from outrider.speculation.mtp import MtpProposer
@@ -39,7 +40,7 @@ class Loaded:
 
 def plan_memory(model: str | os.PathLike[str], options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
-    circuit = _circuit_of(open_checkpoint(model))
+    circuit, _ = _target_circuit(open_checkpoint(model), options)
     draft_model = options.draft_model if options.uses_draft_model else None
     draft_circuit = _circuit_of(open_checkpoint(draft_model)) if draft_model else None
     return fit_memory(circuit, options, choose_drafters(os.fspath(model), circuit, draft_circuit, options))
@@ -58,7 +59,7 @@ def load(
     with ExitStack() as files:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             checkpoint = open_checkpoint(model, on_download=on_download)
-            circuit = _circuit_of(checkpoint)
+            circuit, head = _target_circuit(checkpoint, options)
             prompts = prompts or Prompts(checkpoint, circuit.vocab_size)
             draft, draft_circuit = None, None
             if options.uses_draft_model and options.draft_model:
@@ -67,6 +68,9 @@ def load(
                 check_vocabulary(draft, draft_circuit.vocab_size, prompts.tokenizer, circuit.vocab_size)
             plan = fit_memory(circuit, options, choose_drafters(checkpoint.name, circuit, draft_circuit, options))
             stores = [files.enter_context(checkpoint.open_tensors(circuit.aliases))]
+            if head:
+                head.check_target(Target.of(checkpoint.name, circuit, stores[0]))
+                stores[0] = StoreWithHead(stores[0], files.enter_context(head.open_tensors(circuit)))
             if draft and draft_circuit:
                 stores.append(files.enter_context(draft.open_tensors(draft_circuit.aliases)))
         if plan.drafters.head_vocab and not has_head_tensors(circuit, stores[0]):
@@ -77,6 +81,14 @@ def load(
         with progress.bar("Loading", in_bytes=True) as update:
             runners = _read_weights(backend, plan, stores, update)
     return Loaded(checkpoint, prompts, plan, backend, _assemble(device, plan, runners, prompts))
+
+
+def _target_circuit(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Circuit, TrainedHead | None]:
+    circuit = _circuit_of(checkpoint)
+    if not options.draft_head or not options.draft_depth:
+        return circuit, None
+    head = TrainedHead.read(options.draft_head)
+    return head.attach(checkpoint.name, circuit), head
 
 
 def _circuit_of(checkpoint: Checkpoint) -> Circuit:

@@ -28,7 +28,7 @@ class DraftFixed:
     v_pool: NDArray[np.uint8]  # likewise; in q8, the scales of both follow the values
     block_size: int  # tokens
     cache_stride: int  # bytes from one block to the next
-    vocab: int  # the lowest ids, which every draft scores
+    vocab: int  # how many tokens every draft scores
     rows: int | None  # the most sequences in one draft step; None drafts one at a time
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Drafts with a checkpoint's MTP head.
+"""Drafts with an MTP head: a checkpoint's own, or a trained one.
 
 The head's row at position p reads the token at p and the target's hidden state at p - 1, and guesses the token at
 p + 1. It is filed under p, so it depends on the same tokens as the target's own row there. Position 0 has no row.
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from outrider.backends import Chunk, Floats
 from outrider.runner import Runner
+from outrider.runner.head import scored_tokens
 from outrider.speculation.draft_fixed import DraftFixed
 from outrider.speculation.proposer import CachedProposer, Context, Draft, Verified
 from outrider.speculation.rare_tokens import RareTokens
@@ -40,11 +41,15 @@ class MtpProposer(CachedProposer):
     ) -> None:
         self.fixed = DraftFixed.allocate(runner)
         self._runner, self._scratch = runner, scratch
-        self._rare_ids, self._added_tokens = range(self.fixed.vocab, num_tokens), added_tokens
+        scored = scored_tokens(runner.plan.circuit.draft_vocabulary, self.fixed.vocab)
+        self._scored, self._added_tokens = scored[scored < num_tokens], added_tokens
+        is_rare = np.ones(num_tokens, np.bool_)
+        is_rare[self._scored] = False
+        self._is_rare = is_rare.tobytes() if is_rare.any() else b""
 
     def new_state(self, context: Context) -> MtpProposerState:
         rows = self.fixed.embed[context._seat.slot]
-        rare_tokens = RareTokens(rows, self._rare_ids, self._added_tokens) if self._rare_ids else None
+        rare_tokens = RareTokens(rows, self._is_rare, self._added_tokens) if self._is_rare else None
         # A snapshot puts the last hidden state back. Without snapshots, the next row came with the blocks.
         waiting = int(context._seat.num_cached > 0 and "recurrent" in self._runner.pools)
         seq_len = context._seat.num_cached - waiting
@@ -103,7 +108,7 @@ class MtpProposer(CachedProposer):
             ids, rows = context.state._rare_tokens.update(context.tokens, self._runner.routines["head_rows"])
             rare = ids, rows, hidden
         position = len(context.tokens) + len(draft.tokens)
-        guess = context._seat.sampler.guess(logits, position, draft.tokens, self._scratch, rare)
+        guess = context._seat.sampler.guess(logits, position, draft.tokens, self._scratch, rare, self._scored)
         if guess:
             draft.add(*guess)
             context.state.last_drafts.append(guess[0])

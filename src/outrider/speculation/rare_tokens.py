@@ -11,11 +11,12 @@ from outrider.backends import Chunk, Routine
 class RareTokens:
     """The tokenizer's added tokens, then the context's rare ones. When it is full, the one least lately seen leaves."""
 
-    def __init__(self, rows: NDArray[np.uint16], candidates: range, added_tokens: Sequence[int]) -> None:
+    def __init__(self, rows: NDArray[np.uint16], is_rare: bytes, added_tokens: Sequence[int]) -> None:
+        """`is_rare` has a byte for each id that can be picked."""
         self._rows = rows
         self._ids = np.zeros(len(rows), np.int32)
-        self._candidates = candidates
-        pinned = [token for token in added_tokens if token in candidates][: max(len(rows) // 8, 1)]
+        self._is_rare = is_rare
+        pinned = [token for token in added_tokens if self._can_hold(token)][: max(len(rows) // 8, 1)]
         self._pinned = set(pinned)
         self._ids[: len(pinned)] = pinned
         self._places: dict[int, int] = {}  # of the context's tokens, the least lately seen first
@@ -26,7 +27,7 @@ class RareTokens:
         """The ids, and their rows of the LM head."""
         room = len(self._rows) - len(self._pinned)
         for token in tokens[self._num_seen :] if room else ():
-            if token in self._candidates and token not in self._pinned:
+            if self._can_hold(token) and token not in self._pinned:
                 place = self._places.pop(token, None)
                 if place is None:
                     is_full = len(self._places) == room
@@ -40,6 +41,9 @@ class RareTokens:
             values = head_rows.run([Chunk(self._ids[places].tolist(), 0, 0, (), 0, 0)])
             self._rows[places] = (values.view(np.uint32) + 0x8000) >> 16
         return self._ids[: self._size], self._rows[: self._size]
+
+    def _can_hold(self, token: int) -> bool:
+        return token < len(self._is_rare) and self._is_rare[token] > 0
 
     @property
     def _size(self) -> int:

@@ -1,0 +1,85 @@
+"""An MTP head as Qwen3.5 has it: one gated attention layer over a token and the hidden state before it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import gcd
+
+from outrider.circuit import Circuit, CircuitBuilder, Entry, Value, Weight, Weights, ops
+from outrider.models.feed_forward import mlp
+from outrider.models.gated_attention import GatedAttention, norm
+
+HEAD = Weights("mtp")
+_MOST_KV_HEADS = 9
+_TURNING_PAIRS = 8
+_SLOWEST_TURN = 1 / 64  # radians per token
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """All of a dense head but its width, which is the target's."""
+
+    attention: GatedAttention
+    rope_frequencies: tuple[float, ...]
+    rope_gain: float
+    mlp_width: int
+
+    @classmethod
+    def for_width(cls, width: int) -> "HeadShape":
+        """Every frequency is fast enough to be seen in full in short texts, so that long ones bring no new angles."""
+        head_dim = 64 if width <= 1024 else 128
+        heads = max(1, width // head_dim)
+        kv_heads = max(gcd(heads, count) for count in range(1, _MOST_KV_HEADS + 1))
+        frequencies = tuple(_SLOWEST_TURN ** (pair / (_TURNING_PAIRS - 1)) for pair in range(_TURNING_PAIRS))
+        return cls(GatedAttention(heads, kv_heads, head_dim, 1e-6, False), frequencies, 1.0, 3 * width)
+
+    @classmethod
+    def of(cls, draft: Entry) -> "HeadShape | None":
+        """None for a head with experts."""
+        values = {type(value.op): value for value in draft.values}
+        if ops.Experts in values:
+            return None
+        attend, angles, rms = values[ops.Attend].op, values[ops.RopeAngles].op, values[ops.RmsNorm].op
+        assert isinstance(attend, ops.Attend)
+        assert isinstance(angles, ops.RopeAngles)
+        assert isinstance(rms, ops.RmsNorm)
+        dim, has_bias = attend.cache.head_dim, any(weight.name.endswith(".bias") for weight in draft.weights)
+        attention = GatedAttention(values[ops.Attend].width // dim, attend.cache.heads, dim, rms.eps, has_bias)
+        return cls(attention, angles.frequencies, angles.gain, values[ops.Linear].inputs[0].width)
+
+
+def head_entry(
+    c: CircuitBuilder,
+    embedded: Value,
+    angles: Value,
+    attention: GatedAttention,
+    feed_forward: Callable[[Value, Weights], Value],
+) -> Entry:
+    eps, layer = attention.eps, HEAD["layers"][0]
+    token = norm(c, embedded, HEAD["pre_fc_norm_embedding"], eps)
+    before = norm(c, c.hidden(embedded.width), HEAD["pre_fc_norm_hidden"], eps)
+    x = c.linear(c.concat(token, before), HEAD["fc"], embedded.width)
+    y = norm(c, x, layer["input_layernorm"], eps)
+    # Position 0 has no hidden state before it, and so no row.
+    x = c.add(x, attention.build(c, y, angles, layer["self_attn"], first_position=1))
+    x = c.add(x, feed_forward(norm(c, x, layer["post_attention_layernorm"], eps), layer["mlp"]))
+    return c.entry(norm(c, x, HEAD["norm"], eps))
+
+
+def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = ()) -> Circuit:
+    """Any family's circuit, with this head in place of its own."""
+    c = CircuitBuilder()
+    angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
+    draft = head_entry(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
+    stored = {weight: form for weight, form in circuit.stored.items() if not is_of_head(weight.name)}
+    return replace(circuit, draft=draft, draft_vocabulary=vocabulary, stored=stored)
+
+
+def is_of_head(tensor: str) -> bool:
+    return tensor.startswith(f"{HEAD.path}.")
+
+
+def head_weights(circuit: Circuit) -> list[Weight]:
+    """Without the embedding, which is the target's."""
+    assert circuit.draft
+    return [weight for weight in circuit.draft.weights if is_of_head(weight.name)]

@@ -1,0 +1,72 @@
+"""Writes a head's folder in format 1 without the trainer, so that it also stands for what users have stored."""
+
+import json
+from itertools import zip_longest
+
+import numpy as np
+from safetensors.numpy import save
+from xxhash import xxh3_128_hexdigest
+
+from outrider.checkpoints import open_checkpoint
+from outrider.models import build_circuit
+from outrider.training.acceptance import Acceptance
+
+
+def write_head(folder, model, vocabulary, tensors=None, shape=None):
+    """By default its weights are random."""
+    checkpoint = open_checkpoint(model)
+    circuit = build_circuit(checkpoint)
+    with checkpoint.open_tensors(circuit.aliases) as store:
+        rows = [row * (circuit.vocab_size // 2) // 8 for row in range(1, 9)]
+        embedding = store.read("model.embed_tokens.weight")[rows, :32]
+        norm = store.read("model.norm.weight")[:256] + circuit.family.startswith(("Qwen3.5", "Qwen3-Next"))
+    weights = save(tensors or _random_tensors(circuit.width))
+    config = {
+        "format": "outrider-draft-head",
+        "version": 1,
+        "target": {
+            "name": "the-target",
+            "width": circuit.width,
+            "vocab_size": circuit.vocab_size,
+            "norm_probe": norm.tolist(),
+            "embedding_probe": embedding.ravel().tolist(),
+        },
+        "shape": shape
+        or {
+            "attention": {"heads": 2, "kv_heads": 1, "head_dim": 16, "eps": 1e-6, "bias": False},
+            "rope_frequencies": [1.0, 0.1],
+            "rope_gain": 1.0,
+            "mlp_width": 40,
+        },
+        "checksum": xxh3_128_hexdigest(weights),
+        "vocabulary": list(vocabulary),
+    }
+    folder.mkdir()
+    (folder / "head.safetensors").write_bytes(weights)
+    (folder / "head.json").write_text(json.dumps(config))
+    return folder
+
+
+def _random_tensors(width):
+    layer = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_proj": (64, width),
+        "self_attn.k_proj": (16, width),
+        "self_attn.v_proj": (16, width),
+        "self_attn.o_proj": (width, 32),
+        "self_attn.q_norm": (16,),
+        "self_attn.k_norm": (16,),
+        "mlp.gate_proj": (40, width),
+        "mlp.up_proj": (40, width),
+        "mlp.down_proj": (width, 40),
+    }
+    shapes = {f"layers.0.{name}": shape for name, shape in layer.items()} | {"fc": (width, 2 * width)}
+    shapes |= dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), (width,))
+    rng = np.random.default_rng(0)
+    return {f"mtp.{name}.weight": 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def acceptance_of(results):
+    counts = [[getattr(result.stats, name) for result in results] for name in ("drafted_by_depth", "accepted_by_depth")]
+    return Acceptance(*(tuple(map(sum, zip_longest(*own, fillvalue=0))) for own in counts))
