@@ -13,6 +13,7 @@ from outrider.cli.flags import with_flags
 from outrider.cli.plan import plan
 from outrider.cli.run import run
 from outrider.cli.serve import serve
+from outrider.cli.train import train_head
 from outrider.cli.wording import explain
 from outrider.errors import OutriderError
 
@@ -43,7 +44,7 @@ def execute(args: list[str]) -> int:
 def _build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_outrider)
-    for command in (run, batch, serve, plan, bench):
+    for command in (run, batch, serve, plan, bench, train_head):
         app.command()(with_flags(command))
     caches = typer.Typer(help="Look after a disk cache.")
     for action in (cache.info, cache.prune, cache.clear):

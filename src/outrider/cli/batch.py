@@ -21,6 +21,7 @@ from outrider.options import EngineOptions
 from outrider.results import Result
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, Progress, Service
+from outrider.service.prompts import Prompts
 
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
@@ -109,25 +110,28 @@ def _wait(number: int, entry: Generation | Exception) -> tuple[int, Result | Exc
 def _start(
     service: Service, defaults: SamplingParams, template_kwargs: Mapping[str, Any] | None, line: str
 ) -> Generation:
-    fields = _read_fields(line)
+    fields = read_fields(line)
+    prompt = take_prompt(service.prompts, fields, template_kwargs)
+    return service.start([service.prepare(prompt, dataclasses.replace(defaults, **fields))])[0]
+
+
+def take_prompt(prompts: Prompts, fields: dict[str, Any], template_kwargs: Mapping[str, Any] | None) -> list[int]:
+    """Leaves only the sampling fields."""
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
     chat = {name: fields.pop(name) for name in _CHAT_FIELDS if name in fields}
-    params = dataclasses.replace(defaults, **fields)
     if (prompt is None) == (messages is None):
         raise RequestError('A request needs either "prompt" or "messages", and not both.')
-    if messages is not None:
-        own_kwargs = chat.pop("chat_template_kwargs", None)
-        if template_kwargs and isinstance(own_kwargs, dict | None):
-            own_kwargs = {**template_kwargs, **(own_kwargs or {})}
-        request = service.prepare_chat(messages, params, template_kwargs=own_kwargs, **chat)
-    elif chat:
-        raise RequestError(f'"{next(iter(chat))}" goes with "messages", not with "prompt".')
-    else:
-        request = service.prepare(service.prompts.from_raw(prompt), params)
-    return service.start([request])[0]
+    if messages is None:
+        if chat:
+            raise RequestError(f'"{next(iter(chat))}" goes with "messages", not with "prompt".')
+        return prompts.from_raw(prompt)
+    own_kwargs = chat.pop("chat_template_kwargs", None)
+    if template_kwargs and isinstance(own_kwargs, dict | None):
+        own_kwargs = {**template_kwargs, **(own_kwargs or {})}
+    return prompts.from_chat(messages, template_kwargs=own_kwargs, **chat)
 
 
-def _read_fields(line: str) -> dict[str, Any]:
+def read_fields(line: str) -> dict[str, Any]:
     """A field that is null counts as absent."""
     text = check_text(line, "The line")
     try:

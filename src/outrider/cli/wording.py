@@ -9,14 +9,14 @@ from outrider.cli.flags import flag_name
 from outrider.errors import OptionError, OutriderError, RequestError
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
+from outrider.training.options import TrainingOptions
 
+_ALL_OPTIONS = EngineOptions, SamplingParams, TrainingOptions
 # A repr, which may have been cut short of its closing quote. The apostrophe of "model's" opens nothing.
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)"""
 
 
-def explain(
-    error: OutriderError, typed: Iterable[str] = (), groups: Sequence[type[Options]] = (EngineOptions, SamplingParams)
-) -> str:
+def explain(error: OutriderError, typed: Iterable[str] = (), groups: Sequence[type[Options]] = _ALL_OPTIONS) -> str:
     """Renames the fields of `groups`. Paths, quoted text and the `typed` arguments stay as they are."""
     if not isinstance(error, OptionError | RequestError):  # a checkpoint's config has keys of the same names
         return str(error)

@@ -1,0 +1,78 @@
+"""`outrider train-head`."""
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outrider.checkpoints import open_checkpoint
+from outrider.cli.flags import Model, TemplateKwargs, parse_object
+from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
+from outrider.errors import OptionError, OutriderError
+from outrider.service import Progress, plan_memory
+from outrider.service.prompts import Prompts
+from outrider.training.options import TrainingOptions
+from outrider.training.prompts import GivenPrompts, InventedPrompts
+from outrider.training.workspace import Workspace
+
+if TYPE_CHECKING:
+    from outrider.training.run import Run
+
+
+def train_head(
+    model: Model,
+    *,
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="Where the head goes. An unfinished run there resumes.")],
+    prompt_file: Annotated[
+        str | None,
+        typer.Option(
+            "--prompts",
+            metavar="FILE",
+            help="A prompt per line, as text or as in `batch`. Else the model invents them.",
+        ),
+    ] = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    options: TrainingOptions,
+) -> None:
+    """Train a draft head for a model, on text that it writes itself. Use the head with --draft-head."""
+    from outrider.cli.train_display import watching, write_report  # slow to import
+
+    began = time.monotonic()
+    if not out:
+        raise OptionError("--out must name a folder.")
+    template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
+    lines = [] if prompt_file is None else read_prompt_lines(prompt_file)
+    try:
+        with Workspace(Path(os.path.expanduser(out)), overwrite=options.overwrite) as workspace:  # noqa: PTH111
+            run_type = _import_run()
+            with Progress().bar("Downloading", in_bytes=True) as on_download:
+                checkpoint = open_checkpoint(model, on_download=on_download)
+                plan = plan_memory(model, options.engine)
+                prompts = Prompts(checkpoint, plan.circuit.vocab_size)
+                source: GivenPrompts | InventedPrompts
+                if prompt_file is None:
+                    source = InventedPrompts(prompts, template_kwargs, options.seed)
+                else:
+                    source = GivenPrompts(
+                        encode_prompts(prompt_file, lines, prompts, plan, template_kwargs), options.seed
+                    )
+                run = run_type(model, checkpoint, prompts, source, workspace, options, began)
+                checkpoint.open_tensors().close()  # downloads, under the bar
+            with watching(60 * options.minutes) as watcher:
+                report = run.run(watcher)
+    except OSError as error:
+        raise OutriderError(f"Cannot write to {out}: {error.strerror}. Once it can, this command resumes.") from None
+    write_report(report, model, out)
+
+
+def _import_run() -> "type[Run]":
+    try:
+        from outrider.training.run import Run
+    except ImportError as error:
+        raise OutriderError(
+            f"Training needs torch and safetensors, which cannot be imported ({error}). Install them, or the extra: "
+            "pip install '.[torch]'."
+        ) from None
+    return Run

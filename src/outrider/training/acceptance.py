@@ -1,0 +1,30 @@
+"""Acceptance by depth, as a result's `stats` count it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+DEPTH = 3  # of the drafts that training and its report make
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    drafted: tuple[int, ...]
+    accepted: tuple[int, ...]
+
+    @classmethod
+    def of_runs(cls, texts: Iterable[Sequence[int]], depth: int) -> "Acceptance":
+        """From the accepted length of a draft at each token. Decoding skips the tokens that a draft wins."""
+        drafted, accepted = [0] * depth, [0] * depth
+        for runs in texts:
+            token = 0
+            while token < len(runs):
+                for level in range(min(depth, len(runs) - token)):
+                    drafted[level] += 1
+                    accepted[level] += level < runs[token]
+                token += 1 + min(depth, runs[token])
+        return cls(tuple(drafted), tuple(accepted))
+
+    @property
+    def shares(self) -> list[float]:
+        """Of the guesses at each depth."""
+        return [accepted / max(1, drafted) for accepted, drafted in zip(self.accepted, self.drafted, strict=True)]

@@ -1,0 +1,50 @@
+"""Rows of the corpus as tensors. Row p of a text has its token p, and the hidden states at p - 1 and p."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.training.corpus import Corpus, Text
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Runs of rows from several texts, end to end."""
+
+    lengths: list[int]  # of the runs
+    tokens: Tensor
+    positions: Tensor
+    before: Tensor  # what the head reads
+    after: Tensor  # what it stands in for
+
+    @classmethod
+    def read(cls, corpus: Corpus, runs: Sequence[tuple[Text, range]], device: torch.device) -> "Rows":
+        hidden = [torch.from_numpy(corpus.hidden(text, range(run.start - 1, run.stop))) for text, run in runs]
+        tokens = np.concatenate([text.tokens[run.start : run.stop] for text, run in runs])
+        return cls(
+            lengths=[len(run) for _, run in runs],
+            tokens=torch.from_numpy(tokens).to(device).long(),
+            positions=torch.cat([torch.arange(run.start, run.stop) for _, run in runs]).to(device),
+            before=torch.cat([states[:-1] for states in hidden]).to(device).float(),
+            after=torch.cat([states[1:] for states in hidden]).to(device).float(),
+        )
+
+
+def shuffled_batches(corpus: Corpus, num_rows: int, rng: random.Random, device: torch.device) -> Iterator[Rows]:
+    """Without end. All are of one size, as torch compiles a kernel for each new shape."""
+    runs: list[tuple[Text, range]] = []
+    room = num_rows
+    while True:
+        for text in rng.sample(corpus.training, len(corpus.training)):
+            run = range(1, len(text.tokens))
+            if len(run) > num_rows:
+                run = run[rng.randrange(len(run) - room + 1) :]
+            runs.append((text, run[:room]))
+            room -= len(run[:room])
+            if not room:
+                yield Rows.read(corpus, runs, device)
+                runs, room = [], num_rows

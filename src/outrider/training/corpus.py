@@ -1,0 +1,82 @@
+"""The model's texts and their hidden states, in one file that only grows."""
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from outrider.backends import Floats
+
+_HEADER = struct.Struct("<QII?")  # the checksum of the rest, tokens, prompt tokens, whether it is held out
+_CHECKSUM_BYTES = 8
+_LARGEST_F16 = 65504
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: NDArray[np.int32]
+    prompt_tokens: int
+    is_held_out: bool
+    hidden_offset: int  # in the file
+
+
+class Corpus:
+    """A text that a kill cut short is dropped when the file is next opened."""
+
+    def __init__(self, path: Path, width: int) -> None:
+        self.training: list[Text] = []
+        self.held_out: list[Text] = []
+        self.size_bytes = self.num_tokens = 0
+        self._width = width
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        end = os.fstat(self._file).st_size
+        while len(header := os.pread(self._file, _HEADER.size, self.size_bytes)) == _HEADER.size:
+            checksum, num_tokens, _, _ = _HEADER.unpack(header)
+            record = os.pread(self._file, min(self.bytes_for(num_tokens), end - self.size_bytes), self.size_bytes)
+            if xxh3_64_intdigest(record[_CHECKSUM_BYTES:]) != checksum:
+                break
+            self._index(record)
+        os.ftruncate(self._file, self.size_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._file)
+
+    @property
+    def has_both_kinds(self) -> bool:
+        return bool(self.training and self.held_out)
+
+    def count_tokens(self, vocab_size: int) -> NDArray[np.intp]:
+        """By id, in the training texts."""
+        return np.bincount(np.concatenate([text.tokens for text in self.training]), minlength=vocab_size)
+
+    def bytes_for(self, num_tokens: int) -> int:
+        return _HEADER.size + num_tokens * (4 + 2 * self._width)
+
+    def add(self, tokens: list[int], hidden: Floats, prompt_tokens: int, *, is_held_out: bool) -> None:
+        body = _HEADER.pack(0, len(tokens), prompt_tokens, is_held_out)[_CHECKSUM_BYTES:]
+        body += np.array(tokens, "<i4").tobytes() + hidden.clip(-_LARGEST_F16, _LARGEST_F16).astype("<f2").tobytes()
+        record, written = xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body, 0
+        while written < len(record):
+            written += os.pwrite(self._file, record[written:], self.size_bytes + written)
+        self._index(record)
+
+    def hidden(self, text: Text, rows: range) -> NDArray[np.float16]:
+        values = np.empty((len(rows), self._width), "<f2")
+        os.preadv(self._file, [values.data], text.hidden_offset + 2 * self._width * rows.start)
+        return values
+
+    def _index(self, record: bytes) -> None:
+        _, num_tokens, prompt_tokens, is_held_out = _HEADER.unpack_from(record)
+        tokens = np.frombuffer(record, "<i4", num_tokens, _HEADER.size).copy()
+        text = Text(tokens, prompt_tokens, is_held_out, self.size_bytes + _HEADER.size + tokens.nbytes)
+        (self.held_out if is_held_out else self.training).append(text)
+        self.size_bytes += len(record)
+        self.num_tokens += num_tokens

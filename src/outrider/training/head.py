@@ -1,0 +1,127 @@
+"""A head's tensors while it trains, and what it needs of the frozen target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.backends.sources import read_rows
+from outrider.backends.torch.uncached import Uncached
+from outrider.checkpoints import TensorStore
+from outrider.circuit import Circuit, Transform, Weight
+from outrider.circuit.weights import as_ranges
+from outrider.models.mtp import HEAD, head_weights
+from outrider.training.batches import Rows
+
+_OUTPUT_GAIN = 0.1  # of a new head's attention and MLP, so that it starts close to a linear map
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The target's embedding and LM head, for only the tokens that training meets. A place is a row of theirs."""
+
+    places: Tensor  # by token id
+    embedding: Tensor
+    lm_head: Tensor
+
+    @classmethod
+    def read(cls, circuit: Circuit, store: TensorStore, tokens: Sequence[int], device: torch.device) -> "Tables":
+        """`tokens` ascend."""
+
+        def table(weight: Weight) -> Tensor:
+            values = read_rows(store.read, replace(weight, rows=as_ranges(tokens)), 0, len(tokens))
+            return torch.from_numpy(values).to(device)
+
+        places = torch.zeros(circuit.vocab_size, dtype=torch.long)
+        places[list(tokens)] = torch.arange(len(tokens))
+        lm_head = table(circuit.lm_head)
+        # Without their mean, the rows give the same probabilities, from logits that lose less to bf16.
+        return cls(places.to(device), table(circuit.embedding), lm_head - lm_head.mean(0))
+
+
+class Head:
+    def __init__(self, circuit: Circuit, tensors: Mapping[str, Tensor], tables: Tables, dtype: torch.dtype) -> None:
+        """`tensors` are as a checkpoint stores them. Matrices are multiplied in `dtype`."""
+        self.tensors = {name: tensor.to(tables.places.device).requires_grad_() for name, tensor in tensors.items()}
+        self.tables, self.dtype = tables, dtype
+        self._circuit = circuit
+
+    def chains(self, rows: Rows) -> "Chains":
+        assert self._circuit.draft
+        weights = {weight: self._as_used(weight) for weight in head_weights(self._circuit)}
+        routine = Uncached(self._circuit.draft, weights | {self._circuit.embedding: self.tables.embedding})
+        return Chains(routine, rows, self.tables.places[rows.tokens])
+
+    def _as_used(self, weight: Weight) -> Tensor:
+        tensor = self.tensors[weight.name]
+        if tensor.dim() == 2:
+            tensor = tensor.to(self.dtype)
+        if weight.rows:
+            tensor = tensor[[row for rows in weight.rows for row in rows]]
+        return 1 + tensor if weight.transform is Transform.ONE_PLUS else tensor
+
+
+class Chains:
+    """A draft from every row at once, a depth at a time, as the engine makes them.
+
+    A draft's first row reads the target's hidden state, and each later one the head's own output. It sees the first
+    rows up to its own, and its own later ones. Its tokens are the text's, as only a draft that is right goes on.
+    """
+
+    def __init__(self, routine: Uncached, rows: Rows, places: Tensor) -> None:
+        self._routine, self._rows, self.places = routine, rows, places
+        device = places.device
+        self.starts = torch.arange(len(places), device=device)  # each draft's first row
+        self.depth = 0
+        self._ends = torch.tensor(rows.lengths, device=device).cumsum(0)
+        self._hidden = rows.before
+        self._keys: list[Sequence[Tensor]] = []  # by depth and text: the starts of the drafts that made them
+
+    @property
+    def rows(self) -> Tensor:
+        """Where each draft now stands. One that has run off its text stays on the last row."""
+        return torch.minimum(self.starts + self.depth, self._ends[self._texts] - 1)
+
+    def has_rows_ahead(self, count: int) -> Tensor:
+        return self.starts + self.depth + count < self._ends[self._texts]
+
+    def run(self) -> Tensor:
+        """The head's output at `rows`."""
+        self._keys.append(self.starts.split(self._texts.bincount(minlength=len(self._ends)).tolist()))
+        masks = []
+        for first, *later in zip(*self._keys, strict=True):
+            own = (later or [first])[-1][:, None]
+            masks.append(torch.cat([first <= own, *(keys == own for keys in later)], 1))
+        rows = self.rows
+        self._hidden = self._routine.run(self.places[rows], self._rows.positions[rows], self._hidden, masks)
+        return self._hidden
+
+    def go_on(self, kept: Tensor) -> None:
+        """With the drafts at these ascending indices."""
+        self.starts, self._hidden, self.depth = self.starts[kept], self._hidden[kept], self.depth + 1
+
+    @property
+    def _texts(self) -> Tensor:
+        return torch.bucketize(self.starts, self._ends, right=True)
+
+
+def new_tensors(circuit: Circuit, hidden: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+    """Random matrices. A sample of `hidden` states, whose channels differ widely in size, sets the outer norms."""
+    tensors = {}
+    for weight in head_weights(circuit):
+        gain = _OUTPUT_GAIN if weight.name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+        spread = gain * weight.depth**-0.5 if len(weight.shape) == 2 else 0
+        tensors[weight.name] = spread * torch.randn(weight.shape, generator=generator)
+    sizes = hidden.square().mean(0).sqrt().cpu()
+    typical = sizes.square().mean().sqrt()
+    tensors[HEAD["pre_fc_norm_hidden"].tensor("weight").name] = typical / sizes.clamp(min=typical / 16) - 1
+    tensors[HEAD["norm"].tensor("weight").name] = sizes - 1
+    return tensors
+
+
+def stored_tensors(circuit: Circuit, store: TensorStore) -> dict[str, Tensor]:
+    for weight in head_weights(circuit):
+        store.check(weight.name, weight.shape)
+    return {weight.name: torch.from_numpy(np.array(store.read(weight.name))) for weight in head_weights(circuit)}

@@ -1,0 +1,56 @@
+"""Muon for the matrices and Adam for the rest. torch's own Muon works in bf16, which is very slow on most CPUs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_WEIGHT_DECAY = 0.05
+_VECTOR_RATE = 3.0  # relative to the matrices'
+_MOST_BLOCK_ROWS = 768  # the cost of a step, per value, grows with this
+_QUINTIC = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024: five rounds bring all singular values near 1
+_ROUNDS = 5
+
+
+class Optimiser:
+    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self._matrices = [tensor for tensor in tensors.values() if tensor.dim() == 2]
+        self._momenta = [torch.zeros_like(matrix) for matrix in self._matrices]
+        self._adam = torch.optim.Adam([tensor for tensor in tensors.values() if tensor.dim() != 2], betas=(0.9, 0.98))
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """`rate` is the typical change of a matrix's value, times the square root of its inputs. Clears gradients."""
+        for matrix, momentum in zip(self._matrices, self._momenta, strict=True):
+            assert matrix.grad is not None
+            momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+            direction = matrix.grad.lerp_(momentum, _MOMENTUM).to(self._dtype)
+            matrix.mul_(1 - rate * _WEIGHT_DECAY)
+            wide, target = (direction.T, matrix.T) if len(matrix) > matrix.shape[1] else (direction, matrix)
+            count, gain = -(-len(wide) // _MOST_BLOCK_ROWS), (wide.shape[1] / matrix.shape[1]) ** 0.5
+            for block, own in zip(wide.chunk(count), target.chunk(count), strict=True):
+                own.sub_(_orthogonalise(block), alpha=rate * gain)
+            matrix.grad = None
+        self._adam.param_groups[0]["lr"] = rate * _VECTOR_RATE
+        self._adam.step()
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Any]:
+        return {"momenta": self._momenta, "adam": self._adam.state_dict()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for momentum, saved in zip(self._momenta, state["momenta"], strict=True):
+            momentum.copy_(saved)
+        self._adam.load_state_dict(state["adam"])
+
+
+def _orthogonalise(x: Tensor) -> Tensor:
+    a, b, c = _QUINTIC
+    x = x / (x.norm() + 1e-12)
+    for _ in range(_ROUNDS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x

@@ -1,0 +1,69 @@
+"""What the model is asked, so that it writes training text."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from outrider.prefixes import common_length
+from outrider.results import Result
+from outrider.service.prompts import Prompts
+
+_MOST_HELD_OUT = 64
+_HOLD_OUT_EVERY = 8
+_CHAT_TURN_TOKENS, _RAW_OPENING_TOKENS = 64, 16
+
+
+def is_held_out(index: int) -> bool:
+    """By a text's number. They are spread out, so that a short run has both kinds."""
+    return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
+
+
+class GivenPrompts:
+    """Training goes round them, with other seeds. A held-out one is never trained on, unless it is the only one."""
+
+    def __init__(self, prompts: Sequence[list[int]], seed: int) -> None:
+        distinct = list({tuple(prompt): prompt for prompt in prompts}.values())
+        random.Random(seed).shuffle(distinct)
+        count = min(_MOST_HELD_OUT, max(1, len(distinct) // _HOLD_OUT_EVERY))
+        self._held_out, self._training = distinct[:count], distinct[count:] or distinct
+        self.longest = max(map(len, distinct))
+        self.identity = xxh3_128_hexdigest(str([list(prompt) for prompt in prompts]).encode())
+
+    def take(self, index: int) -> tuple[list[int], bool]:
+        """Text `index`'s prompt, and whether it is held out."""
+        turn = index // _HOLD_OUT_EVERY
+        if is_held_out(index) and turn < len(self._held_out):
+            return self._held_out[turn], True
+        return self._training[(index - min(turn + 1, len(self._held_out))) % len(self._training)], False
+
+
+class InventedPrompts:
+    """A chat model goes on from an open user header, and so writes a user's turn. Any other starts a text."""
+
+    def __init__(self, prompts: Prompts, template_kwargs: Mapping[str, Any] | None, seed: int) -> None:
+        self._prompts, self._template_kwargs, self._seed = prompts, template_kwargs, seed
+        self.identity = json.dumps(template_kwargs, sort_keys=True)
+        self._header: list[int] = []
+        if prompts.template and prompts.tokenizer:
+            one, other = self._ask("A"), self._ask("z")
+            self._header = one[: common_length(one, other)]
+        self.max_tokens = _CHAT_TURN_TOKENS if self._header else _RAW_OPENING_TOKENS
+        self.longest = len(self._header) + 8 * self.max_tokens  # text that was decoded may encode to more tokens
+
+    def opening(self, index: int) -> list[int]:
+        if self._header:
+            return self._header
+        if self._prompts.tokenizer:
+            return self._prompts.from_raw("\n")
+        return [random.Random(f"{self._seed} {index}").randrange(self._prompts.vocab_size)]
+
+    def complete(self, index: int, invention: Result) -> list[int]:
+        if self._header and (turn := invention.text.strip()):
+            return self._ask(turn)
+        return self.opening(index) + invention.token_ids
+
+    def _ask(self, turn: str) -> list[int]:
+        return self._prompts.from_chat([{"role": "user", "content": turn}], None, self._template_kwargs)

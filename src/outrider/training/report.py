@@ -1,0 +1,33 @@
+"""What a run tells while it works, and at its end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from outrider.training.trial import Trial
+
+
+class Point(NamedTuple):
+    """Of the curve of training."""
+
+    minutes: float
+    steps: int
+    loss: float | None
+    acceptance: list[float]  # on the held-out texts, by depth
+
+
+class Watcher(Protocol):
+    def note(self, message: str) -> None: ...
+
+    def writing(self, seconds: float, num_tokens: int) -> None: ...
+
+    def training(self, seconds: float, loss: float, last: Point) -> None: ...
+
+
+@dataclass(frozen=True)
+class Report:
+    minutes: float
+    num_tokens: int
+    vocab_size: int
+    curve: list[Point]
+    kept: Point  # the last, unless the head that the run started from was better
+    trial: Trial

@@ -1,0 +1,172 @@
+"""One run of training, within its time: write the text, train, store the head, try it."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from xxhash import xxh3_128_hexdigest
+
+from outrider import host
+from outrider.backends.torch.backend import TorchBackend
+from outrider.checkpoints import Checkpoint
+from outrider.errors import OptionError, RequestError
+from outrider.models import build_circuit
+from outrider.models.mtp import with_head
+from outrider.service import Progress, Service
+from outrider.service.prompts import Prompts
+from outrider.service.trained_head import Target, TrainedHead
+from outrider.sizes import format_size
+from outrider.training.corpus import Corpus
+from outrider.training.options import TrainingOptions
+from outrider.training.prompts import GivenPrompts, InventedPrompts
+from outrider.training.report import Point, Report, Watcher
+from outrider.training.start import open_start
+from outrider.training.trainer import Trainer
+from outrider.training.trial import try_head
+from outrider.training.vocabulary import choose_vocabulary
+from outrider.training.workspace import Record, Workspace
+from outrider.training.writer import Writer, widen
+
+_WRITING_SHARE = 0.45
+_TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.08, 40
+_MOST_VAIN_TEXTS = 1024
+_MOST_POINTS = 12
+_CHORES_SHARE = 0.04  # of the time, at most, for each of saving and evaluating
+_SAVE_SECONDS = 20
+
+
+class Run:
+    def __init__(
+        self,
+        model: str,
+        checkpoint: Checkpoint,
+        prompts: Prompts,
+        source: GivenPrompts | InventedPrompts,
+        workspace: Workspace,
+        options: TrainingOptions,
+        began: float,
+    ) -> None:
+        """The budget counts from `began`, on the monotonic clock."""
+        self._model, self._checkpoint, self._prompts, self._source = model, checkpoint, prompts, source
+        self._workspace, self._options, self._began = workspace, options, began
+        self._circuit = build_circuit(checkpoint)
+        self._budget = 60 * options.minutes
+        self._device = TorchBackend(options.device, options.threads or host.usable_cores()).device
+        self._given_head = TrainedHead.read(options.start_from) if options.start_from else None
+        if self._given_head:
+            self._given_head.attach(checkpoint.name, self._circuit)
+        self._engine_options = widen(model, options.engine, source)
+
+    def run(self, watcher: Watcher) -> Report:
+        with ExitStack() as files:
+            name, from_scratch = self._checkpoint.name, self._options.from_scratch
+            store = files.enter_context(self._checkpoint.open_tensors(self._circuit.aliases))
+            start = files.enter_context(
+                open_start(name, self._circuit, store, self._given_head, from_scratch=from_scratch)
+            )
+            target = Target.of(name, self._circuit, store)
+            settings = {"prompts": self._source.identity, "seed": self._options.seed, "first head": start.identity}
+            record = self._workspace.begin(target, settings)
+            self._began -= record.seconds
+            corpus = files.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
+            if record.seconds:
+                watcher.note(f"Resuming after {record.seconds / 60:.1f} minutes, with {corpus.num_tokens:,} tokens.")
+            if not (record.is_written and corpus.has_both_kinds):
+                self._write(corpus, record, watcher)
+            counts = corpus.count_tokens(self._circuit.vocab_size)
+            vocabulary = choose_vocabulary(counts, self._options.draft_vocab, start.vocabulary)
+            circuit = with_head(self._circuit, start.shape, vocabulary)
+            watcher.note(f"Training on {corpus.num_tokens:,} tokens, from {start.description}.")
+            trainer = Trainer(circuit, store, start.tensors, corpus, self._device, self._options.seed)
+            curve, kept, weights = self._train(trainer, record, watcher, is_adapting=start.tensors is not None)
+            head = TrainedHead(self._workspace.folder, target, start.shape, vocabulary, xxh3_128_hexdigest(weights))
+            history = {"tokens": corpus.num_tokens, "curve": [point._asdict() for point in curve]}
+            self._workspace.publish(weights, head.to_json() | {"training": history})
+        del trainer, weights
+        self._workspace.finish()
+        watcher.note(f"The head is in {head.folder}. Timing it in the engine.")
+        trial = try_head(
+            self._model,
+            self._engine_options,
+            head.folder,
+            corpus.held_out,
+            lambda: self._seconds < self._budget * 0.99 - 2,
+        )
+        return Report(self._seconds / 60, corpus.num_tokens, len(vocabulary), curve, kept, trial)
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def _write(self, corpus: Corpus, record: Record, watcher: Watcher) -> None:
+        seed, limit_bytes = self._options.seed, self._options.disk_limit_bytes
+        end = self._seconds + max(0.0, _WRITING_SHARE * self._budget - record.seconds)
+
+        def save() -> None:
+            record.seconds, record.texts_begun = self._seconds, writer.num_begun
+            self._workspace.save(record)
+
+        def should_go_on() -> bool:
+            watcher.writing(self._seconds, corpus.num_tokens)
+            if self._seconds > record.seconds + 2:
+                save()
+            return self._seconds < end or (not writer.has_both_kinds and writer.num_begun < _MOST_VAIN_TEXTS)
+
+        with Service(self._model, self._engine_options, Progress(), self._prompts) as service:
+            watcher.note(f"{service.summary}. Writing text, up to {format_size(limit_bytes)} on disk.")
+            writer = Writer(service, self._source, corpus, limit_bytes, seed)
+            writer.write(record.texts_begun if corpus.has_both_kinds else 0, should_go_on)
+        if not corpus.has_both_kinds:
+            if writer.is_full:
+                raise OptionError(f"disk_limit is {format_size(limit_bytes)}, which is too little to train on.")
+            raise RequestError(
+                "The model ends its replies at once, so there is nothing to train on. Try other --prompts."
+            )
+        record.is_written = True
+        save()
+
+    def _train(
+        self, trainer: Trainer, record: Record, watcher: Watcher, *, is_adapting: bool
+    ) -> tuple[list[Point], Point, bytes]:
+        """The curve, and the point and the weights to keep."""
+        first_weights, path = trainer.weights_file(), self._workspace.state_path
+        curve = [Point(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
+        end = self._budget - min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
+
+        def measure() -> None:
+            shares = [round(share, 4) for share in trainer.evaluate().shares]
+            loss = round(trainer.loss, 4) if trainer.steps else None
+            curve.append(Point(round(self._seconds / 60, 3), trainer.steps, loss, shares))
+
+        def save() -> None:
+            self._workspace.write(path, trainer.state_file({"curve": [list(point) for point in curve]}))
+            record.seconds = self._seconds
+            self._workspace.save(record)
+
+        if not curve:
+            measure()
+        began = 60 * curve[0].minutes
+        chores = [_Chore(measure, (end - began) / _MOST_POINTS), _Chore(save, min(_SAVE_SECONDS, self._budget / 16))]
+        while self._seconds < end or not trainer.steps:
+            for chore in chores:
+                chore.do_if_due()
+            trainer.step((self._seconds - began) / (end - began) if self._seconds < end else 0)
+            watcher.training(self._seconds, trainer.loss, curve[-1])
+        measure()
+        watcher.training(self._seconds, trainer.loss, curve[-1])
+        if is_adapting and sum(curve[0].acceptance) > sum(curve[-1].acceptance):
+            return curve, curve[0], first_weights
+        return curve, curve[-1], trainer.weights_file()
+
+
+class _Chore:
+    """Work between steps. One that is slow is done more seldom."""
+
+    def __init__(self, work: Callable[[], None], interval_seconds: float) -> None:
+        self._work, self._interval = work, interval_seconds
+        self._due = time.monotonic() + interval_seconds
+
+    def do_if_due(self) -> None:
+        if (began := time.monotonic()) >= self._due:
+            self._work()
+            self._due = began + max(self._interval, (time.monotonic() - began) / _CHORES_SHARE)

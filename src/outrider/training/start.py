@@ -1,0 +1,36 @@
+"""The head that training starts from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from outrider.checkpoints import TensorStore
+from outrider.circuit import Circuit
+from outrider.models.mtp import HeadShape
+from outrider.service.drafters import has_head_tensors
+from outrider.service.trained_head import TrainedHead
+
+
+@dataclass(frozen=True)
+class Start:
+    description: str
+    identity: str
+    shape: HeadShape
+    tensors: TensorStore | None = None  # None is random
+    vocabulary: tuple[int, ...] = ()
+
+
+@contextmanager
+def open_start(
+    name: str, circuit: Circuit, store: TensorStore, given: TrainedHead | None, *, from_scratch: bool
+) -> Iterator[Start]:
+    """A given head need only fit the model's sizes: it may be from before a fine-tune."""
+    if given:
+        with given.open_tensors(given.attach(name, circuit)) as tensors:
+            yield Start(str(given.folder), given.checksum, given.shape, tensors, given.vocabulary)
+    elif (
+        circuit.draft and not from_scratch and has_head_tensors(circuit, store) and (own := HeadShape.of(circuit.draft))
+    ):
+        yield Start("the model's own head", "own", own, store)
+    else:
+        yield Start("random weights", "random", HeadShape.for_width(circuit.width))

@@ -1,0 +1,121 @@
+"""The output folder. An unfinished run lives in a folder inside it, and a head appears only once it is whole."""
+
+import fcntl
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from outrider.checkpoints.files import read_json
+from outrider.errors import OptionError, OutriderError
+from outrider.models.config import Config
+from outrider.service.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER, Target
+
+_RECORD_FILE, _TEXT_FILE, _STATE_FILE = "run.json", "text.bin", "state.pt"
+_FORMAT, _VERSION = "outrider-training-run", 1
+
+
+@dataclass
+class Record:
+    """What a resumed run must know, besides the text and the trainer's state."""
+
+    target: Target
+    settings: Mapping[str, Any]  # those that may not change
+    seconds: float = 0.0  # of the budget
+    texts_begun: int = 0
+    is_written: bool = False
+
+
+class Workspace:
+    """It holds a lock on the folder, and touches no file in it but its own."""
+
+    def __init__(self, folder: Path, *, overwrite: bool) -> None:
+        self.folder, self._overwrite = folder, overwrite
+        self._work = folder / WORK_FOLDER
+        self.text_path, self.state_path = self._work / _TEXT_FILE, self._work / _STATE_FILE
+        if folder.exists() and not folder.is_dir():
+            raise OptionError(f"{folder} is a file. --out takes a folder.")
+        self._is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(folder, os.O_RDONLY)
+        try:
+            self._check()
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_new and not any(self.folder.iterdir()):
+            self.folder.rmdir()
+        os.close(self._lock)
+
+    def begin(self, target: Target, settings: Mapping[str, Any]) -> Record:
+        """The unfinished run's record, or a new one."""
+        try:
+            if values := read_json(self._work / _RECORD_FILE):
+                return self._resume(Config(values, str(self._work), _RECORD_FILE), target, settings)
+        except OutriderError as error:
+            if not self._overwrite:
+                raise OutriderError(f"{error} Give another --out, or --overwrite to start again.") from None
+        self._clear()
+        self._work.mkdir(exist_ok=True)
+        self.save(record := Record(target, settings))
+        return record
+
+    def save(self, record: Record) -> None:
+        values = {"format": _FORMAT, "version": _VERSION, **asdict(record)}
+        self.write(self._work / _RECORD_FILE, json.dumps(values).encode())
+
+    def write(self, path: Path, data: bytes | memoryview) -> None:
+        """Whole or not at all."""
+        partial = self._work / "partial"
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+    def publish(self, weights: bytes, config: Mapping[str, Any]) -> None:
+        """A kill between the two files leaves a checksum that fails, and the run, which can be resumed."""
+        lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in config.items())
+        self.write(self.folder / WEIGHTS_FILE, weights)
+        self.write(self.folder / CONFIG_FILE, f"{{\n{lines}\n}}\n".encode())
+
+    def finish(self) -> None:
+        self._clear()
+        with suppress(OSError):
+            self._work.rmdir()
+
+    def _resume(self, config: Config, target: Target, settings: Mapping[str, Any]) -> Record:
+        config.text("format", among=(_FORMAT,))
+        if config.count("version") > _VERSION:
+            raise OutriderError(f"The unfinished run in {self.folder} is from a later release.")
+        earlier, saved = Target.parse(config.section("target")), config.section("settings")
+        if not earlier.is_same(target):
+            raise OutriderError(f"{self.folder} has an unfinished run for another model, {earlier.name}.")
+        if changed := [name for name, value in settings.items() if saved.get(name) != value]:
+            raise OutriderError(f"{self.folder} has an unfinished run that differs in its {changed[0]}.")
+        seconds = config.number("seconds") if config.get("seconds") else 0.0
+        return Record(target, settings, seconds, config.count("texts_begun", least=0), config.flag("is_written", False))
+
+    def _check(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OptionError(f"Another `outrider train-head` is at work in {self.folder}.") from None
+        if self._overwrite or (self._work / _RECORD_FILE).exists():
+            return
+        if (self.folder / CONFIG_FILE).exists():
+            raise OptionError(f"{self.folder} already holds a head. Give another --out, or --overwrite to replace it.")
+        if any(path != self._work for path in self.folder.iterdir()):
+            raise OptionError(f"{self.folder} is not empty. Give another --out, or --overwrite to put the head there.")
+
+    def _clear(self) -> None:
+        for name in (_RECORD_FILE, _TEXT_FILE, _STATE_FILE, "partial"):
+            (self._work / name).unlink(missing_ok=True)

@@ -1,0 +1,149 @@
+"""Has the model write texts, many at once, and keeps the hidden states of the same pass."""
+
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from queue import Empty, SimpleQueue
+
+import numpy as np
+
+from outrider.backends import Floats
+from outrider.errors import OptionError
+from outrider.options import EngineOptions
+from outrider.sampling import SamplingParams
+from outrider.service import Generation, Service, plan_memory
+from outrider.training.corpus import Corpus
+from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
+
+REPLY_TOKENS = 256
+HELD_OUT_TOKENS = 128
+_SEQS = 64
+_TEMPERATURES = (0.2, 0.9)  # low ones are like use, and high ones bring variety
+_POLL_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class _Job:
+    index: int
+    is_held_out: bool
+    prompt: list[int] | None = None  # None while it is being invented
+    steps: list[tuple[int, Sequence[int], Floats]] = field(default_factory=list)
+
+    def record(self, start: int, tokens: Sequence[int], hidden: Floats) -> None:
+        self.steps.append((start, tokens, hidden.copy()))
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        start, tokens, _ = self.steps[-1] if self.steps else (0, (), None)
+        return self.prompt is not None and start + len(tokens) >= len(self.prompt) + 2
+
+    def join_steps(self) -> tuple[list[int], Floats]:
+        """A reply starts again where it parts from the cached invention, and so does a request after a preemption."""
+        tokens: list[int] = []
+        rows: list[Floats] = []
+        for start, own_tokens, hidden in self.steps[:]:  # a cancelled request may still be in a step
+            tokens[start:], rows[start:] = own_tokens, hidden
+        return tokens, np.array(rows)
+
+
+class Writer:
+    def __init__(
+        self, service: Service, source: GivenPrompts | InventedPrompts, corpus: Corpus, limit_bytes: int, seed: int
+    ) -> None:
+        self._service, self._source, self._corpus = service, source, corpus
+        self._limit_bytes, self._seed = limit_bytes, seed
+        self._running: dict[Generation, _Job] = {}
+        self._news: SimpleQueue[None] = SimpleQueue()
+        self.is_full = False
+        self.num_begun = 0
+
+    @property
+    def has_both_kinds(self) -> bool:
+        """Whether, if it stopped now, there would be a text to train on and one to hold out."""
+        kinds = {job.is_held_out for job in self._running.values() if job.is_worth_keeping}
+        return bool((self._corpus.training or False in kinds) and (self._corpus.held_out or True in kinds))
+
+    def write(self, first_index: int, should_go_on: Callable[[], bool]) -> None:
+        """Until it is told to stop or the corpus is full. A reply that is then under way is kept as far as it got."""
+        self.num_begun = first_index
+        try:
+            while not self.is_full and should_go_on():
+                # A few wait in the queue, so that no seat stays empty.
+                while len(self._running) < self._service.plan.capacity.max_seqs + 2:
+                    self._begin()
+                with suppress(Empty):
+                    self._news.get(timeout=_POLL_SECONDS)
+                for generation in [generation for generation in self._running if generation.has_ended]:
+                    job, result = self._running.pop(generation), generation.result()
+                    if job.prompt is None and isinstance(self._source, InventedPrompts):
+                        self._reply(job, self._source.complete(job.index, result))
+                    else:
+                        self._keep(job)
+        finally:
+            for generation in self._running:
+                generation.cancel()
+        for job in self._running.values():
+            self._keep(job)
+
+    def _begin(self) -> None:
+        index, self.num_begun = self.num_begun, self.num_begun + 1
+        if isinstance(self._source, GivenPrompts):
+            prompt, is_held = self._source.take(index)
+            self._reply(_Job(index, is_held), prompt)
+        else:
+            self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
+
+    def _reply(self, job: _Job, prompt: list[int]) -> None:
+        job.prompt = prompt
+        if job.is_held_out:
+            self._start(job, prompt, HELD_OUT_TOKENS, 0)
+        else:
+            self._start(job, prompt, REPLY_TOKENS, random.Random(f"{self._seed} {job.index}").uniform(*_TEMPERATURES))
+
+    def _start(self, job: _Job, prompt: list[int], max_tokens: int, temperature: float) -> None:
+        params = plain_sampling(max_tokens, temperature, seed=(self._seed << 32) + job.index)
+        # With a salt of its own, a request can hit only rows that this job has recorded.
+        request = self._service.prepare(prompt, replace(params, cache_salt=str(job.index)))
+        [generation] = self._service.start([replace(request, on_hidden=job.record)])
+        self._running[generation] = job
+        generation.watch(lambda: self._news.put(None))
+
+    def _keep(self, job: _Job) -> None:
+        if not job.prompt or not job.is_worth_keeping:
+            return
+        tokens, hidden = job.join_steps()
+        if self._corpus.size_bytes + self._corpus.bytes_for(len(tokens)) > self._limit_bytes:
+            self.is_full = True
+        else:
+            self._corpus.add(tokens, hidden, len(job.prompt), is_held_out=job.is_held_out)
+
+
+def widen(model: str, base: EngineOptions, source: GivenPrompts | InventedPrompts) -> EngineOptions:
+    """As wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
+    plan = plan_memory(model, base)
+    context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
+    base = replace(base, max_context=context)
+    for seqs in (_SEQS >> halvings for halvings in range(3)):
+        wide = replace(base, max_seqs=seqs)
+        if isinstance(source, InventedPrompts) and plan.block_bytes:
+            wide = replace(wide, prefix_cache=True, cache_memory=4 * seqs * plan.block_bytes, cache_alpha=0)
+        with suppress(OptionError):
+            plan_memory(model, wide)
+            return wide
+    return base
+
+
+def plain_sampling(max_tokens: int, temperature: float, seed: int = 0) -> SamplingParams:
+    """Every default that a checkpoint could set is given."""
+    return SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+        top_k=0,
+        top_p=1.0,
+        min_p=0.02,  # keeps a small model from losing its thread
+        repetition_penalty=1.0,
+        presence_penalty=0.0,
+        frequency_penalty=0.0,
+    )

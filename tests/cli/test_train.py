@@ -1,0 +1,164 @@
+import fcntl
+import json
+import os
+
+import pytest
+
+from outrider import LLM
+from outrider.checkpoints import open_checkpoint
+from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
+from outrider.options import EngineOptions
+from outrider.service import plan_memory
+from outrider.service.prompts import Prompts
+from outrider.training import run
+from outrider.training.acceptance import DEPTH
+from outrider.training.writer import plain_sampling
+from tests.support import TINY
+from tests.support.heads import acceptance_of
+
+BRIEF = ("--minutes", "0.01", "--threads", "1")
+
+
+def config_of(folder):
+    return json.loads((folder / "head.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
+    held_out, try_head = [], run.try_head
+    monkeypatch.setattr(run, "try_head", lambda *args: held_out.extend(args[3]) or try_head(*args))
+    head = tmp_path / "head"
+    outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 0.75)
+    assert outcome.status == 0, outcome.err
+    assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
+    untrained, *_, trained = (point["acceptance"] for point in config_of(head)["training"]["curve"])
+    assert untrained[0] < 0.1
+    assert trained[0] > untrained[0] + 0.3
+    assert "held-out acceptance" in outcome.err
+    assert all(f"{share:.1%}" in outcome.out for share in trained)
+    assert "with the same tokens" in outcome.out
+
+    prompts = [text.tokens[: text.prompt_tokens].tolist() for text in held_out]
+    params = [plain_sampling(len(text.tokens) - text.prompt_tokens + 1, 0) for text in held_out]
+    with LLM(TINY, draft_head=head, speculate="mtp", draft_tokens=DEPTH) as llm:
+        engine = acceptance_of(llm.generate(prompts, params))
+    assert engine.shares == pytest.approx(trained, abs=0.03)
+
+    again = cli("train-head", TINY, "--out", tmp_path / "again", "--start-from", head, *BRIEF)
+    assert f"from {head}" in again.err
+    assert config_of(tmp_path / "again")["training"]["curve"][0]["acceptance"][0] > 0.1
+
+
+def test_the_models_own_head_is_the_default_start(cli, tmp_path):
+    (tmp_path / "prompts").write_text("Write a class.\n")
+    outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "prompts", *BRIEF)
+    assert "from the model's own head" in outcome.err
+    assert config_of(tmp_path / "head")["training"]["curve"][0]["acceptance"][0] > 0.2
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "kimi_k3"])
+def test_a_model_needs_no_tokenizer_and_no_head(cli, random_models, tmp_path, family):
+    outcome = cli("train-head", random_models[family], "--out", tmp_path / "head", *BRIEF)
+    assert outcome.status == 0, outcome.err
+    assert "with the same tokens" in outcome.out
+
+
+def test_a_killed_run_resumes(cli, spawn, tmp_path):
+    head = tmp_path / "head"
+    command = ["train-head", str(TINY), "--out", str(head), "--from-scratch", "--threads", "1", "--disk-limit", "4MiB"]
+    child = spawn(*command, "--minutes", "0.5", terminal=["stderr"])
+    while not (head / "unfinished" / "state.pt").exists():
+        child.read_until(b"Training: loss")
+    child.process.kill()
+    child.process.wait()
+    before = contents(head)
+    text_bytes = len(before[head / "unfinished" / "text.bin"])
+
+    assert "is unfinished" in cli("run", TINY, "Hi", "--draft-head", head).err
+    assert "differs in its seed" in cli(*command, "--seed", 1).err
+    assert contents(head) == before
+
+    outcome = cli(*command, "--minutes", 0.001)
+    assert "Resuming after" in outcome.err
+    assert "Writing text" not in outcome.err
+    training = config_of(head)["training"]
+    assert training["tokens"] * 516 == pytest.approx(text_bytes, rel=0.01)
+    assert training["curve"][-1]["steps"] > 1  # the budget was spent, so all but one are from before the kill
+
+
+def test_nothing_is_overwritten_unasked(cli, random_models, tmp_path):
+    head = tmp_path / "head"
+    head.mkdir()
+    (head / "notes.txt").write_text("mine")
+    command = ("train-head", random_models["llama"], *BRIEF, "--out")
+    assert "is not empty" in cli(*command, head).err
+    assert "is a file" in cli(*command, head / "notes.txt", "--overwrite").err
+    assert "Cannot write to" in cli(*command, head / "notes.txt" / "below").err
+    assert cli(*command, head, "--overwrite").status == 0
+    before = contents(head)
+    outcome = cli(*command, head)
+    assert (outcome.status, contents(head)) == (2, before)
+    assert "already holds a head" in outcome.err
+    assert before[head / "notes.txt"] == b"mine"
+
+    descriptor = os.open(head, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    assert "is at work in" in cli(*command, head, "--overwrite").err
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "flags", "message"),
+    [
+        (b"", (), "is empty"),
+        (b"\xef\xbb\xbf \r\n\r\n", (), "is empty"),
+        (b"Hi\ncaf\xe9\n", (), "Line 2 of"),
+        (b'{"prompt": "Hi"}\n\n{"promt": "Hi"}\n', (), "Line 3 of"),
+        (b'{"prompt": "Hi"}\nHi\n', (), "Invalid JSON"),
+        (b'[\n  {"prompt": "Hi"}\n]\n', (), "a JSON array"),
+        (b'{\n  "prompt": "Hi"\n}\n', (), "one JSON object"),
+        (b'{"prompt": [%s1]}' % (b"1," * 40000), (), "no room for a reply"),
+        (None, (), "Cannot read"),
+        (b"Hi", ("--minutes", "0"), "--minutes must be a number above 0"),
+        (b"Hi", ("--device", "abacus"), "cannot use the device 'abacus'"),
+        (b"Hi", ("--start-from", "nowhere"), "There is no folder nowhere"),
+        (b"Hi", ("--start-from", "x", "--from-scratch"), "--start-from and --from-scratch"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_found_before_the_weights_are_read(cli, weightless, tmp_path, prompts, flags, message):
+    if prompts is not None:
+        (tmp_path / "prompts").write_bytes(prompts)
+    outcome = cli("train-head", weightless, "--out", tmp_path / "head", "--prompts", tmp_path / "prompts", *flags)
+    assert outcome.status == 2
+    assert message in outcome.err
+    assert not (tmp_path / "head").exists()
+
+
+def test_too_little_disk_is_an_error(cli, tmp_path):
+    assert "--disk-limit is 1 KiB" in cli(
+        "train-head", TINY, "--out", tmp_path / "h", "--disk-limit", "1KiB"
+    ).err.replace(".0 ", " ")
+
+
+def test_without_torch_the_error_says_what_to_install(spawn, tmp_path):
+    entry = "-c", "import sys; sys.modules['torch'] = None; from outrider.cli import main; main()"
+    status, _, err = spawn("train-head", str(TINY), "--out", str(tmp_path / "head"), entry=entry).finish()
+    assert status == 2
+    assert b"Training needs torch" in err
+    assert not (tmp_path / "head").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_prompt_files_read_alike(tmp_path, encoding, is_batch):
+    turns = ["Café?", "{braces} are text"]
+    chats = [[{"role": "user", "content": turn}] for turn in turns]
+    lines = [json.dumps({"messages": chat, "max_tokens": 5}) for chat in chats] if is_batch else turns
+    (tmp_path / "prompts").write_bytes(f"\r\n{lines[0]} \r\n\r\n{lines[1]}".encode(encoding))
+    plan, prompts = plan_memory(TINY, EngineOptions()), Prompts(open_checkpoint(TINY), 2048)
+    encoded = encode_prompts("prompts", read_prompt_lines(str(tmp_path / "prompts")), prompts, plan, None)
+    assert encoded == [prompts.from_chat(chat) for chat in chats]
