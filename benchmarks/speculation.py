@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import pairs
 from outrider import LLM, SamplingParams
@@ -49,27 +50,29 @@ def step_costs(model: Path, repeats: int) -> None:
             pairs.report("hybrid: an MTP draft over 32,768 rows, in plain steps", costs[1:], 3)
 
 
-def speed_up(model: Path, prompts: str, num_seqs: int, repeats: int) -> None:
+def speed_up(name: str, model: Path, prompts: str, num_seqs: int, repeats: int, **drafting: Any) -> None:
     """The engines take turns at each batch of requests, as a machine's speed drifts within seconds."""
-    requests = [
-        json.loads(line) for line in (Path(__file__).parent / f"prompts/{prompts}.jsonl").read_text().splitlines()
-    ]
-    with LLM(model, **OPTIONS, speculate="off") as plain, LLM(model, **OPTIONS, speculate="auto") as auto:
-        batch = [plain._service.prompts.from_chat(request.pop("messages")) for request in requests]
-        params = [SamplingParams(**request) for request in requests]
+    with LLM(model, **OPTIONS, speculate="off") as plain, LLM(model, **OPTIONS, **drafting) as drafted:
+        batch, params = read_requests(plain, prompts)
         ratios = []
         for turn in range(1 + repeats):
-            seconds = {plain: 0.0, auto: 0.0}
+            seconds = {plain: 0.0, drafted: 0.0}
             for first in range(0, len(batch) if turn else 1, num_seqs):
                 part, outputs = slice(first, first + num_seqs), []
-                for llm in (plain, auto) if (turn + first // num_seqs) % 2 else (auto, plain):
+                for llm in (plain, drafted) if (turn + first // num_seqs) % 2 else (drafted, plain):
                     results = llm.generate(batch[part], params[part])
                     seconds[llm] += max(result.stats.decode_seconds for result in results)
                     outputs.append([result.token_ids for result in results])
                 if outputs[0] != outputs[1]:
                     raise SystemExit("Speculation changed a token.")
-            ratios.append(seconds[plain] / seconds[auto])
-    pairs.report(f"SmolLM2-360M, {prompts}, {num_seqs} at once: `auto` over plain decoding", ratios[1:])
+            ratios.append(seconds[plain] / seconds[drafted])
+    pairs.report(f"{name}, {prompts}, {num_seqs} at once: `{drafting['speculate']}` over plain decoding", ratios[1:])
+
+
+def read_requests(llm: LLM, name: str) -> tuple[list[list[int]], list[SamplingParams]]:
+    requests = [json.loads(line) for line in (Path(__file__).parent / f"prompts/{name}.jsonl").read_text().splitlines()]
+    prompts = [llm._service.prompts.from_chat(request.pop("messages")) for request in requests]
+    return prompts, [SamplingParams(**request) for request in requests]
 
 
 def _seconds(llm: LLM, num_tokens: int) -> float:
@@ -96,7 +99,7 @@ def main() -> None:
         if work == "steps":
             step_costs(work_dir.checkpoint("hybrid"), repeats)
         else:
-            speed_up(work_dir.checkpoint("s360"), *WORKS[work], repeats)
+            speed_up("SmolLM2-360M", work_dir.checkpoint("s360"), *WORKS[work], repeats, speculate="auto")
 
 
 if __name__ == "__main__":

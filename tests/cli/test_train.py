@@ -11,10 +11,9 @@ from outrider.options import EngineOptions
 from outrider.service import plan_memory
 from outrider.service.prompts import Prompts
 from outrider.training import run
-from outrider.training.acceptance import DEPTH
+from outrider.training.acceptance import DEPTH, Acceptance
 from outrider.training.writer import plain_sampling
 from tests.support import TINY
-from tests.support.heads import acceptance_of
 
 BRIEF = ("--minutes", "0.01", "--threads", "1")
 
@@ -44,7 +43,7 @@ def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
     prompts = [text.tokens[: text.prompt_tokens].tolist() for text in held_out]
     params = [plain_sampling(len(text.tokens) - text.prompt_tokens + 1, 0) for text in held_out]
     with LLM(TINY, draft_head=head, speculate="mtp", draft_tokens=DEPTH) as llm:
-        engine = acceptance_of(llm.generate(prompts, params))
+        engine = Acceptance.of_results(llm.generate(prompts, params))
     assert engine.shares == pytest.approx(trained, abs=0.03)
 
     again = cli("train-head", TINY, "--out", tmp_path / "again", "--start-from", head, *BRIEF)
@@ -139,9 +138,7 @@ def test_a_mistake_is_found_before_the_weights_are_read(cli, weightless, tmp_pat
 
 
 def test_too_little_disk_is_an_error(cli, tmp_path):
-    assert "--disk-limit is 1 KiB" in cli(
-        "train-head", TINY, "--out", tmp_path / "h", "--disk-limit", "1KiB"
-    ).err.replace(".0 ", " ")
+    assert "too little to train on" in cli("train-head", TINY, "--out", tmp_path / "h", "--disk-limit", "1KiB").err
 
 
 def test_without_torch_the_error_says_what_to_install(spawn, tmp_path):

@@ -1,7 +1,6 @@
 """Writes a head's folder in format 1 without the trainer, so that it also stands for what users have stored."""
 
 import json
-from itertools import zip_longest
 
 import numpy as np
 from safetensors.numpy import save
@@ -9,7 +8,6 @@ from xxhash import xxh3_128_hexdigest
 
 from outrider.checkpoints import open_checkpoint
 from outrider.models import build_circuit
-from outrider.training.acceptance import Acceptance
 
 
 def write_head(folder, model, vocabulary, tensors=None, shape=None):
@@ -65,8 +63,3 @@ def _random_tensors(width):
     shapes |= dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), (width,))
     rng = np.random.default_rng(0)
     return {f"mtp.{name}.weight": 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
-
-def acceptance_of(results):
-    counts = [[getattr(result.stats, name) for result in results] for name in ("drafted_by_depth", "accepted_by_depth")]
-    return Acceptance(*(tuple(map(sum, zip_longest(*own, fillvalue=0))) for own in counts))

@@ -19,7 +19,6 @@ from outrider.training.prompts import GivenPrompts, InventedPrompts
 from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.writer import Writer, plain_sampling
 from tests.support import TINY
-from tests.support.heads import acceptance_of
 from tests.support.stepping import Job, open_service, run_jobs
 
 CPU = torch.device("cpu")
@@ -80,7 +79,7 @@ def test_the_trainer_drafts_as_the_engine_does(corpus, depth):
         prompts = [text.tokens[: text.prompt_tokens].tolist() for text in corpus.held_out]
         # One token more than the text has, as the engine does not draft its last.
         results = run_jobs(service, [Job(p, plain_sampling(n + 1, 0)) for p, n in zip(prompts, lengths, strict=True)])
-    engine = acceptance_of(results)
+    engine = Acceptance.of_results(results)
     assert engine.accepted[-1] > 10
     assert Acceptance.of_runs(runs, depth).accepted == engine.accepted
 

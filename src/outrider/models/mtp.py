@@ -31,7 +31,7 @@ class HeadShape:
         heads = max(1, width // head_dim)
         kv_heads = max(gcd(heads, count) for count in range(1, _MOST_KV_HEADS + 1))
         frequencies = tuple(_SLOWEST_TURN ** (pair / (_TURNING_PAIRS - 1)) for pair in range(_TURNING_PAIRS))
-        return cls(GatedAttention(heads, kv_heads, head_dim, 1e-6, False), frequencies, 1.0, 3 * width)
+        return cls(GatedAttention(heads, kv_heads, head_dim, 1e-6, False), frequencies, 1.0, 2 * width)
 
     @classmethod
     def of(cls, draft: Entry) -> "HeadShape | None":

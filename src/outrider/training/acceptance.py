@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+
+from outrider.results import Result
 
 DEPTH = 3  # of the drafts that training and its report make
 
@@ -23,6 +26,13 @@ class Acceptance:
                     accepted[level] += level < runs[token]
                 token += 1 + min(depth, runs[token])
         return cls(tuple(drafted), tuple(accepted))
+
+    @classmethod
+    def of_results(cls, results: Sequence[Result]) -> "Acceptance":
+        def total(counts: Iterable[Sequence[int]]) -> tuple[int, ...]:
+            return tuple(map(sum, zip_longest(*counts, fillvalue=0)))
+
+        return cls(total(r.stats.drafted_by_depth for r in results), total(r.stats.accepted_by_depth for r in results))
 
     @property
     def shares(self) -> list[float]:

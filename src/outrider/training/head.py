@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from outrider.backends.sources import read_rows
 from outrider.backends.torch.uncached import Uncached
@@ -16,6 +17,7 @@ from outrider.models.mtp import HEAD, head_weights
 from outrider.training.batches import Rows
 
 _OUTPUT_GAIN = 0.1  # of a new head's attention and MLP, so that it starts close to a linear map
+_RIDGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -107,18 +109,26 @@ class Chains:
         return torch.bucketize(self.starts, self._ends, right=True)
 
 
-def new_tensors(circuit: Circuit, hidden: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    """Random matrices. A sample of `hidden` states, whose channels differ widely in size, sets the outer norms."""
+def new_tensors(circuit: Circuit, sample: Rows, tables: Tables, generator: torch.Generator) -> dict[str, Tensor]:
+    """A head that is close to the best linear map, which a short run would take most of its time to find."""
     tensors = {}
     for weight in head_weights(circuit):
         gain = _OUTPUT_GAIN if weight.name.endswith(("o_proj.weight", "down_proj.weight")) else 1
         spread = gain * weight.depth**-0.5 if len(weight.shape) == 2 else 0
         tensors[weight.name] = spread * torch.randn(weight.shape, generator=generator)
-    sizes = hidden.square().mean(0).sqrt().cpu()
+    # The channels of a hidden state differ widely in size. The outer norms even them out.
+    sizes = sample.after.square().mean(0).sqrt()
     typical = sizes.square().mean().sqrt()
-    tensors[HEAD["pre_fc_norm_hidden"].tensor("weight").name] = typical / sizes.clamp(min=typical / 16) - 1
-    tensors[HEAD["norm"].tensor("weight").name] = sizes - 1
-    return tensors
+    sizes = sizes.clamp(min=typical / 16)
+    embedded, before = (
+        rms_norm(x, x.shape[1:]) for x in (tables.embedding[tables.places[sample.tokens]], sample.before)
+    )
+    inputs = torch.cat([embedded, before * (typical / sizes)], 1)
+    covariance = inputs.T @ inputs / len(inputs) + _RIDGE * torch.eye(inputs.shape[1], device=inputs.device)
+    fit = torch.linalg.solve(covariance, inputs.T @ (sample.after / sizes) / len(inputs)).T
+    fit = fit * (len(fit) ** 0.5 / fit.norm())  # as large as a random matrix, which the rate of learning is made for
+    outer = {"pre_fc_norm_hidden": typical / sizes - 1, "fc": fit.contiguous(), "norm": sizes - 1}
+    return tensors | {HEAD[name].tensor("weight").name: tensor for name, tensor in outer.items()}
 
 
 def stored_tensors(circuit: Circuit, store: TensorStore) -> dict[str, Tensor]:

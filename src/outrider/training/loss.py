@@ -6,11 +6,10 @@ from torch import Tensor
 from outrider.training.batches import Rows
 from outrider.training.head import Head
 
-_DRAFTS_KEPT = (0.375, 0.125)  # the shares that go on to depths 2 and 3
+_DRAFTS_KEPT = (0.25, 0.0625)  # the shares that go on to depths 2 and 3
 _DEEPER_WEIGHT = 0.7
-_COLUMNS = 3072
-_STATE_WEIGHT = 1.0
-_SHARPNESS = 1.0
+_COLUMNS = 2048
+_STATE_WEIGHT = 2.0
 _ROWS_AT_ONCE = 128  # so that their logits stay in the cache
 
 
@@ -35,7 +34,7 @@ class Distillation:
         lm_head = self._head.tables.lm_head[columns].to(self._head.dtype)
         next_columns = torch.searchsorted(columns, chains.places.roll(-1)).clamp(max=len(columns) - 1)
         teacher = torch.cat(
-            [((_SHARPNESS * part).to(lm_head.dtype) @ lm_head.T).softmax(1) for part in rows.after.split(_ROWS_AT_ONCE)]
+            [(part.to(lm_head.dtype) @ lm_head.T).softmax(1) for part in rows.after.split(_ROWS_AT_ONCE)]
         )
         outputs, gradients = [], []
         survival = torch.ones_like(rows.positions, dtype=torch.float32)

@@ -9,7 +9,7 @@ from torch import Tensor
 _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.05
 _VECTOR_RATE = 3.0  # relative to the matrices'
-_MOST_BLOCK_ROWS = 768  # the cost of a step, per value, grows with this
+_MOST_BLOCK_ROWS = 288  # the cost of a step, per value, grows with this
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024: five rounds bring all singular values near 1
 _ROUNDS = 5
 

@@ -2,18 +2,21 @@
 
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from outrider.backends import Floats
 from outrider.prefixes import common_length
 from outrider.results import Result
 from outrider.service.prompts import Prompts
 
 _MOST_HELD_OUT = 64
 _HOLD_OUT_EVERY = 8
-_CHAT_TURN_TOKENS, _RAW_OPENING_TOKENS = 64, 16
+_CHAT_TURN_TOKENS, _RAW_OPENING_TOKENS = 48, 16
+_FIRST_TOKENS, _FIRST_TEMPERATURE = 64, 6.0
 
 
 def is_held_out(index: int) -> bool:
@@ -47,23 +50,40 @@ class InventedPrompts:
         self._prompts, self._template_kwargs, self._seed = prompts, template_kwargs, seed
         self.identity = json.dumps(template_kwargs, sort_keys=True)
         self._header: list[int] = []
+        self._first_tokens: dict[int, float] = {}
         if prompts.template and prompts.tokenizer:
             one, other = self._ask("A"), self._ask("z")
             self._header = one[: common_length(one, other)]
         self.max_tokens = _CHAT_TURN_TOKENS if self._header else _RAW_OPENING_TOKENS
         self.longest = len(self._header) + 8 * self.max_tokens  # text that was decoded may encode to more tokens
 
+    def choose_first_tokens(self, logits_after: Callable[[list[int]], Floats]) -> None:
+        """Left to itself, a model begins most turns with the same few words. The rest of a turn follows from them."""
+        if self._header:
+            logits = logits_after(self._header)
+            likeliest = np.argsort(-logits, kind="stable")[:_FIRST_TOKENS].tolist()
+            odds = np.exp(np.nan_to_num(logits - logits.max()) / _FIRST_TEMPERATURE)
+            self._first_tokens = {token: float(odds[token]) for token in likeliest if self._text_of(token).isalpha()}
+
     def opening(self, index: int) -> list[int]:
         if self._header:
-            return self._header
+            return self._header + self._first_token(index)
         if self._prompts.tokenizer:
             return self._prompts.from_raw("\n")
         return [random.Random(f"{self._seed} {index}").randrange(self._prompts.vocab_size)]
 
     def complete(self, index: int, invention: Result) -> list[int]:
-        if self._header and (turn := invention.text.strip()):
+        if self._header and (turn := ("".join(map(self._text_of, self._first_token(index))) + invention.text).strip()):
             return self._ask(turn)
         return self.opening(index) + invention.token_ids
+
+    def _first_token(self, index: int) -> list[int]:
+        tokens, rng = list(self._first_tokens), random.Random(f"{self._seed} {index} first")
+        return rng.choices(tokens, list(self._first_tokens.values())) if tokens else []
+
+    def _text_of(self, token: int) -> str:
+        assert self._prompts.tokenizer
+        return self._prompts.tokenizer.decode([token])
 
     def _ask(self, turn: str) -> list[int]:
         return self._prompts.from_chat([{"role": "user", "content": turn}], None, self._template_kwargs)

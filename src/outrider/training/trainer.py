@@ -22,9 +22,9 @@ from outrider.training.head import Head, Tables, new_tensors, stored_tensors
 from outrider.training.loss import Distillation
 from outrider.training.optimiser import Optimiser
 
-_BATCH_ROWS = 2048
-_SAMPLE_ROWS = 4096
-_RATE, _ADAPTING_RATE = 0.02, 0.002
+_BATCH_ROWS = 1536
+_SAMPLE_ROWS = 16384
+_RATE, _ADAPTING_RATE = 0.015, 0.002
 _WARM_UP_STEPS = 10
 _DECAY_SHARE = 0.7  # of the time, at its end
 _LOSS_MEMORY_STEPS = 16
@@ -47,10 +47,11 @@ class Trainer:
             np.hstack([np.flatnonzero(counts), circuit.draft_vocabulary, *(t.tokens for t in corpus.held_out)])
         )
         generator = torch.Generator().manual_seed(seed)
-        sample = next(shuffled_batches(corpus, _SAMPLE_ROWS, random.Random(seed), device)).after
-        tensors = stored_tensors(circuit, start) if start else new_tensors(circuit, sample, generator)
-        self._head = Head(circuit, tensors, Tables.read(circuit, target, known.tolist(), device), _fast_dtype(device))
-        self._loss = Distillation(self._head, torch.from_numpy(counts[known]), sample, generator)
+        sample = next(shuffled_batches(corpus, _SAMPLE_ROWS, random.Random(seed), device))
+        tables = Tables.read(circuit, target, known.tolist(), device)
+        tensors = stored_tensors(circuit, start) if start else new_tensors(circuit, sample, tables, generator)
+        self._head = Head(circuit, tensors, tables, _fast_dtype(device))
+        self._loss = Distillation(self._head, torch.from_numpy(counts[known]), sample.after, generator)
         self._optimiser = Optimiser(self._head.tensors, self._head.dtype)
         self._batches = shuffled_batches(corpus, _BATCH_ROWS, random.Random(seed), device)
         self._rate = _ADAPTING_RATE if start else _RATE

@@ -16,10 +16,12 @@ from outrider.service import Generation, Service, plan_memory
 from outrider.training.corpus import Corpus
 from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
 
-REPLY_TOKENS = 256
+REPLY_TOKENS = 192
 HELD_OUT_TOKENS = 128
 _SEQS = 64
 _TEMPERATURES = (0.2, 0.9)  # low ones are like use, and high ones bring variety
+_INVENTION_TEMPERATURE = 1.1
+_INVENTION_MIN_P, _REPLY_MIN_P = 0.001, 0.02  # rare words bring new topics, but a small model may lose its thread
 _POLL_SECONDS = 0.25
 
 
@@ -67,6 +69,8 @@ class Writer:
     def write(self, first_index: int, should_go_on: Callable[[], bool]) -> None:
         """Until it is told to stop or the corpus is full. A reply that is then under way is kept as far as it got."""
         self.num_begun = first_index
+        if isinstance(self._source, InventedPrompts):
+            self._source.choose_first_tokens(lambda tokens: self._service.logits(tokens, 1)[0])
         try:
             while not self.is_full and should_go_on():
                 # A few wait in the queue, so that no seat stays empty.
@@ -92,7 +96,12 @@ class Writer:
             prompt, is_held = self._source.take(index)
             self._reply(_Job(index, is_held), prompt)
         else:
-            self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
+            self._start(
+                _Job(index, is_held_out(index)),
+                self._source.opening(index),
+                self._source.max_tokens,
+                _INVENTION_TEMPERATURE,
+            )
 
     def _reply(self, job: _Job, prompt: list[int]) -> None:
         job.prompt = prompt
@@ -102,7 +111,8 @@ class Writer:
             self._start(job, prompt, REPLY_TOKENS, random.Random(f"{self._seed} {job.index}").uniform(*_TEMPERATURES))
 
     def _start(self, job: _Job, prompt: list[int], max_tokens: int, temperature: float) -> None:
-        params = plain_sampling(max_tokens, temperature, seed=(self._seed << 32) + job.index)
+        min_p = _INVENTION_MIN_P if job.prompt is None else _REPLY_MIN_P
+        params = plain_sampling(max_tokens, temperature, (self._seed << 32) + job.index, min_p)
         # With a salt of its own, a request can hit only rows that this job has recorded.
         request = self._service.prepare(prompt, replace(params, cache_salt=str(job.index)))
         [generation] = self._service.start([replace(request, on_hidden=job.record)])
@@ -134,7 +144,7 @@ def widen(model: str, base: EngineOptions, source: GivenPrompts | InventedPrompt
     return base
 
 
-def plain_sampling(max_tokens: int, temperature: float, seed: int = 0) -> SamplingParams:
+def plain_sampling(max_tokens: int, temperature: float, seed: int = 0, min_p: float = 0.0) -> SamplingParams:
     """Every default that a checkpoint could set is given."""
     return SamplingParams(
         max_tokens=max_tokens,
@@ -142,7 +152,7 @@ def plain_sampling(max_tokens: int, temperature: float, seed: int = 0) -> Sampli
         seed=seed,
         top_k=0,
         top_p=1.0,
-        min_p=0.02,  # keeps a small model from losing its thread
+        min_p=min_p,
         repetition_penalty=1.0,
         presence_penalty=0.0,
         frequency_penalty=0.0,
