@@ -20,7 +20,6 @@ REPLY_TOKENS = 192
 HELD_OUT_TOKENS = 128
 _SEQS = 64
 _TEMPERATURES = (0.2, 0.9)  # low ones are like use, and high ones bring variety
-_INVENTION_TEMPERATURE = 1.1
 _INVENTION_MIN_P, _REPLY_MIN_P = 0.001, 0.02  # rare words bring new topics, but a small model may lose its thread
 _POLL_SECONDS = 0.25
 
