@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.prefixes import common_length
 from outrider.training.corpus import Corpus, Text
+
+_WHOLE_SHARE = 0.25  # the other texts go without the opening that all have, which is soon learnt
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ class Rows:
 def shuffled_batches(corpus: Corpus, num_rows: int, rng: random.Random, device: torch.device) -> Iterator[Rows]:
     """Without end. All are of one size, as torch compiles a kernel for each new shape."""
     runs: list[tuple[Text, range]] = []
-    room = num_rows
+    room, shared = num_rows, _shared_tokens(corpus.training)
     while True:
         for text in rng.sample(corpus.training, len(corpus.training)):
-            run = range(1, len(text.tokens))
+            run = range(1 if rng.random() < _WHOLE_SHARE else shared, len(text.tokens))
             if len(run) > num_rows:
                 run = run[rng.randrange(len(run) - room + 1) :]
             runs.append((text, run[:room]))
@@ -48,3 +51,9 @@ def shuffled_batches(corpus: Corpus, num_rows: int, rng: random.Random, device: 
             if not room:
                 yield Rows.read(corpus, runs, device)
                 runs, room = [], num_rows
+
+
+def _shared_tokens(texts: Sequence[Text]) -> int:
+    """At least 1, as position 0 has no row."""
+    prompts = [text.tokens[: text.prompt_tokens].tolist() for text in texts]
+    return max(1, common_length(min(prompts), max(prompts)))

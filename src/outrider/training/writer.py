@@ -95,12 +95,7 @@ class Writer:
             prompt, is_held = self._source.take(index)
             self._reply(_Job(index, is_held), prompt)
         else:
-            self._start(
-                _Job(index, is_held_out(index)),
-                self._source.opening(index),
-                self._source.max_tokens,
-                _INVENTION_TEMPERATURE,
-            )
+            self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
 
     def _reply(self, job: _Job, prompt: list[int]) -> None:
         job.prompt = prompt
