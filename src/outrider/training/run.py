@@ -51,6 +51,7 @@ class Run:
         self._workspace, self._options, self._began = workspace, options, began
         self._circuit = build_circuit(checkpoint)
         self._budget = 60 * options.minutes
+        self._trial_seconds = min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
         self._device = TorchBackend(options.device, options.threads or host.usable_cores()).device
         self._given_head = TrainedHead.read(options.start_from) if options.start_from else None
         if self._given_head:
@@ -90,7 +91,7 @@ class Run:
             self._engine_options,
             head.folder,
             corpus.held_out,
-            lambda: self._seconds < self._budget * 0.99 - 2,
+            lambda: self._seconds < self._budget - self._trial_seconds / 4,
         )
         return Report(self._seconds / 60, corpus.num_tokens, len(vocabulary), curve, kept, trial)
 
@@ -131,7 +132,7 @@ class Run:
         """The curve, and the point and the weights to keep."""
         first_weights, path = trainer.weights_file(), self._workspace.state_path
         curve = [Point(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
-        end = self._budget - min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
+        end = self._budget - self._trial_seconds
 
         def measure() -> None:
             shares = [round(share, 4) for share in trainer.evaluate().shares]
