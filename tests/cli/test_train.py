@@ -1,19 +1,23 @@
+import copy
 import fcntl
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from outrider import LLM
+from outrider import LLM, OutriderError
 from outrider.checkpoints import open_checkpoint
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.options import EngineOptions
 from outrider.service import plan_memory
 from outrider.service.prompts import Prompts
-from outrider.training import run
+from outrider.training import run, writer
 from outrider.training.acceptance import DEPTH, Acceptance
 from outrider.training.writer import plain_sampling
 from tests.support import TINY
+from tests.support.heads import write_head
 
 BRIEF = ("--minutes", "0.01", "--threads", "1")
 
@@ -26,25 +30,46 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture
+def work_clock(monkeypatch):
+    """Its time passes with tokens written and steps taken, so that a run does the same work on any machine."""
+    clock = SimpleNamespace(seconds=0.0, monotonic=lambda: clock.seconds)
+
+    def charge(owner, name, seconds):
+        def charged(*args, **kwargs):
+            clock.seconds += seconds(*args)
+            return original(*args, **kwargs)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, charged)
+
+    charge(run.Corpus, "add", lambda corpus, tokens, *_: len(tokens) / 2000)
+    charge(run.Trainer, "step", lambda *_: 0.25)
+    monkeypatch.setattr(run, "time", clock)
+
+
+@pytest.mark.usefixtures("work_clock")
 def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
     held_out, try_head = [], run.try_head
     monkeypatch.setattr(run, "try_head", lambda *args: held_out.extend(args[3]) or try_head(*args))
     head = tmp_path / "head"
-    outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 0.75)
+    outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 1)
     assert outcome.status == 0, outcome.err
     assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
-    untrained, *_, trained = (point["acceptance"] for point in config_of(head)["training"]["curve"])
-    assert untrained[0] < 0.1
-    assert trained[0] > untrained[0] + 0.3
+    linear, *_, trained = (point["acceptance"] for point in config_of(head)["training"]["curve"])
+    assert trained[0] > linear[0] + 0.1
     assert "held-out acceptance" in outcome.err
     assert all(f"{share:.1%}" in outcome.out for share in trained)
     assert "with the same tokens" in outcome.out
 
     prompts = [text.tokens[: text.prompt_tokens].tolist() for text in held_out]
     params = [plain_sampling(len(text.tokens) - text.prompt_tokens + 1, 0) for text in held_out]
-    with LLM(TINY, draft_head=head, speculate="mtp", draft_tokens=DEPTH) as llm:
-        engine = Acceptance.of_results(llm.generate(prompts, params))
-    assert engine.shares == pytest.approx(trained, abs=0.03)
+    shares = []
+    for folder in (head, write_head(tmp_path / "untrained", TINY, config_of(head)["vocabulary"])):
+        with LLM(TINY, draft_head=folder, speculate="mtp", draft_tokens=DEPTH) as llm:
+            shares.append(Acceptance.of_results(llm.generate(prompts, params)).shares)
+    assert shares[0] == pytest.approx(trained, abs=0.03)
+    assert shares[0][0] > shares[1][0] + 0.3
 
     again = cli("train-head", TINY, "--out", tmp_path / "again", "--start-from", head, *BRIEF)
     assert f"from {head}" in again.err
@@ -76,6 +101,8 @@ def test_a_killed_run_resumes(cli, spawn, tmp_path):
     before = contents(head)
     text_bytes = len(before[head / "unfinished" / "text.bin"])
 
+    steps = torch.load(head / "unfinished" / "state.pt")["steps"]
+
     assert "is unfinished" in cli("run", TINY, "Hi", "--draft-head", head).err
     assert "differs in its seed" in cli(*command, "--seed", 1).err
     assert contents(head) == before
@@ -85,7 +112,49 @@ def test_a_killed_run_resumes(cli, spawn, tmp_path):
     assert "Writing text" not in outcome.err
     training = config_of(head)["training"]
     assert training["tokens"] * 516 == pytest.approx(text_bytes, rel=0.01)
-    assert training["curve"][-1]["steps"] > 1  # the budget was spent, so all but one are from before the kill
+    assert training["curve"][-1]["steps"] == max(steps, 1)  # the budget was spent
+
+
+@pytest.mark.usefixtures("work_clock")
+def test_a_resumed_run_keeps_its_minutes(cli, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run.Trainer, "step", interrupt)
+        assert cli("train-head", TINY, "--out", tmp_path / "head", "--minutes", 0.2).status == 130
+    assert "Trained for 0.2 minutes" in cli("train-head", TINY, "--out", tmp_path / "head").out
+
+
+def test_a_short_held_out_reply_is_replaced(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer._Job, "record", lambda job, *step: job.index and job.steps.append(copy.deepcopy(step)))
+    (tmp_path / "prompts").write_text("Write a class.\nWrite a loop.\n")
+    outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "prompts", *BRIEF)
+    assert outcome.status == 0, outcome.err
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (run.host, "available_memory_bytes", lambda: 1000, "at least"),
+        (run.Workspace, "free_bytes", 1000, "too little room"),
+    ],
+)
+def test_a_machine_that_is_too_small_is_an_error(cli, tmp_path, monkeypatch, owner, name, value, message):
+    monkeypatch.setattr(owner, name, value)
+    outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--memory", "1GiB", *BRIEF)
+    assert (outcome.status, message in outcome.err) == (2, True), outcome.err
+    assert not (tmp_path / "head").exists()
+
+
+def test_a_head_that_cannot_be_timed_is_still_reported(cli, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OutriderError("It does not fit.")
+
+    monkeypatch.setattr(run, "try_head", refuse)
+    outcome = cli("train-head", TINY, "--out", tmp_path / "head", *BRIEF)
+    assert "It does not fit" in outcome.err
+    assert "greedy acceptance" in outcome.out
 
 
 def test_nothing_is_overwritten_unasked(cli, random_models, tmp_path):
@@ -102,6 +171,7 @@ def test_nothing_is_overwritten_unasked(cli, random_models, tmp_path):
     assert (outcome.status, contents(head)) == (2, before)
     assert "already holds a head" in outcome.err
     assert before[head / "notes.txt"] == b"mine"
+    assert "could lose the head" in cli(*command, head, "--overwrite", "--start-from", head).err
 
     descriptor = os.open(head, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,7 +1,6 @@
 """`outrider train-head`."""
 
 import os
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,7 +38,6 @@ def train_head(
     """Train a draft head for a model, on text that it writes itself. Use the head with --draft-head."""
     from outrider.cli.train_display import watching, write_report  # slow to import
 
-    began = time.monotonic()
     if not out:
         raise OptionError("--out must name a folder.")
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
@@ -55,12 +53,11 @@ def train_head(
                 if prompt_file is None:
                     source = InventedPrompts(prompts, template_kwargs, options.seed)
                 else:
-                    source = GivenPrompts(
-                        encode_prompts(prompt_file, lines, prompts, plan, template_kwargs), options.seed
-                    )
-                run = run_type(model, checkpoint, prompts, source, workspace, options, began)
+                    encoded = encode_prompts(prompt_file, lines, prompts, plan, template_kwargs)
+                    source = GivenPrompts(encoded, options.seed, origin=[[line for _, line in lines], template_kwargs])
+                run = run_type(model, checkpoint, prompts, source, workspace, options)
                 checkpoint.open_tensors().close()  # downloads, under the bar
-            with watching(60 * options.minutes) as watcher:
+            with watching() as watcher:
                 report = run.run(watcher)
     except OSError as error:
         raise OutriderError(f"Cannot write to {out}: {error.strerror}. Once it can, this command resumes.") from None

@@ -17,11 +17,14 @@ _LINES_WHILE_WRITING = 12  # per budget, where there is no bar
 class _Display:
     """A line for each evaluation. On a terminal, also a bar of the time."""
 
-    def __init__(self, budget_seconds: float, bar: progress.Progress) -> None:
-        self._budget, self._bar = budget_seconds, bar
-        self._task = bar.add_task("Starting", total=budget_seconds, left="")
+    def __init__(self, bar: progress.Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("Starting", total=None, left="")
         self._last: Point | None = None
-        self._next_line = budget_seconds / _LINES_WHILE_WRITING
+        self._budget = self._next_line = 0.0
+
+    def begin(self, budget_seconds: float) -> None:
+        self._budget, self._next_line = budget_seconds, budget_seconds / _LINES_WHILE_WRITING
+        self._bar.update(self._task, total=budget_seconds)
 
     def note(self, message: str) -> None:
         output.note(message)
@@ -47,7 +50,7 @@ class _Display:
 
 
 @contextmanager
-def watching(budget_seconds: float) -> Iterator[Watcher]:
+def watching() -> Iterator[Watcher]:
     columns = (
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
@@ -56,11 +59,10 @@ def watching(budget_seconds: float) -> Iterator[Watcher]:
     terminal, is_hidden = console.Console(stderr=True), not Progress().is_shown
     bar = progress.Progress(*columns, console=terminal, transient=True, disable=is_hidden, refresh_per_second=1)
     with nullcontext() if is_hidden else bar:
-        yield _Display(budget_seconds, bar)
+        yield _Display(bar)
 
 
 def write_report(report: Report, model: str, folder: str) -> None:
-    trial = report.trial
     output.write(
         f"Trained for {report.minutes:.1f} minutes, on {report.num_tokens:,} tokens. "
         f"The head scores {report.vocab_size:,} tokens.\n"
@@ -70,10 +72,11 @@ def write_report(report: Report, model: str, folder: str) -> None:
     output.write(f"\nHeld-out greedy acceptance, in drafts of {DEPTH}:\n")
     rows = [(str(depth), f"{share:.1%}") for depth, share in enumerate(report.kept.acceptance, 1)]
     output.write_table(("depth", "accepted"), rows, numeric=(0, 1))
-    output.write(
-        f"\nSpeed-up on {output.count(trial.num_prompts, 'held-out prompt')}: "
-        f"{trial.drafted_rate / trial.plain_rate:.2f}x "
-        f"({trial.plain_rate:,.1f} to {trial.drafted_rate:,.1f} tokens/s), with "
-        f"{'the same tokens' if trial.is_exact else 'OTHER TOKENS, which is a fault in Outrider'}.\n"
-        f"\nUse it with: {shlex.join(['outrider', 'run', model, '--draft-head', folder])}\n"
-    )
+    if trial := report.trial:
+        output.write(
+            f"\nSpeed-up on {output.count(trial.num_prompts, 'held-out prompt')}: "
+            f"{trial.drafted_rate / trial.plain_rate:.2f}x "
+            f"({trial.plain_rate:,.1f} to {trial.drafted_rate:,.1f} tokens/s), with "
+            f"{'the same tokens' if trial.is_exact else 'OTHER TOKENS, which is a fault in Outrider'}.\n"
+        )
+    output.write(f"\nUse it with: {shlex.join(['outrider', 'run', model, '--draft-head', folder])}\n")

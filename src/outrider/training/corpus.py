@@ -4,13 +4,11 @@ import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
-
-from outrider.backends import Floats
 
 _HEADER = struct.Struct("<QII?")  # the checksum of the rest, tokens, prompt tokens, whether it is held out
 _CHECKSUM_BYTES = 8
@@ -23,6 +21,11 @@ class Text:
     prompt_tokens: int
     is_held_out: bool
     hidden_offset: int  # in the file
+
+
+def narrow(hidden: NDArray[np.floating[Any]]) -> NDArray[np.float16]:
+    """A copy, as the file holds it."""
+    return hidden.clip(-_LARGEST_F16, _LARGEST_F16).astype("<f2")
 
 
 class Corpus:
@@ -60,9 +63,11 @@ class Corpus:
     def bytes_for(self, num_tokens: int) -> int:
         return _HEADER.size + num_tokens * (4 + 2 * self._width)
 
-    def add(self, tokens: list[int], hidden: Floats, prompt_tokens: int, *, is_held_out: bool) -> None:
+    def add(
+        self, tokens: list[int], hidden: NDArray[np.floating[Any]], prompt_tokens: int, *, is_held_out: bool
+    ) -> None:
         body = _HEADER.pack(0, len(tokens), prompt_tokens, is_held_out)[_CHECKSUM_BYTES:]
-        body += np.array(tokens, "<i4").tobytes() + hidden.clip(-_LARGEST_F16, _LARGEST_F16).astype("<f2").tobytes()
+        body += np.array(tokens, "<i4").tobytes() + narrow(hidden).tobytes()
         record, written = xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body, 0
         while written < len(record):
             written += os.pwrite(self._file, record[written:], self.size_bytes + written)

@@ -9,7 +9,7 @@ from outrider.training.batches import Rows
 from outrider.training.corpus import Corpus, Text
 from outrider.training.head import Head
 
-_TEXTS_AT_ONCE = 8
+_GROUP_ROWS = 2048
 _ROWS_AT_ONCE = 256
 
 
@@ -18,7 +18,8 @@ def evaluate(head: Head, corpus: Corpus, vocabulary: Sequence[int], depth: int) 
     """For each text, and each token of its reply: how many guesses would be accepted from a draft that starts there."""
     scored = head.tables.places[list(vocabulary)]
     texts = corpus.held_out
-    groups = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
+    count = max(1, _GROUP_ROWS // max(len(text.tokens) for text in texts))
+    groups = (texts[first : first + count] for first in range(0, len(texts), count))
     return [runs for group in groups for runs in _evaluate_group(head, corpus, group, scored, depth)]
 
 

@@ -10,14 +10,18 @@ from outrider.options import EngineOptions, disk_size, memory_size
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(Options, kind="training option"):
-    minutes: float = option(
-        30, number(0, 1e6, above_least=True), "The time for everything. A resumed run counts its earlier time."
+    minutes: float | None = option(
+        None,
+        number(0, 1e6, above_least=True),
+        "The time for all but the download. By default 30, or what the unfinished run was given.",
     )
     start_from: str | os.PathLike[str] | None = option(
         None, path, "A trained head to start from. By default the model's own MTP head, if it has a dense one."
     )
     from_scratch: bool = option(False, flag, "Start from random weights, even if the model has a head.")
-    overwrite: bool = option(False, flag, "Replace the head, or the unfinished run, that is in the folder.")
+    overwrite: bool = option(
+        False, flag, "Replace the head in the folder, or an unfinished run that cannot be resumed."
+    )
     disk_limit: int | None = option(None, disk_size, "The most that the text and its states take. By default 8GiB.")
     draft_vocab: int | None = option(
         None, whole_number(1), "How many tokens the head scores. By default, those that make up 98% of the text."

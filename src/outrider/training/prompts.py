@@ -27,13 +27,14 @@ def is_held_out(index: int) -> bool:
 class GivenPrompts:
     """Training goes round them, with other seeds. A held-out one is never trained on, unless it is the only one."""
 
-    def __init__(self, prompts: Sequence[list[int]], seed: int) -> None:
+    def __init__(self, prompts: Sequence[list[int]], seed: int, origin: object) -> None:
+        """`origin` is what they were made from, as JSON. Their tokens may differ by the day, if the template has a date."""
         distinct = list({tuple(prompt): prompt for prompt in prompts}.values())
         random.Random(seed).shuffle(distinct)
         count = min(_MOST_HELD_OUT, max(1, len(distinct) // _HOLD_OUT_EVERY))
         self._held_out, self._training = distinct[:count], distinct[count:] or distinct
         self.longest = max(map(len, distinct))
-        self.identity = xxh3_128_hexdigest(str([list(prompt) for prompt in prompts]).encode())
+        self.identity = xxh3_128_hexdigest(json.dumps(origin, sort_keys=True).encode())
 
     def take(self, index: int) -> tuple[list[int], bool]:
         """Text `index`'s prompt, and whether it is held out."""

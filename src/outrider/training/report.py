@@ -16,6 +16,8 @@ class Point(NamedTuple):
 
 
 class Watcher(Protocol):
+    def begin(self, budget_seconds: float) -> None: ...
+
     def note(self, message: str) -> None: ...
 
     def writing(self, seconds: float, num_tokens: int) -> None: ...
@@ -30,4 +32,4 @@ class Report:
     vocab_size: int
     curve: list[Point]
     kept: Point  # the last, unless the head that the run started from was better
-    trial: Trial
+    trial: Trial | None

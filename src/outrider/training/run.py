@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import torch
 from xxhash import xxh3_128_hexdigest
 
 from outrider import host
 from outrider.backends.torch.backend import TorchBackend
 from outrider.checkpoints import Checkpoint
-from outrider.errors import OptionError, RequestError
+from outrider.errors import OptionError, OutriderError, RequestError
 from outrider.models import build_circuit
-from outrider.models.mtp import with_head
+from outrider.models.mtp import head_weights, with_head
 from outrider.service import Progress, Service
 from outrider.service.prompts import Prompts
 from outrider.service.trained_head import Target, TrainedHead
@@ -31,8 +32,11 @@ _WRITING_SHARE = 0.52
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.08, 40
 _MOST_VAIN_TEXTS = 1024
 _MOST_POINTS = 12
+_FEW_STEPS = 50
 _CHORES_SHARE = 0.04  # of the time, at most, for each of saving and evaluating
 _SAVE_SECONDS = 20
+_MEMORY_BYTES_PER_WEIGHT = 24  # itself, its gradient, its momentum, and copies while they are saved
+_DISK_BYTES_PER_WEIGHT = 16  # a saved state, and the one that replaces it
 
 
 class Run:
@@ -44,21 +48,21 @@ class Run:
         source: GivenPrompts | InventedPrompts,
         workspace: Workspace,
         options: TrainingOptions,
-        began: float,
     ) -> None:
-        """The budget counts from `began`, on the monotonic clock."""
         self._model, self._checkpoint, self._prompts, self._source = model, checkpoint, prompts, source
-        self._workspace, self._options, self._began = workspace, options, began
+        self._workspace, self._options = workspace, options
         self._circuit = build_circuit(checkpoint)
-        self._budget = 60 * options.minutes
-        self._trial_seconds = min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
+        self._began = self._budget = 0.0
         self._device = TorchBackend(options.device, options.threads or host.usable_cores()).device
         self._given_head = TrainedHead.read(options.start_from) if options.start_from else None
         if self._given_head:
             self._given_head.attach(checkpoint.name, self._circuit)
+            if self._given_head.folder.samefile(workspace.folder):
+                raise OptionError("start_from is the --out folder, so a kill could lose the head. Give another --out.")
         self._engine_options = widen(model, options.engine, source)
 
     def run(self, watcher: Watcher) -> Report:
+        self._began = time.monotonic()
         with ExitStack() as files:
             name, from_scratch = self._checkpoint.name, self._options.from_scratch
             store = files.enter_context(self._checkpoint.open_tensors(self._circuit.aliases))
@@ -67,40 +71,60 @@ class Run:
             )
             target = Target.of(name, self._circuit, store)
             settings = {"prompts": self._source.identity, "seed": self._options.seed, "first head": start.identity}
-            record = self._workspace.begin(target, settings)
-            self._began -= record.seconds
+            head_size = sum(weight.size for weight in head_weights(with_head(self._circuit, start.shape)))
+            self._check_memory(head_size)
+            record = self._workspace.begin(target, settings, self._options.minutes)
+            self._began, self._budget = self._began - record.seconds, 60 * record.minutes
+            watcher.begin(self._budget)
             corpus = files.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
             if record.seconds:
                 watcher.note(f"Resuming after {record.seconds / 60:.1f} minutes, with {corpus.num_tokens:,} tokens.")
             if not (record.is_written and corpus.has_both_kinds):
-                self._write(corpus, record, watcher)
+                self._write(corpus, record, watcher, _DISK_BYTES_PER_WEIGHT * head_size)
             counts = corpus.count_tokens(self._circuit.vocab_size)
             vocabulary = choose_vocabulary(counts, self._options.draft_vocab, start.vocabulary)
             circuit = with_head(self._circuit, start.shape, vocabulary)
             watcher.note(f"Training on {corpus.num_tokens:,} tokens, from {start.description}.")
-            trainer = Trainer(circuit, store, start.tensors, corpus, self._device, self._options.seed)
-            curve, kept, weights = self._train(trainer, record, watcher, is_adapting=start.tensors is not None)
+            try:
+                trainer = Trainer(circuit, store, start.tensors, corpus, self._device, self._options.seed)
+                curve, kept, weights = self._train(trainer, record, watcher, is_adapting=start.tensors is not None)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise OutriderError(f"Training ran out of memory on {self._device}. This command resumes it.") from None
             head = TrainedHead(self._workspace.folder, target, start.shape, vocabulary, xxh3_128_hexdigest(weights))
             history = {"tokens": corpus.num_tokens, "curve": [point._asdict() for point in curve]}
             self._workspace.publish(weights, head.to_json() | {"training": history})
         del trainer, weights
         self._workspace.finish()
         watcher.note(f"The head is in {head.folder}. Timing it in the engine.")
-        trial = try_head(
-            self._model,
-            self._engine_options,
-            head.folder,
-            corpus.held_out,
-            lambda: self._seconds < self._budget - self._trial_seconds / 4,
-        )
+        trial, end = None, self._budget - self._trial_seconds / 4
+        try:
+            trial = try_head(
+                self._model, self._engine_options, head.folder, corpus.held_out, lambda: self._seconds < end
+            )
+        except OutriderError as error:
+            watcher.note(f"It could not be timed. {error}")
         return Report(self._seconds / 60, corpus.num_tokens, len(vocabulary), curve, kept, trial)
 
     @property
     def _seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def _write(self, corpus: Corpus, record: Record, watcher: Watcher) -> None:
-        seed, limit_bytes = self._options.seed, self._options.disk_limit_bytes
+    @property
+    def _trial_seconds(self) -> float:
+        return min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
+
+    def _check_memory(self, head_size: int) -> None:
+        """Before the text is written, which takes half the time."""
+        needed, available = _MEMORY_BYTES_PER_WEIGHT * head_size, host.available_memory_bytes()
+        if self._device.type == "cpu" and needed > available:
+            raise OutriderError(
+                f"Training this model's head takes at least {format_size(needed)} of memory, "
+                f"but {format_size(available)} is available."
+            )
+
+    def _write(self, corpus: Corpus, record: Record, watcher: Watcher, spare_bytes: int) -> None:
+        room_bytes = max(0, corpus.size_bytes + self._workspace.free_bytes - spare_bytes)
+        seed, limit_bytes = self._options.seed, min(self._options.disk_limit_bytes, room_bytes)
         end = self._seconds + max(0.0, _WRITING_SHARE * self._budget - record.seconds)
 
         def save() -> None:
@@ -118,6 +142,9 @@ class Run:
             writer = Writer(service, self._source, corpus, limit_bytes, seed)
             writer.write(record.texts_begun if corpus.has_both_kinds else 0, should_go_on)
         if not corpus.has_both_kinds:
+            self._workspace.finish()  # there is nothing to resume, and other settings are needed
+            if writer.is_full and limit_bytes == room_bytes:
+                raise OutriderError(f"The disk of {self._workspace.folder} has too little room to train on.")
             if writer.is_full:
                 raise OptionError(f"disk_limit is {format_size(limit_bytes)}, which is too little to train on.")
             raise RequestError(
@@ -130,7 +157,7 @@ class Run:
         self, trainer: Trainer, record: Record, watcher: Watcher, *, is_adapting: bool
     ) -> tuple[list[Point], Point, bytes]:
         """The curve, and the point and the weights to keep."""
-        first_weights, path = trainer.weights_file(), self._workspace.state_path
+        first_weights, path = trainer.weights_file() if is_adapting else b"", self._workspace.state_path
         curve = [Point(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
         end = self._budget - self._trial_seconds
 
@@ -155,6 +182,8 @@ class Run:
             watcher.training(self._seconds, trainer.loss, curve[-1])
         measure()
         watcher.training(self._seconds, trainer.loss, curve[-1])
+        if trainer.steps < _FEW_STEPS:
+            watcher.note("There was time for very few steps. More --minutes would give a better head.")
         if is_adapting and sum(curve[0].acceptance) > sum(curve[-1].acceptance):
             return curve, curve[0], first_weights
         return curve, curve[-1], trainer.weights_file()

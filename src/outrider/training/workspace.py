@@ -3,9 +3,10 @@
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from outrider.service.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER
 
 _RECORD_FILE, _TEXT_FILE, _STATE_FILE = "run.json", "text.bin", "state.pt"
 _FORMAT, _VERSION = "outrider-training-run", 1
+_DEFAULT_MINUTES = 30
 
 
 @dataclass
@@ -24,7 +26,8 @@ class Record:
 
     target: Target
     settings: Mapping[str, Any]  # those that may not change
-    seconds: float = 0.0  # of the budget
+    minutes: float  # the budget
+    seconds: float = 0.0  # of it, so far
     texts_begun: int = 0
     is_written: bool = False
 
@@ -55,17 +58,18 @@ class Workspace:
             self.folder.rmdir()
         os.close(self._lock)
 
-    def begin(self, target: Target, settings: Mapping[str, Any]) -> Record:
+    def begin(self, target: Target, settings: Mapping[str, Any], minutes: float | None) -> Record:
         """The unfinished run's record, or a new one."""
         try:
             if values := read_json(self._work / _RECORD_FILE):
-                return self._resume(Config(values, str(self._work), _RECORD_FILE), target, settings)
+                record = self._resume(Config(values, str(self._work), _RECORD_FILE), target, settings)
+                return replace(record, minutes=minutes or record.minutes)
         except OutriderError as error:
             if not self._overwrite:
                 raise OutriderError(f"{error} Give another --out, or --overwrite to start again.") from None
         self._clear()
         self._work.mkdir(exist_ok=True)
-        self.save(record := Record(target, settings))
+        self.save(record := Record(target, settings, minutes or _DEFAULT_MINUTES))
         return record
 
     def save(self, record: Record) -> None:
@@ -87,6 +91,10 @@ class Workspace:
         self.write(self.folder / WEIGHTS_FILE, weights)
         self.write(self.folder / CONFIG_FILE, f"{{\n{lines}\n}}\n".encode())
 
+    @property
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
     def finish(self) -> None:
         self._clear()
         with suppress(OSError):
@@ -102,7 +110,8 @@ class Workspace:
         if changed := [name for name, value in settings.items() if saved.get(name) != value]:
             raise OutriderError(f"{self.folder} has an unfinished run that differs in its {changed[0]}.")
         seconds = config.number("seconds") if config.get("seconds") else 0.0
-        return Record(target, settings, seconds, config.count("texts_begun", least=0), config.flag("is_written", False))
+        progress = seconds, config.count("texts_begun", least=0), config.flag("is_written", False)
+        return Record(target, settings, config.number("minutes"), *progress)
 
     def _check(self) -> None:
         try:

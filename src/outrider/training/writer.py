@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.backends import Floats
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, Service, plan_memory
-from outrider.training.corpus import Corpus
+from outrider.training.corpus import Corpus, narrow
 from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
 
 REPLY_TOKENS = 192
@@ -29,20 +30,20 @@ class _Job:
     index: int
     is_held_out: bool
     prompt: list[int] | None = None  # None while it is being invented
-    steps: list[tuple[int, Sequence[int], Floats]] = field(default_factory=list)
+    steps: list[tuple[int, Sequence[int], NDArray[np.float16]]] = field(default_factory=list)
 
     def record(self, start: int, tokens: Sequence[int], hidden: Floats) -> None:
-        self.steps.append((start, tokens, hidden.copy()))
+        self.steps.append((start, tokens, narrow(hidden)))
 
     @property
     def is_worth_keeping(self) -> bool:
         start, tokens, _ = self.steps[-1] if self.steps else (0, (), None)
         return self.prompt is not None and start + len(tokens) >= len(self.prompt) + 2
 
-    def join_steps(self) -> tuple[list[int], Floats]:
+    def join_steps(self) -> tuple[list[int], NDArray[np.float16]]:
         """A reply starts again where it parts from the cached invention, and so does a request after a preemption."""
         tokens: list[int] = []
-        rows: list[Floats] = []
+        rows: list[NDArray[np.float16]] = []
         for start, own_tokens, hidden in self.steps[:]:  # a cancelled request may still be in a step
             tokens[start:], rows[start:] = own_tokens, hidden
         return tokens, np.array(rows)
@@ -56,6 +57,7 @@ class Writer:
         self._limit_bytes, self._seed = limit_bytes, seed
         self._running: dict[Generation, _Job] = {}
         self._news: SimpleQueue[None] = SimpleQueue()
+        self._owes_held_out = False  # after a reply that was too short to be the first
         self.is_full = False
         self.num_begun = 0
 
@@ -93,7 +95,8 @@ class Writer:
         index, self.num_begun = self.num_begun, self.num_begun + 1
         if isinstance(self._source, GivenPrompts):
             prompt, is_held = self._source.take(index)
-            self._reply(_Job(index, is_held), prompt)
+            self._reply(_Job(index, is_held or self._owes_held_out), prompt)
+            self._owes_held_out = False
         else:
             self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
 
@@ -115,6 +118,7 @@ class Writer:
 
     def _keep(self, job: _Job) -> None:
         if not job.prompt or not job.is_worth_keeping:
+            self._owes_held_out |= job.is_held_out and not self._corpus.held_out
             return
         tokens, hidden = job.join_steps()
         if self._corpus.size_bytes + self._corpus.bytes_for(len(tokens)) > self._limit_bytes:
