@@ -126,7 +126,7 @@ def test_a_cut_file_keeps_its_whole_texts(tmp_path_factory, length, junk):
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=3), min_size=1, max_size=80), st.integers(0, 9))
 def test_given_prompts_are_all_used_and_none_is_both_kinds(prompts, seed):
-    taken = [GivenPrompts(prompts, seed).take(index) for index in range(2 * len(prompts))]
+    taken = [GivenPrompts(prompts, seed, "").take(index) for index in range(2 * len(prompts))]
     held_out, trained = ({tuple(prompt) for prompt, is_held in taken if is_held == kind} for kind in (True, False))
     distinct = set(map(tuple, prompts))
     assert held_out

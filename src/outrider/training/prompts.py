@@ -28,7 +28,7 @@ class GivenPrompts:
     """Training goes round them, with other seeds. A held-out one is never trained on, unless it is the only one."""
 
     def __init__(self, prompts: Sequence[list[int]], seed: int, origin: object) -> None:
-        """`origin` is what they were made from, as JSON. Their tokens may differ by the day, if the template has a date."""
+        """`origin` is what they were made from, as JSON. Their tokens change daily if the template has a date."""
         distinct = list({tuple(prompt): prompt for prompt in prompts}.values())
         random.Random(seed).shuffle(distinct)
         count = min(_MOST_HELD_OUT, max(1, len(distinct) // _HOLD_OUT_EVERY))
