@@ -23,7 +23,11 @@ inline void convolve(const CausalConv& op, const Chunk& chunk, int first, int ch
   for (int row = 0; row < chunk.rows; ++row) {
     for (int t = 0; t <= history; ++t) inputs[t] = input_at(chunk.start + row - history + t);
     float* out = op.out[chunk.first_row + row] + first;
+    // Rows lie too far apart for the processor to foresee them.
+    const int later = chunk.first_row + std::min(row + 2, chunk.rows - 1);
+    const float *later_x = op.x[later] + first, *later_out = op.out[later] + first;
     for_vectors(channels, [&](int i, auto lanes) {
+      __builtin_prefetch(later_x + i), __builtin_prefetch(later_out + i, 1);
       Floats sum{};
       for (int t = 0; t <= history; ++t) sum = multiply_add(lanes.load(taps[t] + i), lanes.load(inputs[t] + i), sum);
       lanes.store(out + i, silu(sum));
