@@ -18,6 +18,9 @@ struct BlockRows {
   const uint8_t* operator[](int64_t row) const { return data + row * stride; }
 };
 
+// The sampler passes over a run of scores if a bound says that none of them can matter.
+constexpr int kRunScores = 32, kBoundedRuns = 16;
+
 struct KernelSet {
   const char* name;
   void (*execute)(const Instruction&, const Step&, Worker&);
@@ -29,6 +32,10 @@ struct KernelSet {
   int (*argmax)(const float* values, int count);
   // The sum of exp((value - top) * scale).
   double (*sum_exp)(const float* values, int count, float top, float scale);
+  // The largest value in each of kBoundedRuns runs.
+  void (*bound_scores)(const float* values, float* bounds);
+  // For each of kBoundedRuns runs, at least its largest (value - top) * scale + noise, for tokens from `first` on.
+  void (*bound_race)(const float* values, int first, float top, float scale, uint64_t key, float* bounds);
   // out[i] = rows[i] . x, for rows of bf16.
   void (*dot_rows)(const uint16_t* rows, int count, int width, const float* x, float* out);
 };

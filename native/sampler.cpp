@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "cpu.h"
+#include "noise.h"
 #include "program.h"
 
 namespace outrider {
@@ -18,19 +19,35 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
   return a.score > b.score || (a.score == b.score && a.token < b.token);
 }
 
+// visit(index) in order, but not in runs whose bound is below `bar`, which may rise meanwhile.
+template <class Bound, class Visit>
+void scan(int count, const double& bar, Bound bound, Visit visit) {
+  constexpr int kScores = kRunScores * kBoundedRuns;
+  int first = 0;
+  for (float bounds[kBoundedRuns]; first + kScores <= count; first += kScores) {
+    bound(first, bounds);
+    for (int run = 0; run < kBoundedRuns; ++run) {
+      if (bounds[run] < bar) continue;
+      for (int i = 0; i < kRunScores; ++i) visit(first + run * kRunScores + i);
+    }
+  }
+  for (; first < count; ++first) visit(first);
+}
+
 // Collects, in no order, the best `limit` of the tokens that score at least `floor`.
-int collect_best(const float* scores, int count, double floor, int limit, Candidate* best) {
+int collect_best(const KernelSet& kernels, const float* scores, int count, double floor, int limit, Candidate* best) {
   int size = 0;
   const auto prune = [&] {
     std::nth_element(best, best + limit - 1, best + size, ranks_before);
     size = limit;
     floor = std::nextafter(double{best[limit - 1].score}, kInfinity);
   };
-  for (int token = 0; token < count; ++token) {
-    if (scores[token] < floor) continue;
+  const auto bound = [&](int first, float* bounds) { kernels.bound_scores(scores + first, bounds); };
+  scan(count, floor, bound, [&](int token) {
+    if (scores[token] < floor) return;
     best[size++] = {scores[token], token};
     if (size / 2 > limit) prune();
-  }
+  });
   if (size > limit) prune();
   return size;
 }
@@ -59,21 +76,14 @@ void ban_unmarked(const uint8_t* mask, int count, float* scores) {
   }
 }
 
-// The finaliser of SplitMix64.
-uint64_t mix(uint64_t x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
-
 // Keeps the entrant with the highest score plus noise.
 class GumbelRace {
  public:
-  GumbelRace(uint64_t seed, int64_t position) : key_(mix(mix(seed + kStride) + position * kStride)) {}
+  GumbelRace(uint64_t seed, int64_t position) : key_(mix(mix(seed + kNoiseStride) + position * kNoiseStride)) {}
 
   void enter(int token, double score) {
     if (score + kLargestNoise < best_) return;
-    const uint64_t bits = mix(key_ + (token + uint64_t{1}) * kStride) >> 11;
+    const uint64_t bits = mix(key_ + (token + uint64_t{1}) * kNoiseStride) >> 11;
     // The noise is at most -ln(1 - u), which the leading ones of u bound: most tokens need no logarithm.
     const int leading_ones = __builtin_clzll(~(bits << 11));
     if (score + (leading_ones + 1) * 0.6932 < best_) return;
@@ -82,10 +92,17 @@ class GumbelRace {
     if (total > best_ || (total == best_ && token < winner_)) best_ = total, winner_ = token;
   }
 
+  // Tokens 0 to count - 1, each with (its score - top) * scale.
+  void enter_all(const KernelSet& kernels, const float* scores, int count, float top, double scale) {
+    const auto bound = [&](int first, float* bounds) {
+      kernels.bound_race(scores + first, first, top, static_cast<float>(scale), key_, bounds);
+    };
+    scan(count, best_, bound, [&](int token) { enter(token, (scores[token] - double{top}) * scale); });
+  }
+
   int winner() const { return winner_; }
 
  private:
-  static constexpr uint64_t kStride = 0x9e3779b97f4a7c15;
   static constexpr double kLargestNoise = 37;  // of a 53-bit uniform
   uint64_t key_;
   double best_ = -kInfinity;
@@ -152,18 +169,18 @@ int Sampler::filter(const float* scores, int num_scores, float top, Candidate* c
   };
   const double min_p_floor = score_of(rule_.min_p);
   const int limit = rule_.top_k ? rule_.top_k : num_scores;
-  if (rule_.top_p >= 1) return collect_best(scores, num_scores, min_p_floor, limit, candidates);
+  if (rule_.top_p >= 1) return collect_best(kernels_, scores, num_scores, min_p_floor, limit, candidates);
 
   int count;
   double total;
   if (rule_.top_k) {
-    count = collect_best(scores, num_scores, -kInfinity, limit, candidates);
+    count = collect_best(kernels_, scores, num_scores, -kInfinity, limit, candidates);
     total = weigh(candidates, candidates + count);
   } else {
     total = kernels_.sum_exp(scores, num_scores, top, static_cast<float>(1 / temperature));
     // Tokens below this floor weigh, all together, less than top-p cuts.
     const double floor = std::min<double>(top, score_of((1 - rule_.top_p) * total / num_scores));
-    count = collect_best(scores, num_scores, floor, limit, candidates);
+    count = collect_best(kernels_, scores, num_scores, floor, limit, candidates);
   }
   count = keep_mass(candidates, count, rule_.top_p * total, weigh);
   const auto too_rare = [&](const Candidate& candidate) { return candidate.score < min_p_floor; };
@@ -179,7 +196,9 @@ int Sampler::choose(const Choices& choices, const float* scores, int64_t positio
   GumbelRace race(rule_.seed, position);
   race.enter(choices.token_at(greedy), 0);  // it passes every filter, and sets a bar that most tokens miss
   if (rule_.top_k == 0 && rule_.top_p >= 1 && rule_.min_p <= 0) {
-    for (int i = 0; i < choices.size(); ++i) race.enter(choices.token_at(i), (scores[i] - top) * inverse);
+    const int in_order = choices.ids ? 0 : choices.common;
+    race.enter_all(kernels_, scores, in_order, scores[greedy], inverse);
+    for (int i = in_order; i < choices.size(); ++i) race.enter(choices.token_at(i), (scores[i] - top) * inverse);
   } else {
     const Candidate* end = candidates + filter(scores, choices.size(), scores[greedy], candidates);
     for (const Candidate* c = candidates; c < end; ++c)
@@ -221,7 +240,7 @@ std::pair<int, double> Sampler::guess(const float* logits, const int32_t* ids, i
 
 std::vector<int> Sampler::likeliest(const float* logits, int count, SamplerScratch scratch) const {
   if (count <= 0 || kernels_.argmax(logits, num_tokens_) < 0) return {};
-  count = collect_best(logits, num_tokens_, -kInfinity, count, scratch.candidates);
+  count = collect_best(kernels_, logits, num_tokens_, -kInfinity, count, scratch.candidates);
   std::sort(scratch.candidates, scratch.candidates + count, ranks_before);
   std::vector<int> tokens(count);
   for (int i = 0; i < count; ++i) tokens[i] = scratch.candidates[i].token;

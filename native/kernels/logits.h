@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dispatch.h"
+#include "noise.h"
 #include "simd/vector.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -40,6 +42,36 @@ inline double sum_exp(const float* values, int count, float top, float scale) {
     total += sum_lanes(sums);
   }
   return total;
+}
+
+// The largest of each run, where next() gives the values a vector at a time.
+template <class Next>
+OUTRIDER_INLINE void bound_runs(float* bounds, Next next) {
+  for (int run = 0; run < kBoundedRuns; run += kLanes) {
+    Floats tops[kLanes];
+    for (Floats& top : tops) {
+      top = next();
+      for (int i = kLanes; i < kRunScores; i += kLanes) top = larger(next(), top);
+    }
+    store(bounds + run, reduce_each(tops, [](Floats a, Floats b) { return larger(a, b); }));
+  }
+}
+
+inline void bound_scores(const float* values, float* bounds) {
+  bound_runs(bounds, [&]() OUTRIDER_LAMBDA { return load(std::exchange(values, values + kLanes)); });
+}
+
+// Gumbel noise from a uniform u is at most -ln(1 - u), and a float's bits, read as a number, bound its logarithm.
+inline void bound_race(const float* values, int first, float top, float scale, uint64_t key, float* bounds) {
+  typedef uint64_t Longs __attribute__((vector_size(sizeof(Floats))));
+  constexpr float kLn2 = 0.69314718f, kRoundingMargin = 0.01f;
+  Longs even = ((Longs(lane_numbers() + first) & 0xffffffff) + 1) * kNoiseStride + key;
+  bound_runs(bounds, [&]() OUTRIDER_LAMBDA {
+    const Ints rest = Ints(~mix(even) >> 33 | ~mix(even + kNoiseStride) >> 33 << 32);  // (1 - u) * 2^31, rounded down
+    even += kLanes * kNoiseStride;
+    const Floats noise = to_floats(Ints(to_floats(rest))) * (-kLn2 * 0x1p-23f) + ((127 + 31) * kLn2 + kRoundingMargin);
+    return (load(std::exchange(values, values + kLanes)) - top) * scale + noise;
+  });
 }
 
 inline void dot_rows(const uint16_t* rows, int count, int width, const float* x, float* out) {
