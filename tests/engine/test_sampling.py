@@ -105,6 +105,29 @@ def test_the_long_tail_gets_its_share():
     assert p_value(draw(logits, range(4000)), logits, 1) > 1e-3
 
 
+def gumbel_noise(seed, position, count):
+    def mix(x):
+        x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+        return x ^ x >> 31
+
+    stride = np.array([0x9E3779B97F4A7C15], np.uint64)
+    key = mix(mix(seed + stride) + position * stride)
+    return -np.log(-np.log((mix(key + np.arange(1, count + 1, dtype=np.uint64) * stride) >> 11) * 2.0**-53))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("temperature", [0.05, 0.7, 50])
+@pytest.mark.parametrize("top_k", [0, 40, 3000])
+@pytest.mark.parametrize("size", [512, 5003])
+def test_no_short_cut_loses_the_winner(size, top_k, temperature):
+    logits = random_logits(size)
+    logits[64:200] = -np.inf
+    scores = np.where(logits >= np.sort(logits)[-min(top_k, size)], logits.astype(np.float64) / temperature, -np.inf)
+    expected = [np.argmax(scores + gumbel_noise(9, position, size)) for position in range(300)]
+    assert draw(logits, range(300), temperature=temperature, top_k=top_k, seed=9) == expected
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(("seed", "first_position"), [(0, 1), (1, 0), (1, 1), (2**32, 0), (2**63, 0)])
 def test_neighbouring_draws_are_independent(seed, first_position):
