@@ -4,6 +4,7 @@ from outrider.options import EngineOptions
 from outrider.service import Progress, Service
 from tests.server.running import serving
 from tests.support import TINY
+from tests.support.chats import prepare_chat
 
 
 @pytest.fixture(scope="package")
@@ -27,7 +28,7 @@ def library(service):
         if isinstance(prompt, str):
             request = service.prepare(service.prompts.from_raw(prompt), params)
         else:
-            request = service.prepare_chat(prompt, params, **how)
+            request = prepare_chat(service, prompt, params, **how)
         return service.start([request])[0].result()
 
     return run

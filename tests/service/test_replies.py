@@ -8,7 +8,7 @@ import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
 from tests.support import TINY
-from tests.support.chats import TEMPLATES, WEATHER, tool, user, write_with_format
+from tests.support.chats import TEMPLATES, WEATHER, prepare_chat, tool, user, write_with_format
 from tests.support.stepping import open_service
 
 GREEDY = SamplingParams(temperature=0, seed=1, max_tokens=150)
@@ -29,7 +29,7 @@ def service():
 
 
 def finished(service, *args, **kwargs):
-    [generation] = service.start([service.prepare_chat(*args, **kwargs)])
+    [generation] = service.start([prepare_chat(service, *args, **kwargs)])
     generation.result()
     return generation
 
@@ -199,7 +199,7 @@ def test_stop_strings_act_on_the_answer_alone(service):
 def test_an_event_loop_is_told_of_each_piece(service):
     async def follow():
         loop, news, deltas = asyncio.get_running_loop(), asyncio.Event(), []
-        request = service.prepare_chat([user("Count to 9.")], replace(GREEDY, logprobs=1), streams=True)
+        request = prepare_chat(service, [user("Count to 9.")], replace(GREEDY, logprobs=1), streams=True)
         [generation] = service.start([request])
         generation.watch(lambda: loop.call_soon_threadsafe(news.set))
         while True:
@@ -218,7 +218,7 @@ def test_an_event_loop_is_told_of_each_piece(service):
 
 
 def test_a_watcher_that_fails_ends_only_its_own_request(service):
-    requests = [service.prepare_chat([user("Count to 9.")], GREEDY, streams=True) for _ in range(2)]
+    requests = [prepare_chat(service, [user("Count to 9.")], GREEDY, streams=True) for _ in range(2)]
     requests[0].listener.watch(iter([None]).__next__)
     watched, other = service.start(requests)
     assert other.result().text.endswith("9.")

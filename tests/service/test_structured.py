@@ -13,7 +13,7 @@ from outrider.errors import RequestError
 from outrider.speculation import Proposer
 from outrider.text import grammar
 from tests.support import TINY
-from tests.support.chats import WEATHER, user
+from tests.support.chats import WEATHER, prepare_chat, user
 from tests.support.stepping import open_service
 
 
@@ -76,7 +76,7 @@ def scripted():
 
 
 def run(service, each_params, message="Say Oslo.", **how):
-    requests = [service.prepare_chat([user(message)], params, **how) for params in each_params]
+    requests = [prepare_chat(service, [user(message)], params, **how) for params in each_params]
     return [generation.result() for generation in service.start(requests)]
 
 
@@ -135,7 +135,7 @@ def test_the_reasoning_cannot_end_the_reply_or_run_on_into_the_answer(plain):
     [end] = plain.prompts.tokenizer.encode("<|im_end|>")
     [result] = run(plain, [replace(GREEDY, regex="[0-9]", logit_bias={end: 100})])
     assert (result.text.isdigit(), bool(result.reasoning)) == (True, True)
-    request = plain.prepare_chat([user("Hi")], replace(GREEDY, regex="[0-9]"))
+    request = prepare_chat(plain, [user("Hi")], replace(GREEDY, regex="[0-9]"))
     for token in plain.prompts.tokenizer.encode("</think"):
         request.listener.add(token, None, is_end=False, was_drafted=False)
         request.guide.advance(token)
@@ -172,7 +172,7 @@ def test_equal_demands_compile_once_unless_their_salts_differ(plain, monkeypatch
 
 def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):
     each_params = [replace(GREEDY, regex="[ab]c{9999}"), GREEDY]
-    doomed, other = plain.start([plain.prepare_chat([user("Say Oslo.")], params) for params in each_params])
+    doomed, other = plain.start([prepare_chat(plain, [user("Say Oslo.")], params) for params in each_params])
     with pytest.raises(RequestError, match="any further"):
         doomed.result()
     assert other.result().text == "Oslo."
@@ -181,7 +181,7 @@ def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):
 def test_a_grammar_that_the_bias_defeats_fails_that_request_alone(plain):
     [x] = plain.prompts.tokenizer.encode("x")
     each_params = [replace(GREEDY, regex="x", logit_bias={x: -float("inf")}), GREEDY]
-    doomed, other = plain.start([plain.prepare_chat([user("Say Oslo.")], params) for params in each_params])
+    doomed, other = plain.start([prepare_chat(plain, [user("Say Oslo.")], params) for params in each_params])
     with pytest.raises(RequestError, match="that the grammar allows"):
         doomed.result()
     assert other.result().text == "Oslo."
@@ -226,7 +226,7 @@ def chain(length):
 )
 def test_a_bad_demand_is_refused_before_it_runs(plain, fields, cause):
     with pytest.raises(RequestError, match=cause):
-        plain.prepare_chat([user("Hi")], SamplingParams(**fields))
+        prepare_chat(plain, [user("Hi")], SamplingParams(**fields))
 
 
 def test_a_model_with_no_tokenizer_has_no_grammar(random_models):

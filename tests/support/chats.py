@@ -61,6 +61,10 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def prepare_chat(service, messages, params, *, streams=False, **how):
+    return service.prepare(service.prompts.from_chat(messages, **how), params, streams=streams)
+
+
 def write_with_format(folder, name):
     """The tiny model, with another template. The tags become tokens, in rows that its embedding has to spare."""
     shutil.copytree(TINY, folder, dirs_exist_ok=True)

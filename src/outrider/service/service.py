@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -90,23 +90,6 @@ class Service:
         boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) and self.plan.capacity.cache_blocks else ()
         generation = Generation(params, reader, streams=streams)
         return Request(prompt, params, end_tokens, generation, boundaries=boundaries, guide=guide)
-
-    def prepare_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        params: SamplingParams,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        template_kwargs: Mapping[str, Any] | None = None,
-        streams: bool = False,
-    ) -> Request:
-        """As `prepare`, for a conversation in OpenAI's shapes. It may be slow, so keep it off an event loop."""
-        prompt = self.prompts.from_chat(
-            messages, tools, template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
-        )
-        return self.prepare(prompt, params, streams=streams)
 
     def start(self, requests: Sequence[Request]) -> list[Generation]:
         """Requests from `prepare`, which reach the scheduler together."""
