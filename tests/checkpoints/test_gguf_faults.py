@@ -33,7 +33,7 @@ def load_all(file):
     checkpoint = open_checkpoint(file)
     load_circuit(file)
     ChatTemplate.load(checkpoint)
-    if Tokenizer.exists(checkpoint):
+    if checkpoint.has_tokenizer:
         Tokenizer.load(checkpoint).encode("ab")
     with checkpoint.open_tensors() as store:
         return [store.read(name) for name in store.names]

@@ -141,12 +141,12 @@ def test_what_is_not_text_is_refused(qwen, text, fault):
 
 def test_a_bom_and_crlf_change_nothing(make_checkpoint, byte_level_json, qwen):
     checkpoint = make_checkpoint({"tokenizer.json": "\ufeff" + byte_level_json.replace("\n", "\r\n")})
-    assert Tokenizer.exists(checkpoint)
+    assert checkpoint.has_tokenizer
     assert Tokenizer.load(checkpoint).encode("Hello\n") == Tokenizer.load(qwen).encode("Hello\n")
 
 
 def test_missing_and_damaged_files(make_checkpoint, byte_level_json):
-    assert not Tokenizer.exists(make_checkpoint({}))
+    assert not make_checkpoint({}).has_tokenizer
     with pytest.raises(CheckpointError, match=r"has no tokenizer\.json"):
         Tokenizer.load(make_checkpoint({}))
     with pytest.raises(CheckpointError, match=r"tokenizer\.json is damaged"):

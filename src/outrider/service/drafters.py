@@ -51,7 +51,7 @@ def has_head_tensors(circuit: Circuit, store: TensorStore) -> bool:
 
 def check_vocabulary(draft: Checkpoint, draft_rows: int, tokenizer: Tokenizer | None, target_rows: int) -> None:
     """Embeddings may be padded differently, as long as the tokenizers agree."""
-    if tokenizer and Tokenizer.exists(draft):
+    if tokenizer and draft.has_tokenizer:
         ours, theirs = tokenizer.vocabulary(), Tokenizer.load(draft).vocabulary()
         if ours == theirs:
             return

@@ -22,7 +22,7 @@ class Prompts:
     """A checkpoint with no tokenizer runs on token ids."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self.tokenizer = Tokenizer.load(checkpoint) if Tokenizer.exists(checkpoint) else None
+        self.tokenizer = Tokenizer.load(checkpoint) if checkpoint.has_tokenizer else None
         self.template = ChatTemplate.load(checkpoint)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
         self._chat = Chat(self.template, self.controls) if self.template and self.controls else None

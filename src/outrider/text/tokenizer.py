@@ -25,10 +25,6 @@ class Tokenizer:
         self.added_token_ids = sorted(added)
         self.token_bytes = TokenBytes(backend, self.size)
 
-    @staticmethod
-    def exists(checkpoint: Checkpoint) -> bool:
-        return checkpoint.has_tokenizer
-
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
         vocabulary = checkpoint.read_vocabulary()
