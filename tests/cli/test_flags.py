@@ -30,7 +30,6 @@ def as_given(name, value):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Later(Options):
     drafter: str | Callable[[], int] = option("auto", as_given, "[/not markup]")
-    quoted: "int | NotImported" = option(None, as_given, "")  # noqa: F821
     folder: str | os.PathLike[str] | None = option(None, as_given, "")
     salt: str | None = option(None, as_given, "")
     size: int | str | None = option(None, as_given, "")
@@ -38,8 +37,8 @@ class Later(Options):
 
 
 def test_a_new_field_gets_a_flag_that_suits_its_type():
-    args = "--drafter", "7", "--quoted", "7", "--folder", "7", "--salt", "007", "--size", "8G", "--no-cached"
-    assert parse(Later, *args) == Later(drafter="7", quoted=7, folder="7", salt="007", size="8G", cached=False)
+    args = "--drafter", "7", "--folder", "7", "--salt", "007", "--size", "8G", "--no-cached"
+    assert parse(Later, *args) == Later(drafter="7", folder="7", salt="007", size="8G", cached=False)
     assert parse(Later) == Later()
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import re
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -116,9 +115,7 @@ def _form(field: dataclasses.Field[Any]) -> _Form:
 
 
 def _type_names(annotation: Any) -> set[str]:
-    """The members of a union, without their arguments. A quoted annotation may name a class that is not imported."""
-    if isinstance(annotation, str):
-        return set(re.findall(r"\w+", re.sub(r"\[.*?\]+", "", annotation)))
+    """The members of a union, without their arguments."""
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     members = typing.get_args(annotation) if is_union else (annotation,)
     return {getattr(typing.get_origin(member) or member, "__name__", "") for member in members}

@@ -31,7 +31,7 @@ def find_class(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Tokenizer
             return TokenizerClass.QWEN3_5
         case "qwen3_5_text" if not declared:
             return TokenizerClass.QWEN3_5
-        case "qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_next" if not declared:
+        case "qwen3" | "qwen3_next" if not declared:
             return TokenizerClass.QWEN2
     found = next((kind for kind in TokenizerClass if declared in (kind.value, f"{kind.value}Fast")), None)
     if found is TokenizerClass.LLAMA and '"ByteLevel"' in (checkpoint.read_text("tokenizer.json") or ""):
