@@ -19,12 +19,11 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from outrider import host
 from outrider.errors import OptionError, OutriderError
 from outrider.options import EngineOptions
 from outrider.server import local_ray
 from outrider.server.job import Conversation, Description, Job, Load, Started, UnavailableError, Update
-from outrider.server.replica import Replica
+from outrider.server.replica import Replica, machine_budget_bytes
 from outrider.server.routing import Router, cpus_per_replica, prefixes
 
 _POLL_SECONDS, _SILENCE_SECONDS, _CLOSE_SECONDS = 0.5, 3, 60
@@ -41,7 +40,7 @@ def open_cluster(model: str, options: EngineOptions, num_replicas: int, address:
         if address is None:
             local_ray.start(num_replicas)
             # Fixed now, or a replica that comes back would count its neighbours' memory as gone.
-            options = dataclasses.replace(options, memory=options.memory or host.available_memory_bytes() * 9 // 10)
+            options = dataclasses.replace(options, memory=machine_budget_bytes(options))
             num_cpus = 1.0
         else:
             _connect(address)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider import host
 from outrider.checks import Check, Options, number, option, refuse, whole_number
 from outrider.errors import OptionError
-from outrider.sizes import parse_size
+from outrider.options import memory_size
 
 
 def _matching(pattern: str, expected: str) -> Check:
@@ -31,10 +30,6 @@ def _key(name: str, value: Any) -> str:
     return value
 
 
-def _size(name: str, value: Any) -> int:
-    return parse_size(name, value, host.total_memory_bytes())
-
-
 _ADDRESS = _matching(r"[!-~]+", "an address")
 _RAY_ADDRESS = _matching(r"auto|[\w.:\[\]-]+:\d{1,5}", "auto, or the HOST:PORT of the cluster's head")
 _HOST_NAME = _matching(r"\*|[\w.-]+", "a host name with no port, or *")
@@ -49,7 +44,7 @@ class ServerOptions(Options, kind="server option"):
     allow_origin: Sequence[str] = option((), _each(_ORIGIN), "A web origin whose pages may call the server, or *.")
     allow_host: Sequence[str] = option((), _each(_HOST_NAME), "Another name for a server on loopback, or *.")
     max_queue: int = option(128, whole_number(0), "Sequences that may wait their turn. More get a 429.")
-    max_body: int = option(8 << 20, _size, "The largest request, in bytes or as 8MiB.")
+    max_body: int = option(8 << 20, memory_size, "The largest request, in bytes or as 8MiB.")
     drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
     replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")
     ray_address: str | None = option(None, _RAY_ADDRESS, "A Ray cluster to join. By default, a local one is started.")

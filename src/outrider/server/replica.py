@@ -18,12 +18,16 @@ from outrider.server.worker import Worker
 from outrider.service import Progress, Service
 
 
+def machine_budget_bytes(options: EngineOptions) -> int:
+    return options.memory or host.available_memory_bytes() * 9 // 10
+
+
 def share_of(options: EngineOptions, num_sharing: int) -> EngineOptions:
     """`threads`, `memory` and `cache_memory` are a machine's."""
     return dataclasses.replace(
         options,
         threads=max(1, (options.threads or host.usable_cores()) // num_sharing),
-        memory=max(1, (options.memory or host.available_memory_bytes() * 9 // 10) // num_sharing),
+        memory=max(1, machine_budget_bytes(options) // num_sharing),
         cache_memory=options.cache_memory and max(1, options.cache_memory // num_sharing),
     )
 
