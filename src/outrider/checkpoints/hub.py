@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub  # loads its HTTP client on first use, so a cached model never pays for it
 from huggingface_hub import constants
 
-from outrider.checkpoints.gguf_names import choice_error, model_files
+from outrider.checkpoints.gguf.names import choice_error, model_files
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
 from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outrider.checkpoints import files
 from outrider.checkpoints.checkpoint import Checkpoint
-from outrider.checkpoints.gguf_names import choose_in_folder
+from outrider.checkpoints.gguf.names import choose_in_folder
 from outrider.checkpoints.quantised import read_quantisation
 from outrider.errors import CheckpointError
 

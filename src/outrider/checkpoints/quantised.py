@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.checkpoints.header import TensorEntry
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
+from outrider.checkpoints.safetensors_header import TensorEntry
 from outrider.checkpoints.store import Floats
 from outrider.errors import CheckpointError
 

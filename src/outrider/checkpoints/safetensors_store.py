@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.checkpoints.header import TensorEntry, read_header
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_floats
 from outrider.checkpoints.quantised import Quantisation, Scaled
+from outrider.checkpoints.safetensors_header import TensorEntry, read_header
 from outrider.checkpoints.shards import INDEX_FILE, no_weights_error, shard_names
 from outrider.checkpoints.store import Aliases, Floats, TensorStore, check_rows
 from outrider.errors import CheckpointError

@@ -12,10 +12,10 @@ from outrider.checkpoints.checkpoint import Checkpoint
 from outrider.checkpoints.gguf import dense, kimi, qwen_hybrid
 from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_header
 from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.names import part_names
 from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
 from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
 from outrider.checkpoints.gguf.views import View, Views
-from outrider.checkpoints.gguf_names import part_names
 from outrider.checkpoints.open_files import FLOAT_TYPES
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
 from outrider.checkpoints.vocabulary import Vocabulary

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from outrider.checkpoints import files, hub
 from outrider.checkpoints.checkpoint import Checkpoint
 from outrider.checkpoints.gguf.checkpoint import open_gguf
-from outrider.checkpoints.gguf_names import choice_error, matching, part_names
+from outrider.checkpoints.gguf.names import choice_error, matching, part_names
 from outrider.checkpoints.snapshot import Snapshot
 from outrider.errors import CheckpointError
 
