@@ -1,4 +1,4 @@
-"""A loaded model that takes requests. `LLM` and the command line are thin faces of it."""
+"""A loaded model that takes requests. `LLM`, the command line and the server are thin faces of it."""
 
 from outrider.service.generation import Delta, Generation
 from outrider.service.loading import plan_memory

@@ -1,4 +1,4 @@
-"""The one place that imports the torch backend, which is optional."""
+"""Imports the torch backend only when it is asked for, as torch is optional."""
 
 from typing import TYPE_CHECKING
 
