@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from outrider import LLM, SamplingParams
-from tests.support import TINY
+from tests.support import GREETING, TINY
 
 END_OF_TURN = 2034
-GREETING = "Hello! 👋 How can I help?"
 NO_THINKING = {"enable_thinking": False}
 CODE = "import os\nimport sys\n"
 WEATHER = {

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from outrider import OutriderError, SamplingParams
 from outrider.prefixes import common_length
 from tests.support import TINY
+from tests.support.chats import user
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs
 
@@ -69,10 +70,6 @@ class Chat:
         assert shared - 16 <= result.stats.cached_tokens <= shared
         self.earlier.append(prompt + result.token_ids)
         return result
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 @pytest.mark.parametrize("enable_thinking", [True, False])

@@ -8,17 +8,16 @@ from safetensors.torch import load_file
 
 from outrider.checkpoints import open_checkpoint
 from outrider.errors import CheckpointError
-
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "qwen35-tiny"
+from tests.support import TINY
 
 
 def test_the_fixture_reads_as_safetensors_reads_it():
-    checkpoint = open_checkpoint(FIXTURE)
+    checkpoint = open_checkpoint(TINY)
     assert checkpoint.config["model_type"] == "qwen3_5"
     assert checkpoint.generation_config == {}
     assert checkpoint.read_json("absent.json") is None
     assert checkpoint.read_text("absent.txt") is None
-    expected = load_file(FIXTURE / "model.safetensors")
+    expected = load_file(TINY / "model.safetensors")
     with checkpoint.open_tensors() as store:
         assert set(store.names) == set(expected)
         assert all(np.array_equal(store.read(name), tensor.float().numpy()) for name, tensor in expected.items())
@@ -29,7 +28,7 @@ def test_a_folder_needs_no_heavy_import():
         "import sys, outrider.checkpoints; outrider.checkpoints.open_checkpoint(sys.argv[1]).open_tensors().close();"
         "print({'huggingface_hub', 'safetensors', 'torch', 'transformers'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, FIXTURE], text=True).strip() == "set()"
+    assert subprocess.check_output([sys.executable, "-c", code, TINY], text=True).strip() == "set()"
 
 
 def test_home_folder_bom_and_crlf(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from outrider.text import Tokenizer
 from tests.support import TINY
 
 DIRECT = ("--temperature", "0", "--chat-template-kwargs", '{"enable_thinking": false}')
-GREETING = "Hello! 👋 How can I help?"
 _PATIENCE_SECONDS = 60  # only so that a hang ends with what was seen
 
 

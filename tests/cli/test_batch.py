@@ -7,8 +7,8 @@ from outrider import LLM, SamplingParams
 from outrider.cli import reading
 from outrider.cli.batch import in_order
 from outrider.runner import Runner
-from tests.cli.process import DIRECT, GREETING, only
-from tests.support import TINY
+from tests.cli.process import DIRECT, only
+from tests.support import GREETING, TINY
 from tests.support.chats import tool
 
 

@@ -1,7 +1,7 @@
 import re
 
-from tests.cli.process import DIRECT, GREETING, only
-from tests.support import TINY
+from tests.cli.process import DIRECT, only
+from tests.support import GREETING, TINY
 
 TERMINAL = ("stdin", "stdout", "stderr")
 

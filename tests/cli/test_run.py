@@ -8,8 +8,8 @@ import pytest
 
 from outrider import LLM, Result, SamplingParams
 from outrider.cli import output
-from tests.cli.process import DIRECT, GREETING, only
-from tests.support import TINY
+from tests.cli.process import DIRECT, only
+from tests.support import GREETING, TINY
 
 ENDLESS = ("--raw", "--ignore-eos", "--threads", "1")
 

@@ -19,7 +19,6 @@ from outrider.server.options import ServerOptions
 from outrider.server.worker import Worker
 from tests.support import TINY
 
-GREETING = "Hello! 👋 How can I help?"
 WEATHER = {
     "name": "get_weather",
     "description": "Get the forecast.",

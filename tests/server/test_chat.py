@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from outrider import SamplingParams
-from tests.server.running import ASK_WEATHER, GREETING, WEATHER, events, serving, user
-from tests.support import TINY
+from tests.server.running import ASK_WEATHER, WEATHER, events, serving, user
+from tests.support import GREETING, TINY
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from outrider.cli.app import execute
-from tests.server.running import ENDLESS, GREETING, command, user, wait_until
-from tests.support import TINY
+from tests.server.running import ENDLESS, command, user, wait_until
+from tests.support import GREETING, TINY
 
 pytestmark = pytest.mark.skipif(not find_spec("ray") and not os.environ.get("CI"), reason="needs the cluster extra")
 

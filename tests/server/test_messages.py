@@ -4,8 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from tests.server.running import ASK_WEATHER, GREETING, WEATHER, user
+from tests.server.running import ASK_WEATHER, WEATHER, user
 from tests.server.test_chat import Trip
+from tests.support import GREETING
 
 TOOLS = [{"name": WEATHER["name"], "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}]
 THINKING = {"type": "enabled", "budget_tokens": 1024}

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.running import GREETING, events, serving, user, wait_until
+from tests.server.running import events, serving, user, wait_until
+from tests.support import GREETING
 
 CHROMIUM = shutil.which("chromium")
 HTML = '<img src="x" onerror="window.ran = 1"><script>window.ran = 1</script>'

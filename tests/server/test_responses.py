@@ -5,8 +5,9 @@ from itertools import groupby
 
 import pytest
 
-from tests.server.running import ASK_WEATHER, GREETING, WEATHER
+from tests.server.running import ASK_WEATHER, WEATHER
 from tests.server.test_chat import Trip
+from tests.support import GREETING
 
 TOOLS = [{"type": "function", **WEATHER}]
 

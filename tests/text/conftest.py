@@ -1,13 +1,11 @@
 import json
-from pathlib import Path
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from outrider.checkpoints import open_checkpoint
-
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "qwen35-tiny"
+from tests.support import TINY
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +25,7 @@ def make_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def qwen():
-    return open_checkpoint(FIXTURE)
+    return open_checkpoint(TINY)
 
 
 @pytest.fixture(scope="session")
