@@ -10,22 +10,18 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider.checks import check_names
 from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import Preview, load
-from outrider.cli.reading import check_text, open_input, parse_json, read_lines
+from outrider.cli.reading import open_input, read_lines
+from outrider.cli.request_lines import read_fields, take_prompt
 from outrider.cli.wording import explain
-from outrider.errors import OutriderError, RequestError
+from outrider.errors import OutriderError
 from outrider.options import EngineOptions
 from outrider.results import Result
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, Progress, Service
-from outrider.service.prompts import Prompts
 
-_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
-_PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
-_ONE_PER_LINE = 'Each line must be one JSON object, such as {"prompt": "Hello"}.'
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16
 
@@ -113,35 +109,6 @@ def _start(
     fields = read_fields(line)
     prompt = take_prompt(service.prompts, fields, template_kwargs)
     return service.start([service.prepare(prompt, dataclasses.replace(defaults, **fields))])[0]
-
-
-def take_prompt(prompts: Prompts, fields: dict[str, Any], template_kwargs: Mapping[str, Any] | None) -> list[int]:
-    """Leaves only the sampling fields."""
-    prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
-    chat = {name: fields.pop(name) for name in _CHAT_FIELDS if name in fields}
-    if (prompt is None) == (messages is None):
-        raise RequestError('A request needs either "prompt" or "messages", and not both.')
-    if messages is None:
-        if chat:
-            raise RequestError(f'"{next(iter(chat))}" goes with "messages", not with "prompt".')
-        return prompts.from_raw(prompt)
-    own_kwargs = chat.pop("chat_template_kwargs", None)
-    if template_kwargs and isinstance(own_kwargs, dict | None):
-        own_kwargs = {**template_kwargs, **(own_kwargs or {})}
-    return prompts.from_chat(messages, template_kwargs=own_kwargs, **chat)
-
-
-def read_fields(line: str) -> dict[str, Any]:
-    """A field that is null counts as absent."""
-    text = check_text(line, "The line")
-    try:
-        request = parse_json(text)
-    except RequestError as error:
-        raise RequestError(f"{error} {_ONE_PER_LINE}") from None
-    if not isinstance(request, dict):
-        raise RequestError(_ONE_PER_LINE)
-    check_names("field", request, [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))])
-    return {name: value for name, value in request.items() if value is not None}
 
 
 def _describe(error: Exception, model: str) -> str:

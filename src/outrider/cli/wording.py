@@ -9,9 +9,10 @@ from outrider.cli.flags import flag_name
 from outrider.errors import OptionError, OutriderError, RequestError
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
+from outrider.server.options import ServerOptions
 from outrider.training.options import TrainingOptions
 
-_ALL_OPTIONS = EngineOptions, SamplingParams, TrainingOptions
+_ALL_OPTIONS = EngineOptions, SamplingParams, ServerOptions, TrainingOptions
 # A repr, which may have been cut short of its closing quote. The apostrophe of "model's" opens nothing.
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)"""
 

@@ -29,7 +29,7 @@ class Drafters:
 def choose_drafters(name: str, circuit: Circuit, draft_model: Circuit | None, options: EngineOptions) -> Drafters:
     """With `auto`, a draft model that was given takes the head's place."""
     mode = options.speculate
-    if mode == "mtp" and not circuit.draft:
+    if mode == "mtp" and not (circuit.draft or options.draft_head):
         raise OptionError(f"speculate is mtp, but {name} has no MTP head. Give it a draft_head, or use auto.")
     if mode == "off" or options.draft_depth == 0:
         return Drafters()
