@@ -59,6 +59,12 @@ def test_every_family_takes_a_head_and_keeps_its_tokens(random_model, tmp_path):
     assert results[2].stats.cached_tokens
 
 
+def test_a_head_rests_at_depth_0(random_models, tmp_path):
+    head = write_head(tmp_path / "head", random_models["llama"], [1])
+    with LLM(random_models["llama"], **SMALL, draft_head=head, speculate="mtp", draft_tokens=0) as llm:
+        assert llm.generate([[1, 2, 3]], SamplingParams(max_tokens=8))[0].stats.drafted_tokens == 0
+
+
 def test_a_stored_head_drafts_as_the_same_head_in_a_checkpoint(own_head):
     params = SamplingParams(max_tokens=40, seed=1)
     assert drafts_of(params, draft_head=own_head, draft_vocab=2048) == drafts_of(params)
