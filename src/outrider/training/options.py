@@ -18,7 +18,7 @@ class TrainingOptions(Options, kind="training option"):
     start_from: str | os.PathLike[str] | None = option(
         None, path, "A trained head to start from. By default the model's own MTP head, if it has a dense one."
     )
-    from_scratch: bool = option(False, flag, "Start from random weights, even if the model has a head.")
+    from_scratch: bool = option(False, flag, "Start a new head, even if the model has one.")
     overwrite: bool = option(
         False, flag, "Replace the head in the folder, or an unfinished run that cannot be resumed."
     )

@@ -16,7 +16,7 @@ class Start:
     description: str
     identity: str
     shape: HeadShape
-    tensors: TensorStore | None = None  # None is random
+    tensors: TensorStore | None = None  # None is a new head
     vocabulary: tuple[int, ...] = ()
 
 
@@ -33,4 +33,4 @@ def open_start(
     ):
         yield Start("the model's own head", "own", own, store)
     else:
-        yield Start("random weights", "random", HeadShape.for_width(circuit.width))
+        yield Start("scratch", "scratch", HeadShape.for_width(circuit.width))
