@@ -10,7 +10,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.results import Comparison, Measurement, Row, merge
 
 _SPEEDS = ("prefill", "decode", "long", "batch", "edit", "agent")
-_KERNEL_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
+_KERNEL_NAMES = {"avx512": "AVX-512 VNNI", "avx512bw": "AVX-512 without VNNI", "avx2": "AVX2", "neon": "NEON"}
 
 Table = list[list[str]]  # the header, then the rows
 

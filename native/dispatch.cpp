@@ -6,12 +6,17 @@
 
 namespace outrider {
 
-extern const KernelSet portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const KernelSet portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels, neon_kernels;
 
 std::vector<const KernelSet*> usable_kernel_sets() {
   std::vector<const KernelSet*> sets;
 #if defined(__x86_64__)
+#ifdef OUTRIDER_EMULATE_AVX512
+  if (cpu::has_avx2()) sets.push_back(&avx512_kernels);
+#else
   if (cpu::has_avx512_vnni()) sets.push_back(&avx512_kernels);
+  if (cpu::has_avx512()) sets.push_back(&avx512bw_kernels);
+#endif
   if (cpu::has_avx2()) sets.push_back(&avx2_kernels);
 #elif defined(__aarch64__)
   if (cpu::has_dot_product()) sets.push_back(&neon_kernels);

@@ -1,37 +1,11 @@
+// AVX-512 with VNNI.
 #pragma once
 
-#ifdef OUTRIDER_EMULATE_AVX512
-#include "simd/avx512_emulation.h"
-#else
-#include <immintrin.h>
-#endif
-
-namespace outrider::avx512 {
-constexpr int kLanes = 16;
-}
-
-#include "simd/types.h"
+#include "simd/avx512_common.h"
 
 namespace outrider::avx512 {
 
-constexpr int kQ8Offset = 128;
 constexpr bool kShortSums = false;
-
-// The unmasked conversions start from an undefined register, which GCC 12 warns about. The code is the same.
-constexpr uint16_t kAllLanes = 0xffff;
-
-OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-OUTRIDER_INLINE Floats load(const F16* from) { return _mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(from)); }
-OUTRIDER_INLINE Floats load(const Bf16* from) {
-  return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(from))) << 16);
-}
-OUTRIDER_INLINE Floats load(const int8_t* from) {
-  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(kAllLanes, read<__m128i>(from))), Floats);
-}
-OUTRIDER_INLINE void store(F16* to, Floats x) {
-  write(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
-}
 
 template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {

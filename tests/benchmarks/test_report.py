@@ -72,7 +72,7 @@ def test_the_command_prints_each_kernel_set(tmp_path, capsys):
     for kernels in ("avx512", "avx2"):
         comparison(Row("hybrid", 8, "prefill", ALL), kernels=kernels).write(tmp_path / kernels)
     assert main([str(tmp_path / "avx512"), str(tmp_path / "avx2")]) == 0
-    assert [line for line in capsys.readouterr().out.splitlines() if "#" in line] == ["### AVX-512", "### AVX2"]
+    assert [line for line in capsys.readouterr().out.splitlines() if "#" in line] == ["### AVX-512 VNNI", "### AVX2"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"rows": [{}]}', '{"rows": []}'])
