@@ -57,7 +57,7 @@ def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
     assert outcome.status == 0, outcome.err
     assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
     linear, *_, trained = (point["acceptance"] for point in config_of(head)["training"]["curve"])
-    assert trained[0] > linear[0] + 0.1
+    assert 1 - trained[0] < (1 - linear[0]) / 2  # the steps remove most of the linear start's misses
     assert "held-out acceptance" in outcome.err
     assert all(f"{share:.1%}" in outcome.out for share in trained)
     assert "with the same tokens" in outcome.out
