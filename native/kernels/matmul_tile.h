@@ -5,7 +5,7 @@
 
 namespace outrider::OUTRIDER_ISA {
 
-constexpr int kTileRows = 4;
+constexpr int kTileRows = kLanes == 16 ? 6 : 4;  // their sums and totals fill the registers
 
 // Weights to ask for while a tile computes: `bytes` more for each block.
 struct Lookahead {
