@@ -24,6 +24,9 @@ inline bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("a
 
 inline void relax() { _mm_pause(); }
 
+// An Intel core reads memory about a fifth faster from several pages at once. Others have not been measured.
+inline bool prefers_interleaved_reads() { return __builtin_cpu_is("intel"); }
+
 constexpr uint64_t kNearestWithoutDenormals = 0x9fc0;
 inline uint64_t float_mode() { return _mm_getcsr(); }
 inline void set_float_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
@@ -39,6 +42,7 @@ inline bool has_dot_product() {
 }
 
 inline void relax() { asm volatile("yield"); }
+inline bool prefers_interleaved_reads() { return false; }
 
 constexpr uint64_t kNearestWithoutDenormals = 1 << 24;
 inline uint64_t float_mode() {
@@ -51,6 +55,7 @@ inline void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(
 #else
 
 inline void relax() {}
+inline bool prefers_interleaved_reads() { return false; }
 
 constexpr uint64_t kNearestWithoutDenormals = 0;
 inline uint64_t float_mode() { return 0; }

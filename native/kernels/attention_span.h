@@ -36,7 +36,7 @@ constexpr int partial_floats(int head_dim) { return head_dim + 2; }
 
 template <class T>
 constexpr int lines_in(int vectors) {
-  return ceil_div(vectors * kLanes * sizeof(T), Prefetcher::kLineBytes);
+  return ceil_div(vectors * kLanes * sizeof(T), kLineBytes);
 }
 
 // sums[r][v] += a[r][i] * b[i][v], for each i from `from` to `to`. For each line of b, `ahead` takes a step.
@@ -60,7 +60,7 @@ OUTRIDER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* a,
 constexpr int vectors_for(int rows) { return rows <= 3 || kLanes == 16 ? 4 : 2; }
 
 template <int kRows, class T>
-void score_block(const float* q, const KvPage<T>& page, int dim, float scale, float* scores, Range wanted) {
+void score_block(const float* q, const KvPage<T>& page, int dim, float scale, float* scores, Strands wanted) {
   constexpr int kVectors = std::min(vectors_for(kRows), kBlockTokens / kLanes);
   Prefetcher ahead(wanted, kBlockTokens / (kVectors * kLanes) * dim * lines_in<T>(kVectors));
   for (int token = 0; token < kBlockTokens; token += kVectors * kLanes) {
@@ -79,7 +79,7 @@ void score_block(const float* q, const KvPage<T>& page, int dim, float scale, fl
 // The scores of a whole tile for a block's first `tokens` rows.
 template <class T>
 void score_latents(const Attention& op, const LatentTile& tile, const LatentPage<T>& page, int tokens, float* scores,
-                   Range wanted) {
+                   Strands wanted) {
   constexpr int kRows = kLanes == 8 ? 4 : 8, kPitch = kHeadPitch + kMaxSharedDim;
   const int dim = op.cache.head_dim, row_dim = page.value_pitch(op.cache);
   Prefetcher ahead(wanted, ceil_div(tokens, kRows) * row_dim * ceil_div(tile.size * sizeof(float), 64));
@@ -113,7 +113,7 @@ void score_latents(const Attention& op, const LatentTile& tile, const LatentPage
 
 template <int kRows, class T>
 void add_values(const float* weights, const T* values, int pitch, int dim, int from, int to, Partial* out,
-                Range wanted) {
+                Strands wanted) {
   constexpr int kStrip = vectors_for(kRows);
   Prefetcher ahead(wanted, ceil_div(dim, kStrip * kLanes) * (to - from) * lines_in<T>(kStrip));
   for_strips<kStrip>(dim, [&](int first, auto vectors, auto lanes) OUTRIDER_LAMBDA {
@@ -155,7 +155,7 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Til
   const auto for_queries = [&](int position, auto most, auto body) {
     int first = 0;
     while (tile.ends[first] <= position) ++first;
-    const Range wanted = stream.take();
+    const Strands wanted = stream.take();
     for (int pass = 0, passes = ceil_div(tile.size - first, most.value); pass < passes; ++pass) {
       const int count = ceil_div(tile.size - first, passes - pass);
       with_constant<most.value>(count, [&](auto rows) { body(first, rows, wanted.part(pass, passes)); });
@@ -171,7 +171,7 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Til
       const int tokens = std::min(span_end - start, kBlockTokens);
       score_latents(op, tile, page, tokens, scores[0] + start - span_start, stream.take());
     } else {
-      for_queries(start, Constant<kScoreQueries>{}, [&](int first, auto rows, Range wanted) {
+      for_queries(start, Constant<kScoreQueries>{}, [&](int first, auto rows, Strands wanted) {
         score_block<rows.value>(tile.q[first], page, dim, op.scale, scores[first] + start - span_start, wanted);
       });
     }
@@ -187,7 +187,7 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Til
     const Page page = page_at(start);
     const auto keys_of = [&](int query) { return std::min(tile.ends[query] - start, kBlockTokens); };
     const auto weights_of = [&](int query) { return scores[query] + start - span_start; };
-    for_queries(start, Constant<kValueQueries>{}, [&](int first, auto rows, Range wanted) {
+    for_queries(start, Constant<kValueQueries>{}, [&](int first, auto rows, Strands wanted) {
       if constexpr (Page::kScaled) {
         for (int i = first; i < first + rows.value; ++i)
           for (int t = 0; t < keys_of(i); t += kLanes)
@@ -197,7 +197,7 @@ void attend_span(const Attention& op, const int32_t* blocks, int head, const Til
       add_values<rows.value>(weights_of(first), page.values, pitch, dim, skipped, common, out + first, wanted);
       for (int i = first + 1; i < first + rows.value; ++i)
         if (keys_of(i) > common)
-          add_values<1>(weights_of(i), page.values, pitch, dim, common, keys_of(i), out + i, {wanted.from, 0});
+          add_values<1>(weights_of(i), page.values, pitch, dim, common, keys_of(i), out + i, {wanted.from});
     });
   }
 }

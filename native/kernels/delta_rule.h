@@ -7,6 +7,7 @@
 // A head's h is stored as panels of kStateColumns value columns, each [key_dim][columns].
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/rowwise.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -62,7 +63,7 @@ struct Strip {
   }
 
   template <class Decay>
-  OUTRIDER_INLINE Row recall(const T* h, const float* k, Decay decay, Prefetcher& ahead) const {
+  OUTRIDER_INLINE Row recall(const T* h, const float* k, Decay decay, RunPrefetcher& ahead) const {
     Row recalled{};
     for (int64_t i = 0; i < key_dim; ++i) {
       ahead.step();
@@ -73,7 +74,7 @@ struct Strip {
 
   // One pass over h: applies an update, and shows each new row to `use`.
   template <class Decay, class Use>
-  OUTRIDER_INLINE void update(const T* from, T* to, const float* k, Decay decay, Row correction, Prefetcher& ahead,
+  OUTRIDER_INLINE void update(const T* from, T* to, const float* k, Decay decay, Row correction, RunPrefetcher& ahead,
                               Use use) const {
     for (int64_t i = 0; i < key_dim; ++i) {
       ahead.step();
@@ -110,11 +111,11 @@ struct DeltaHead {
 
 template <class Decay, class T, int kVectors, class Lanes>
 void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, T* slot, int column,
-                   Prefetcher& shared) {
+                   RunPrefetcher& shared) {
   using Row = typename Strip<T, kVectors, Lanes>::Row;
   const DeltaRule& op = head.op;
   const Chunk chunk = head.chunk;
-  Prefetcher ahead = shared;
+  RunPrefetcher ahead = shared;
   alignas(64) T tentative[kMaxHeadDim * kStateColumns];  // h beyond settle_to
   const auto h_after = [&](int position) { return position < chunk.settle_to ? slot : tentative; };
 
@@ -163,8 +164,7 @@ void advance_head(const DeltaHead& head) {
     const int columns = std::min(kStateColumns, op.value_dim - first);
     T* panel = h + first * op.key_dim;
     const int64_t size = columns * op.key_dim;
-    Prefetcher ahead({panel + size, size * int64_t{sizeof(T)}},
-                     passes * op.key_dim * ceil_div(columns, kVectors * kLanes));
+    RunPrefetcher ahead(panel + size, size * sizeof(T), passes * op.key_dim * ceil_div(columns, kVectors * kLanes));
     for_strips<kVectors>(columns, [&](int i, auto vectors, auto lanes) {
       const Strip<T, decltype(vectors)::value, decltype(lanes)> strip{lanes, op.key_dim, columns};
       if (op.decays == 1) advance_strip<HeadDecay>(head, strip, panel + i, first + i, ahead);

@@ -1,4 +1,4 @@
-// Fetches K and V ahead of attention, in the order of their addresses.
+// Fetches K and V ahead of attention, a block at a time.
 //
 // Attention reads half a page here and half a page there, and memory is far slower in short runs than in long ones.
 #pragma once
@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "instructions.h"
-#include "simd/vector.h"
+#include "kernels/prefetch.h"
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -23,7 +23,7 @@ struct SpanPages {
   int halves() const { return 2 * heads * num_blocks; }
 };
 
-// Each visit to a page's keys or values fetches half a page, of this span or of the next.
+// Each visit to a page's keys or values fetches as much as half a page, of this span or of the next.
 class KvStream {
  public:
   explicit KvStream(const KvLayer& cache) : pool_(cache.pool), half_bytes_(page_bytes(cache) / 2) {}
@@ -34,13 +34,14 @@ class KvStream {
     current_ = current, next_ = next;
   }
 
-  Range take() {
-    if (taken_ >= current_.halves() + next_.halves()) return {this, 0};
+  Strands take() {
+    if (taken_ >= current_.halves() + next_.halves()) return {address_of(this)};
     const bool is_current = taken_ < current_.halves();
     const SpanPages& pages = is_current ? current_ : next_;
     const int half = taken_++ - (is_current ? 0 : current_.halves()), per_block = 2 * pages.heads;
     const uint8_t* block = pool_.at<uint8_t>(pages.blocks[half / per_block]);
-    return {block + (2 * pages.first_head + half % per_block) * half_bytes_, half_bytes_};
+    return Strands::of_run(block + 2 * pages.first_head * half_bytes_, per_block * half_bytes_)
+        .part(half % per_block, per_block);
   }
 
   // Catches up with a reader that has come to this block of the span.

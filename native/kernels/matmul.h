@@ -27,7 +27,7 @@ void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums&
   for (int output = 0; output < task.outputs; output += kPanelOutputs) {
     const uint8_t* panel = L::panel(matrix, (task.first_output + output) / kPanelOutputs);
     // Several tiles go over a panel, and each fetches a share of the next, so that memory never rests.
-    Lookahead ahead{panel + (tiles == 1 ? kStreamAhead : blocks * L::kBlockBytes), L::kBlockBytes / tiles};
+    Lookahead ahead{address_of(panel) + (tiles == 1 ? kStreamAhead : blocks * L::kBlockBytes), L::kBlockBytes / tiles};
     for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += blocks * ahead.bytes) {
       const int rows = ceil_div(task.rows - row, tiles - tile);
       Floats out[kTileRows][kPanelVectors];

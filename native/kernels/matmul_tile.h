@@ -1,17 +1,12 @@
 // The inner loop: a few rows of staged activations times one panel.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/stage.h"
 
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kTileRows = kLanes == 16 ? 6 : 4;  // their sums and totals fill the registers
-
-// Weights to ask for while a tile computes: `bytes` more for each block.
-struct Lookahead {
-  const uint8_t* next;
-  int bytes;
-};
 
 template <class L, int kRows>
 OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const FloatBlock* x, int64_t x_stride,
@@ -88,8 +83,8 @@ template <class L, int kRows>
 __attribute__((noinline)) void multiply_tile(const uint8_t* panel, const StagedBlock<L>* x, int blocks, Lookahead ahead,
                                              Floats (*out)[kPanelVectors]) {
   Floats totals[kRows][kPanelVectors] = {};
-  for (int b = 0; b < blocks; ++b, ahead.next += ahead.bytes) {
-    for (int line = 0; line < ahead.bytes; line += 64) __builtin_prefetch(ahead.next + line);
+  for (int b = 0; b < blocks; ++b) {
+    ahead.step();
     multiply_block<L, kRows>(panel + L::block_at(b), panel + L::factors_at(b), x + b, blocks, totals);
   }
   OUTRIDER_UNROLL

@@ -164,39 +164,4 @@ OUTRIDER_INLINE Floats exponential(Floats x) {
 OUTRIDER_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
 OUTRIDER_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
 
-struct Range {
-  const void* from;
-  int64_t bytes;
-
-  Range part(int index, int parts) const {
-    const int64_t each = bytes / parts;
-    return {static_cast<const uint8_t*>(from) + index * each, each};
-  }
-};
-
-// Asks for a range of memory evenly over a loop's steps, at most a line in each. To ask for a line again costs less
-// than a branch would.
-class Prefetcher {
- public:
-  static constexpr int kLineBytes = 64;
-
-  Prefetcher(Range range, int64_t steps)
-      : next_(reinterpret_cast<uintptr_t>(range.from)), pace_(steps ? (range.bytes + steps - 1) / steps : 0) {
-    if (pace_ > kLineBytes) pace_ = kLineBytes;
-  }
-
-  OUTRIDER_INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(next_));
-    next_ += pace_;
-  }
-
-  static void fetch(Range range) {
-    Prefetcher all(range, 1);
-    for (int64_t done = 0; done < range.bytes; done += kLineBytes) all.step();
-  }
-
- private:
-  uintptr_t next_, pace_;
-};
-
 }  // namespace outrider::OUTRIDER_ISA
