@@ -102,6 +102,15 @@ struct DeltaHead {
   const float* key(int position) const { return op.k[row(position)] + key_offset(); }
   const float* decays(int position) const { return op.decay[row(position)] + head * op.decays; }
 
+  // A long chunk's rows have left the cache, and lie too far apart for the processor to foresee.
+  OUTRIDER_INLINE void fetch(int position, int value_offset, int columns) const {
+    constexpr int kLineFloats = kLineBytes / sizeof(float);
+    const float *q = query(position), *k = key(position);
+    const float *v = op.v[row(position)] + value_offset, *out = op.out[row(position)] + value_offset;
+    for (int i = 0; i < op.key_dim; i += kLineFloats) __builtin_prefetch(q + i), __builtin_prefetch(k + i);
+    for (int i = 0; i < columns; i += kLineFloats) __builtin_prefetch(v + i), __builtin_prefetch(out + i);
+  }
+
   float* logged_key(int position) const {
     return op.log.row(chunk.slot, position) + head * (op.key_dim + op.value_dim + op.decays);
   }
@@ -133,6 +142,7 @@ void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, 
   for (int position = chunk.start; position < chunk.end(); h = h_after(position++)) {
     const int row = head.row(position), offset = head.head * op.value_dim + column;
     const int next = std::min(position + 1, chunk.end() - 1);
+    if (position + 2 < chunk.end()) head.fetch(position + 2, offset, kVectors * kLanes);
     const Decay decay(head.decays(position)), next_decay(head.decays(next));
     const float beta = op.beta[row][head.head];
     Row correction = strip.load_row(op.v[row] + offset);
@@ -158,7 +168,7 @@ template <class T>
 void advance_head(const DeltaHead& head) {
   const DeltaRule& op = head.op;
   T* h = op.state.at<T>(head.chunk.slot) + int64_t{head.head} * op.key_dim * op.value_dim;
-  constexpr int kVectors = kLanes == 4 ? 4 : 2;
+  constexpr int kVectors = kLanes == 16 ? 2 : 4;
   const int64_t passes = head.chunk.end() - head.chunk.settled + 1;
   for (int first = 0; first < op.value_dim; first += kStateColumns) {
     const int columns = std::min(kStateColumns, op.value_dim - first);
