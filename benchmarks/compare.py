@@ -68,7 +68,7 @@ def compare(arguments: argparse.Namespace) -> None:
         for engine in bench.engines:
             engine.prepare(model, bits)
     versions = {engine.name: engine.version for engine in bench.engines}
-    setup = machine.cpu_name(), machine.system_name(), choose_isa(), arguments.threads, KV_TYPE, arguments.repeats
+    setup = machine.cpu_name(), machine.system_name(), choose_isa(), arguments.threads, KV_TYPE
     comparison, failed, began = Comparison(*setup, versions, rows=[]), [], time.monotonic()
     try:
         for index, (model, bits, work) in enumerate(chosen, 1):

@@ -16,9 +16,11 @@ Table = list[list[str]]  # the header, then the rows
 
 
 def to_markdown(comparison: Comparison) -> str:
+    counts = {len(each.samples) for row in _rows(comparison, *_SPEEDS) for each in row.measured.values()}
+    repeats = " or ".join(map(str, sorted(counts)))
     sections = [
         (
-            f"Tokens per second, or an agent's seconds: the median of {comparison.repeats}, with the range. "
+            f"Tokens per second, or an agent's seconds: the median of {repeats}, with the range. "
             "The ratio is to the faster peer.",
             _speeds(comparison),
         ),

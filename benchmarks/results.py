@@ -48,7 +48,6 @@ class Comparison:
     kernels: str  # our kernel set
     threads: int
     kv_type: str
-    repeats: int
     versions: dict[str, str]  # by engine, ours first
     rows: list[Row]
 
@@ -76,7 +75,7 @@ def merge(comparisons: Iterable[Comparison]) -> list[Comparison]:
     merged: dict[str, Comparison] = {}
     for later in comparisons:
         earlier = merged.get(later.kernels, later)
-        for name in ("cpu", "threads", "kv_type", "repeats"):
+        for name in ("cpu", "threads", "kv_type"):
             if (first := getattr(earlier, name)) != (second := getattr(later, name)):
                 raise BenchmarkError(f"Runs that differ in {name} cannot share a table: {first} and {second}.")
         rows = {(row.model, row.bits, row.work): row for row in [*earlier.rows, *later.rows]}

@@ -37,11 +37,12 @@ def kept_timer(command: list[object], is_ik: bool, stack: ExitStack) -> Timer:
 def edit_timers(
     commands: Mapping[str, list[object]], requests: list[tuple[list[int], int]], is_ik: bool
 ) -> dict[str, Timer]:
-    """Every drafter with flash attention, and the likeliest winner also without."""
+    """Every drafter with flash attention, and the two likeliest winners also without."""
     drafters = _IK_SPECULATION if is_ik else _SPECULATION
+    settings = [(drafter, "fa on") for drafter in drafters] + [(drafter, "fa off") for drafter in drafters[:2]]
     return {
         f"{drafter}, {flash}": partial(_time_edits, [*commands[flash], "--spec-type", *drafter.split()], requests)
-        for drafter, flash in [*((drafter, "fa on") for drafter in drafters), (drafters[0], "fa off")]
+        for drafter, flash in settings
     }
 
 

@@ -13,7 +13,7 @@ ALL = {"ours": OURS, "slow": SLOW, "fast": FAST}
 
 
 def comparison(*rows: Row, kernels: str = "avx512", engines=ALL) -> Comparison:
-    return Comparison("Some CPU", "Linux", kernels, 2, "f16", 3, dict.fromkeys(engines, "1.0"), list(rows))
+    return Comparison("Some CPU", "Linux", kernels, 2, "f16", dict.fromkeys(engines, "1.0"), list(rows))
 
 
 def lines(*rows: Row, **fields) -> list[str]:
@@ -25,6 +25,11 @@ def test_table_has_medians_spreads_and_the_ratio_to_the_faster_median():
     assert "| model | work | bits | ours | slow | fast | ratio |" in found
     assert "| hybrid | prefill | 8 | 150 (120-300) | 50.0 (40.0-500.0) | 100 (99-101) | 1.50x |" in found
     assert "| hybrid | prefill | 8 |  | fa off; 7 drafted | fa on |" in found
+
+
+def test_rows_may_differ_in_their_repeats():
+    rows = Row("hybrid", 8, "prefill", ALL), Row("hybrid", 8, "long", {"ours": Measurement([10])}, [1e9])
+    assert any("the median of 1 or 3," in line for line in lines(*rows))
 
 
 def test_table_without_peers_has_no_ratio():
