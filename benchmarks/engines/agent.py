@@ -10,6 +10,8 @@ from benchmarks.servers import Server
 from benchmarks.works import Agent
 
 NEAR_TOKENS = 16  # an engine may resume this far short of a prompt's end
+# Random weights would write stray bytes, and ik_llama.cpp refuses to send an answer that is not UTF-8.
+_ONE_WORD = {"1000": 100}
 
 
 def agent_timer(server: Server) -> Timer:
@@ -18,6 +20,7 @@ def agent_timer(server: Server) -> Timer:
     def timer(work: Agent) -> Run:
         prompts = work.prompts(next(sessions))
         fields = {"model": "any", "max_tokens": work.answer_tokens, "temperature": 0, "ignore_eos": True}
+        fields["logit_bias"] = _ONE_WORD
         began = time.perf_counter()
         replies = [server.ask("/v1/completions", fields | {"prompt": prompt}) for prompt in prompts]
         seconds = time.perf_counter() - began
