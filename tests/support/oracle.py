@@ -53,9 +53,16 @@ def _fill(folder, case):
         model = oracle_torch.load_model(partial)
     else:
         model = oracle_torch.load_model(case)
-    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=NUM_TOKENS).tolist()
+    rng, vocab_size = np.random.default_rng(0), model.config.get_text_config().vocab_size
+    tokens = rng.integers(vocab_size, size=NUM_TOKENS).tolist()
+    while True:
+        with oracle_torch.RouterTies() as ties:
+            logits = oracle_torch.logits(model, tokens)
+        if not ties.positions:
+            break
+        tokens[min(ties.positions)] = int(rng.integers(vocab_size))
     greedy = oracle_torch.greedy(model, tokens[:NUM_PROMPT_TOKENS], NUM_GREEDY_TOKENS)
-    results = {"tokens": tokens, "logits": oracle_torch.logits(model, tokens), "greedy": greedy}
+    results = {"tokens": tokens, "logits": logits, "greedy": greedy}
     if isinstance(case, RandomCheckpoint) and case.has_head:
         results["draft_logits"] = oracle_torch.add_head(partial, model, case, tokens[:NUM_DRAFT_TOKENS])
     np.savez(partial / "reference.npz", **results)

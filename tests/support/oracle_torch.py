@@ -9,6 +9,23 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 
+class RouterTies(torch.overrides.TorchFunctionMode):
+    """Finds the positions where rounding chooses an expert, so that the oracle's answer depends on the processor."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, torch.Tensor.topk) and args[0].dim() == 2:
+            scores, chosen = args[0], result.values.shape[1]
+            if chosen < scores.shape[1]:
+                best = scores.topk(chosen + 1).values
+                self.positions += (best[:, -2] - best[:, -1] < 5e-6).nonzero().flatten().tolist()
+        return result
+
+
 def write_checkpoint(folder, case, seed=0):
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.config))
