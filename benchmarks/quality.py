@@ -15,8 +15,8 @@ import numpy as np
 
 from outrider import LLM, host
 from outrider.backends.native import choose_isa
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 
 NUM_CHUNKS, CHUNK_TOKENS = 8, 512
 SCORED = slice(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)
@@ -49,7 +49,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def measure_outrider(model: str, weights: str, reference: Reference) -> tuple[int, float]:
     """The bytes of the weights, and the mean KL divergence."""
-    items = plan_memory(model, EngineOptions(weights=weights, **CAPACITY)).items
+    items = plan_memory(ModelFiles(model), EngineOptions(weights=weights, **CAPACITY)).items
     with LLM(model, weights=weights, **CAPACITY) as llm:
         return next(item.bytes for item in items if item.name == "weights"), reference.mean_kl(llm.logits)
 

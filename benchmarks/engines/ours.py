@@ -21,8 +21,8 @@ from benchmarks.works import KV_TYPE, MEMORY, PREFILL_CHUNK_TOKENS, Agent, Edits
 from outrider import LLM, SamplingParams
 from outrider.backends.native import choose_isa
 from outrider.cli.bench_costs import count_costs, decode_steps
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 
 _DRAFT_DEPTHS = (16, 32)  # the default, and deeper
 
@@ -63,7 +63,9 @@ class Outrider:
 
     def step_bytes(self, model: str, bits: int, work: Steps) -> int:
         """The weights and state that one of the work's decode steps reads, on average."""
-        plan = plan_memory(self._work_dir.checkpoint(model), EngineOptions(**_options(bits, self._threads, work)))
+        plan = plan_memory(
+            ModelFiles(self._work_dir.checkpoint(model)), EngineOptions(**_options(bits, self._threads, work))
+        )
         costs = count_costs(plan.target, decode_steps(work.prompt_tokens, work.decode_steps, work.num_seqs))
         return costs.read_bytes.total() // work.decode_steps
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from outrider.checks import flag
 from outrider.engine import Request
 from outrider.errors import RequestError
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
-from outrider.service import Progress, Service
+from outrider.service import Service
 from outrider.service.prompts import is_token_id
 
 Prompt = str | Sequence[int]
@@ -31,7 +32,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
         self._progress = Progress(None if progress is None else flag("progress", progress))
-        self._service = Service(model, EngineOptions(**options), self._progress)
+        engine_options = EngineOptions(**options)
+        self._service = Service(ModelFiles(model), engine_options, self._progress)
         logging.getLogger("outrider").info("%s", self._service.summary)
 
     def __enter__(self) -> Self:

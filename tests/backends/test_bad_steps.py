@@ -10,7 +10,7 @@ from outrider.backends.native._native import Format, Matrix, Program, matrix_byt
 pytestmark = pytest.mark.kernels
 
 ROWS, WIDTH, VOCAB, TAPS, LOG_ROWS = 4, 32, 10, 4, 2
-GOOD = Chunk(tokens=[1, 2, 3], start=0, slot=1, blocks=[2], settled=0, settle_to=3)
+GOOD = Chunk(tokens=[1, 2, 3], start=0, slot=1, blocks=[2], committed=0, commit_to=3)
 
 
 def floats(rows=ROWS, width=WIDTH):
@@ -48,22 +48,22 @@ def program(device, matrix):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"tokens": [1] * 5, "settle_to": 5}, "too many rows"),
+        ({"tokens": [1] * 5, "commit_to": 5}, "too many rows"),
         ({"tokens": [1, VOCAB, 1]}, "token is out of range"),
         ({"tokens": [-1, 1, 1]}, "token is out of range"),
         ({"blocks": [3]}, "block is out of range"),
         ({"blocks": [-1]}, "block is out of range"),
         ({"blocks": []}, "block table is short"),
-        ({"start": BLOCK_TOKENS - 2, "settled": BLOCK_TOKENS - 2, "settle_to": BLOCK_TOKENS + 1}, "table is short"),
+        ({"start": BLOCK_TOKENS - 2, "committed": BLOCK_TOKENS - 2, "commit_to": BLOCK_TOKENS + 1}, "table is short"),
         ({"slot": 2}, "slot is out of range"),
         ({"slot": -1}, "slot is out of range"),
         ({"start": -1}, "position is out of range"),
         ({"start": 2**31 - 1}, "position is out of range"),
-        ({"settled": 1}, "settle forward"),
-        ({"settled": -1}, "settle forward"),
-        ({"settle_to": 4}, "settle forward"),
-        ({"settle_to": 0}, "do not fit the log"),
-        ({"start": 3, "settle_to": 6}, "do not fit the log"),
+        ({"committed": 1}, "settle forward"),
+        ({"committed": -1}, "settle forward"),
+        ({"commit_to": 4}, "settle forward"),
+        ({"commit_to": 0}, "do not fit the log"),
+        ({"start": 3, "commit_to": 6}, "do not fit the log"),
     ],
 )
 def test_a_bad_step_is_refused_before_anything_is_written(program, changes, cause):

@@ -8,8 +8,8 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from outrider import LLM, SamplingParams
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
 from tests.support.stepping import Job, open_service, output_of, run_jobs
 
@@ -78,7 +78,7 @@ def quantised(tmp_path_factory):
 
 
 def weights_item(model, **options):
-    return plan_memory(model, EngineOptions(**SMALL | options)).items[0]
+    return plan_memory(ModelFiles(model), EngineOptions(**SMALL | options)).items[0]
 
 
 def test_logits_are_those_of_the_dequantised_file(isa, quantised):
@@ -88,7 +88,7 @@ def test_logits_are_those_of_the_dequantised_file(isa, quantised):
 
 
 def test_every_matrix_with_a_kernel_keeps_its_type(quantised):
-    places = plan_memory(quantised, EngineOptions(**SMALL)).target.layout.weights
+    places = plan_memory(ModelFiles(quantised), EngineOptions(**SMALL)).target.layout.weights
     formats = {weight.name: place.format.name for weight, place in places.items() if place.format}
     assert [formats[f"mtp.layers.0.mlp.experts.{{}}.{part}_proj.weight"] for part in ("gate", "up", "down")] == [
         "Q4_K",
@@ -130,7 +130,7 @@ def test_the_bytes_reserved_equal_the_plans(quantised, monkeypatch):
     monkeypatch.setattr(mmap, "mmap", Watched)
     options = SMALL | {"prefix_cache": False, "draft_vocab": 100}
     LLM(quantised, **options).close()
-    assert sum(reserved) == plan_memory(quantised, EngineOptions(**options)).total_bytes
+    assert sum(reserved) == plan_memory(ModelFiles(quantised), EngineOptions(**options)).total_bytes
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.backends import Chunk
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, poison, run_jobs
@@ -97,7 +97,7 @@ def test_the_plan_has_the_weights_bytes(random_model):
     options = EXACT | TORCH | {"weights": "bf16"}
     with open_service(random_model, **options) as service:
         loaded = sum(tensor.nbytes for tensor in service.engine.runner.model._weights.values())
-    assert plan_memory(random_model, EngineOptions(**options)).items[0].bytes == loaded
+    assert plan_memory(ModelFiles(random_model), EngineOptions(**options)).items[0].bytes == loaded
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_step_that_runs_out_of_memory_says_so_and_the_engine_goes_on(monkeypat
 
     with LLM(TINY, **EXACT, **TORCH) as llm:
         with monkeypatch.context() as patch:
-            patch.setattr("outrider.backends.torch.routine.attend", fail)
+            patch.setattr("outrider.backends.torch.executable.attend", fail)
             with pytest.raises(OutriderError, match="too little memory"):
                 llm.logits([1, 2])
         assert np.isfinite(llm.logits([1, 2])).all()

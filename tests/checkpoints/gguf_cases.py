@@ -107,8 +107,8 @@ def write_checkpoint(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     circuit = load_circuit(folder)
-    entries = filter(None, (circuit.forward, circuit.logits, circuit.draft))
-    tensors = {name: _draw(name, weight) for entry in entries for weight in entry.weights for name in weight.names}
+    graphs = circuit.graphs.values()
+    tensors = {name: _draw(name, weight) for graph in graphs for weight in graph.weights for name in weight.names}
     save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -101,8 +101,8 @@ def hub(tmp_path, monkeypatch):
     server.stop()
 
 
-def tensor_names(checkpoint):
-    with checkpoint.open_tensors() as store:
+def tensor_names(checkpoint, on_download=None):
+    with checkpoint.open_tensors((), on_download) as store:
         return sorted(store.names)
 
 
@@ -126,7 +126,7 @@ def test_weights_wait_for_open_tensors_and_nothing_else_is_fetched(hub, capfd):
 def test_progress_runs_from_nothing_to_all_bytes(hub, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
     calls = []
-    tensor_names(open_checkpoint(REPO, on_download=lambda *call: calls.append(call)))
+    tensor_names(open_checkpoint(REPO), lambda *call: calls.append(call))
     total = sum(map(len, SHARDS.values()))
     assert calls == sorted(calls)
     assert (calls[0], calls[1], calls[-1]) == ((0, total), (1000, total), (total, total))
@@ -140,7 +140,7 @@ def test_what_is_downloaded_needs_no_request(hub):
     tensor_names(checkpoint)
     hub.requests.clear()
     calls = []
-    assert tensor_names(open_checkpoint(REPO, on_download=lambda *call: calls.append(call))) == ["a", "b"]
+    assert tensor_names(open_checkpoint(REPO), lambda *call: calls.append(call)) == ["a", "b"]
     assert hub.requests == calls == []
 
 
@@ -262,9 +262,9 @@ def test_a_tag_downloads_only_its_files_and_a_plan_only_their_headers(hub, gguf_
     assert 0 < fetched_bytes < 4000
 
     calls = []
-    checkpoint = open_checkpoint(f"{REPO}:{tag}", on_download=lambda *call: calls.append(call))
+    checkpoint = open_checkpoint(f"{REPO}:{tag}")
     assert hub.range_bytes == fetched_bytes
-    names = tensor_names(checkpoint)
+    names = tensor_names(checkpoint, lambda *call: calls.append(call))
     assert sorted(hub.downloads) == sorted(gguf_parts)
     assert calls[-1] == (sum(map(len, gguf_parts.values())),) * 2
 

@@ -1,13 +1,15 @@
 import pytest
 
 from outrider.cli.bench_costs import Step, count_costs, decode_steps, prefill_steps
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 from tests.support.random_model import write_random_model
 
 
 def plan(folder, family):
-    return plan_memory(write_random_model(folder, family), EngineOptions(speculate="off", prefix_cache=False)).target
+    return plan_memory(
+        ModelFiles(write_random_model(folder, family)), EngineOptions(speculate="off", prefix_cache=False)
+    ).target
 
 
 def test_a_prefill_reads_the_layers_for_each_chunk_and_the_head_once(tmp_path):

@@ -1,10 +1,10 @@
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 from outrider.sizes import format_size
 
 
 def test_json_is_the_plan_and_needs_no_weights(cli, weightless):
-    expected = plan_memory(weightless, EngineOptions(memory="64MiB", weights="q4"))
+    expected = plan_memory(ModelFiles(weightless), EngineOptions(memory="64MiB", weights="q4"))
     [found] = cli("plan", weightless, "--json", "--memory", "64MiB", "--weights", "q4").objects
     assert [(item["name"], item["bytes"]) for item in found["items"]] == [(i.name, i.bytes) for i in expected.items]
     assert (found["total_bytes"], found["budget_bytes"]) == (expected.total_bytes, 64 << 20)
@@ -19,7 +19,7 @@ def test_the_capacity_in_json_is_that_of_the_options(cli, weightless):
 def test_the_table_has_every_item_the_budget_and_the_capacity(cli, weightless, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
     model = weightless.rename(weightless.with_name("[bold]:smile:"))
-    expected = plan_memory(model, EngineOptions(memory="1GiB", max_context=2000, max_seqs=3))
+    expected = plan_memory(ModelFiles(model), EngineOptions(memory="1GiB", max_context=2000, max_seqs=3))
     status, out, _ = cli("plan", model, "--memory", "1GiB", "--max-context", "2000", "--max-seqs", "3")
     text = " ".join(out.split())
     assert status == 0

@@ -47,6 +47,6 @@ def test_a_latent_cache_takes_576_values_per_token_and_layer(cli, published):
 
 def test_fitting_a_budget_lowers_the_circuit_once_per_format(cli, published, monkeypatch):
     fused, fuse = [], layout.fuse
-    monkeypatch.setattr(layout, "fuse", lambda entry: fused.append(len(entry.values)) or fuse(entry))
+    monkeypatch.setattr(layout, "fuse", lambda graph: fused.append(len(graph.values)) or fuse(graph))
     cli("plan", published("Qwen3.5-35B-A3B"))
     assert 0 < fused.count(max(fused)) <= 5  # q8 and q4, with and without the head, and once more with no budget

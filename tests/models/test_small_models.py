@@ -65,7 +65,7 @@ def test_an_mtp_head_with_experts_matches_the_oracle(name, reference):
         runner = service.engine.runner
         hidden = runner.forward([Chunk(tokens, 0, 0, blocks, 0, len(tokens))]).copy()
         for p in range(1, len(tokens)):
-            y = runner.routines["draft"].run([Chunk([tokens[p]], p, 0, blocks, p, p + 1)], hidden[p - 1 : p])
+            y = runner.executables["draft"].run([Chunk([tokens[p]], p, 0, blocks, p, p + 1)], hidden[p - 1 : p])
             np.testing.assert_allclose(runner.draft_logits(y)[0], expected.draft_logits[p - 1], rtol=0, atol=1e-3)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.service import Progress, Service
+from outrider.service import Service
 from tests.server.running import serving
 from tests.support import TINY
 from tests.support.chats import prepare_chat
@@ -10,7 +11,7 @@ from tests.support.chats import prepare_chat
 @pytest.fixture(scope="package")
 def service():
     options = EngineOptions(threads=1, draft_tokens=3, cache_memory="64M", prefill_chunk=128)
-    with Service(TINY, options, Progress(False)) as service:
+    with Service(ModelFiles(TINY), options, Progress(False)) as service:
         yield service
 
 

@@ -16,11 +16,12 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.cli.app import execute
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.server import answers
 from outrider.server.job import Conversation, Job
 from outrider.server.worker import Worker
-from outrider.service import Progress, Service
+from outrider.service import Service
 from tests.server.running import ENDLESS, command, events, serving, user, wait_until
 from tests.support import TINY
 
@@ -173,7 +174,10 @@ def test_64_clients_of_which_a_third_hang_up(server):
 
 
 def test_requests_that_together_exceed_the_pool_all_finish():
-    with Service(TINY, EngineOptions(threads=1, kv_tokens=128), Progress(False)) as service, serving(service) as server:
+    with (
+        Service(ModelFiles(TINY), EngineOptions(threads=1, kv_tokens=128), Progress(False)) as service,
+        serving(service) as server,
+    ):
         body = ENDLESS | {"max_tokens": 100, "n": 4}
         assert server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 400
         assert server.metric("preemptions_total") > 0

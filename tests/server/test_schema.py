@@ -5,8 +5,9 @@ import schemathesis
 from hypothesis import given, settings
 from schemathesis import GenerationMode
 
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.service import Progress, Service
+from outrider.service import Service
 from tests.server.running import serving
 from tests.support import TINY
 
@@ -15,7 +16,7 @@ from tests.support import TINY
 def schema():
     """A short context ends the requests that set no limit."""
     with (
-        Service(TINY, EngineOptions(threads=1, max_context=64), Progress(False)) as service,
+        Service(ModelFiles(TINY), EngineOptions(threads=1, max_context=64), Progress(False)) as service,
         serving(service) as server,
     ):
         yield schemathesis.openapi.from_url(f"{server.url}/openapi.json")

@@ -138,8 +138,8 @@ def test_the_reasoning_cannot_end_the_reply_or_run_on_into_the_answer(plain):
     request = prepare_chat(plain, [user("Hi")], replace(GREEDY, regex="[0-9]"))
     for token in plain.prompts.tokenizer.encode("</think"):
         request.listener.add(token, None, is_end=False, was_drafted=False)
-        request.guide.advance(token)
-    mask, decode = int.from_bytes(request.guide.mask(), "little"), plain.prompts.tokenizer.decode
+        request.constraint.advance(token)
+    mask, decode = int.from_bytes(request.constraint.mask(), "little"), plain.prompts.tokenizer.decode
     closing = {decode([token]): mask >> token & 1 for token in range(2032) if decode([token]).startswith(">")}
     assert (closing.pop(">"), set(closing.values())) == (1, {0})
 

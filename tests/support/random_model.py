@@ -80,9 +80,7 @@ def write_random_model(folder, family, seed=0, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
     circuit = load_circuit(folder)
-    weights = [
-        weight for entry in (circuit.forward, circuit.logits, circuit.draft) if entry for weight in entry.weights
-    ]
+    weights = [weight for graph in circuit.graphs.values() for weight in graph.weights]
     tensors = {name: weight for weight in weights for name in weight.names}
     rng = np.random.default_rng(seed)
     save_file({name: _draw(rng, weight) for name, weight in tensors.items()}, folder / "model.safetensors")

@@ -7,8 +7,9 @@ import numpy as np
 
 from outrider import SamplingParams
 from outrider.engine import Request
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.service import Generation, Progress, Service
+from outrider.service import Generation, Service
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Job:
 
 
 def open_service(model, **options):
-    return Service(model, EngineOptions(**{"threads": 1, "memory": "1GiB"} | options), Progress(False))
+    return Service(ModelFiles(model), EngineOptions(**{"threads": 1, "memory": "1GiB"} | options), Progress(False))
 
 
 def run_jobs(service, jobs):

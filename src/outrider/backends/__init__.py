@@ -1,4 +1,4 @@
-"""Backends run a circuit's entry points. This is what the layers above may assume of one."""
+"""Backends run a circuit's graphs. This is what the layers above may assume of one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.checkpoints import TensorStore
-from outrider.circuit import Entry, Weight
+from outrider.circuit import Graph, Weight
 from outrider.circuit.stored import StoredAs
 from outrider.state import StateDtype
 
@@ -19,24 +19,24 @@ Floats = NDArray[np.float32]
 class Chunk(NamedTuple):
     """Consecutive rows of one sequence, in a step.
 
-    The slot holds the recurrent state after `settled` tokens, and the verify pool logs the updates from there up to
-    `start`. The step moves the slot on to `settle_to` and logs its own rows from that position on, so that they can
-    still be dropped. With no speculation, `settled` is `start` and `settle_to` is the chunk's end.
+    The slot holds the recurrent state after `committed` tokens, and the verify pool logs the updates from there up to
+    `start`. The step moves the slot on to `commit_to` and logs its own rows from that position on, so that they can
+    still be dropped. With no speculation, `committed` is `start` and `commit_to` is the chunk's end.
     """
 
     tokens: Sequence[int]
     start: int  # the position of the first token
     slot: int
     blocks: Sequence[int]  # covers every position up to the chunk's end
-    settled: int
-    settle_to: int
+    committed: int
+    commit_to: int
 
 
 @dataclass(frozen=True)
 class Workload:
     """All that a backend must know to size itself."""
 
-    entries: Mapping[str, tuple[Entry, int]]  # by name: an entry point, and the most rows that it takes at once
+    graphs: Mapping[str, tuple[Graph, int]]  # by name: a graph, and the most rows that it takes at once
     weights: str
     formats: Mapping[str, StateDtype]
     max_context: int
@@ -51,13 +51,13 @@ class StateMemory:
     logs: Mapping[str, NDArray[np.uint8]]
 
 
-class Routine(Protocol):
-    """An entry point, ready to run."""
+class Executable(Protocol):
+    """A graph, ready to run."""
 
     max_rows: int
 
     def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
-        """The output, [rows, width], good until this routine runs again. `hidden` has a row for each row."""
+        """The output, [rows, width], good until this executable runs again. `hidden` has a row for each row."""
         ...
 
     def take_seconds(self) -> dict[str, float]:
@@ -67,7 +67,7 @@ class Routine(Protocol):
 
 class Model(Protocol):
     @property
-    def routines(self) -> Mapping[str, Routine]: ...
+    def executables(self) -> Mapping[str, Executable]: ...
 
     def weight_bytes(self, weight: Weight) -> Bytes:
         """As the backend holds it."""

@@ -38,11 +38,11 @@ def read_small(store: TensorStore, weight: Weight) -> Floats:
 
 def read_member(read: Read[Item], stack: Weight, member: int) -> NDArray[Item]:
     """[outputs, depth]"""
-    assert stack.members
+    assert stack.stack_size
     if stack.is_split:
         values = read(stack.name.format(member), range(stack.shape[0]))
     else:
-        share = stack.shape[0] // stack.members
+        share = stack.shape[0] // stack.stack_size
         values = read(stack.name, range(member * share, (member + 1) * share))
         values = values.reshape(-1, values.shape[-1])
     if stack.rows:

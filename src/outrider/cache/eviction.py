@@ -26,7 +26,7 @@ def doubling_tokens(circuit: Circuit) -> float:
             case ops.Linear(weight) | ops.HeadLinear(weight):
                 matmuls += weight.size
             case ops.Experts(gate):
-                matmuls += 3 * gate.outputs * gate.depth * value.inputs[1].width // 2
+                matmuls += 3 * gate.out_features * gate.in_features * value.inputs[1].width // 2
             case ops.Attend() | ops.AttendLatent():
                 per_key += 2 * value.width
     return matmuls / per_key if per_key else math.inf

@@ -12,6 +12,9 @@ from outrider.checkpoints.store import Aliases, Indices, TensorStore
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE, read_kimi_vocabulary
 from outrider.checkpoints.vocabulary import Vocabulary
 
+OnDownload = Callable[[int, int], None]  # takes the bytes done and the total, on any thread
+FetchWeights = Callable[[OnDownload | None], None]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -21,7 +24,7 @@ class Checkpoint:
     folder: Path
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
-    fetch_weights: Callable[[], None] | None = field(default=None, repr=False, compare=False)
+    fetch_weights: FetchWeights | None = field(default=None, repr=False, compare=False)
     lists_all_end_tokens: ClassVar[bool] = True
 
     @property
@@ -57,10 +60,10 @@ class Checkpoint:
         """What the store's method will say. Needs no weights."""
         return None
 
-    def open_tensors(self, aliases: Aliases = ()) -> TensorStore:
+    def open_tensors(self, aliases: Aliases = (), on_download: OnDownload | None = None) -> TensorStore:
         """Downloads any weights that are not here yet, and checks every header. The caller closes the store."""
         if self.fetch_weights is not None:
-            self.fetch_weights()
+            self.fetch_weights(on_download)
         return self._open_store(aliases)
 
     def _open_store(self, aliases: Aliases) -> TensorStore:

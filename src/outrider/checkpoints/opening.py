@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from outrider.checkpoints import files
-from outrider.checkpoints.checkpoint import Checkpoint
+from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
 from outrider.checkpoints.gguf.names import choose_in_folder
 from outrider.checkpoints.quantised import read_quantisation
 from outrider.errors import CheckpointError
@@ -15,13 +14,10 @@ from outrider.errors import CheckpointError
 _REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
 
 
-def open_checkpoint(
-    model: str | os.PathLike[str], *, on_download: Callable[[int, int], None] | None = None
-) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Opens a folder or a GGUF file or, where there is none of that name, a Hugging Face repo.
 
-    Weights are downloaded only by `open_tensors`, which then calls `on_download(done_bytes, total_bytes)`,
-    possibly from another thread. It is never called for weights that are already here.
+    Weights are downloaded only by `open_tensors`.
     """
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if not isinstance(name, str) or not name.strip():
@@ -47,7 +43,7 @@ def open_checkpoint(
             f"{name} does not exist. Give a GGUF file, a checkpoint folder, "
             "or a repo id such as owner/model or owner/model:Q4_K_M."
         )
-    return _open_repo(repo[1], repo[2], on_download)
+    return _open_repo(repo[1], repo[2])
 
 
 # These import gguf and huggingface_hub, which a folder of safetensors never needs.
@@ -57,18 +53,18 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
     return open_gguf(name, path)
 
 
-def _open_repo(repo_id: str, tag: str | None, on_download: Callable[[int, int], None] | None) -> Checkpoint:
+def _open_repo(repo_id: str, tag: str | None) -> Checkpoint:
     if tag is not None:
         from outrider.checkpoints.gguf.remote import open_remote
 
-        return open_remote(repo_id, tag, on_download)
+        return open_remote(repo_id, tag)
     from outrider.checkpoints import hub
 
     snapshot = hub.fetch_small_files(repo_id)
-    return _read_configs(repo_id, snapshot.folder, partial(hub.fetch_weights, snapshot, on_download))
+    return _read_configs(repo_id, snapshot.folder, partial(hub.fetch_weights, snapshot))
 
 
-def _read_configs(name: str, folder: Path, fetch_weights: Callable[[], None] | None) -> Checkpoint:
+def _read_configs(name: str, folder: Path, fetch_weights: FetchWeights | None) -> Checkpoint:
     config = files.read_json(folder / "config.json")
     if config is None:
         raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint folder.")

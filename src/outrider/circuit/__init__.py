@@ -1,15 +1,18 @@
 """What a model computes and what it keeps, with no word on how."""
 
 from outrider.circuit.builder import CircuitBuilder
-from outrider.circuit.graph import Circuit, Entry, Value
+from outrider.circuit.graph import DRAFT, FORWARD, LOGITS, Circuit, Graph, Value
 from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentMatrix, State
 from outrider.circuit.weights import Role, Transform, Weight, Weights
 
 __all__ = [
+    "DRAFT",
+    "FORWARD",
+    "LOGITS",
     "Circuit",
     "CircuitBuilder",
     "ConvWindow",
-    "Entry",
+    "Graph",
     "KvCache",
     "LatentCache",
     "RecurrentMatrix",

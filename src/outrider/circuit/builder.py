@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from outrider.circuit import ops
-from outrider.circuit.graph import Entry, Value
+from outrider.circuit.graph import Graph, Value
 from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentMatrix
 from outrider.circuit.weights import Transform, Weight, Weights
 
@@ -14,9 +14,9 @@ class CircuitBuilder:
     def __init__(self) -> None:
         self._values: list[Value] = []
 
-    def entry(self, output: Value) -> Entry:
-        """An entry point with all that `output` depends on, and nothing else."""
-        return Entry.leading_to(output, self._values)
+    def graph(self, output: Value) -> Graph:
+        """A graph with all that `output` depends on, and nothing else."""
+        return Graph.leading_to(output, self._values)
 
     def hidden(self, width: int) -> Value:
         return self._add(ops.Hidden(), width=width)
@@ -38,7 +38,7 @@ class CircuitBuilder:
         return self.add(y, self.constant(w.tensor("bias", outputs, rows=rows))) if bias else y
 
     def head_linear(self, x: Value, stack: Weight) -> Value:
-        return self._add(ops.HeadLinear(stack), x, width=x.width // stack.depth * stack.outputs)
+        return self._add(ops.HeadLinear(stack), x, width=x.width // stack.in_features * stack.out_features)
 
     def repeat(self, x: Value, width: int) -> Value:
         return x if width == x.width else self._add(ops.Repeat(width // x.width), x, width=width)
@@ -86,7 +86,7 @@ class CircuitBuilder:
         return self._add(op, logits, *([self.constant(bias)] if bias else []), width=2 * op.chosen)
 
     def experts(self, x: Value, routes: Value, op: ops.Experts) -> Value:
-        return self._add(op, x, routes, width=op.down.outputs)
+        return self._add(op, x, routes, width=op.down.out_features)
 
     def rope_angles(self, frequencies: Sequence[float], gain: float) -> Value:
         return self._add(ops.RopeAngles(tuple(frequencies), gain), width=2 * len(frequencies))

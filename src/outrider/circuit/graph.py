@@ -1,7 +1,7 @@
-"""A circuit: pure values, computed by ops, behind a few entry points."""
+"""A circuit: pure values, computed by ops, behind a few graphs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
@@ -9,6 +9,11 @@ from outrider.circuit import ops
 from outrider.circuit.states import State
 from outrider.circuit.stored import StoredAs
 from outrider.circuit.weights import Weight
+
+# The graphs that the engine knows by name.
+FORWARD = "forward"  # tokens -> hidden states, after the final norm
+LOGITS = "logits"  # hidden states -> logits
+DRAFT = "draft"  # an MTP head: tokens and the hidden states before them -> hidden states
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,13 +26,13 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Graph:
     """The values that lead to one output, each after its inputs. The output is the last."""
 
     values: tuple[Value, ...]
 
     @classmethod
-    def leading_to(cls, output: Value, values: Sequence[Value]) -> "Entry":
+    def leading_to(cls, output: Value, values: Sequence[Value]) -> "Graph":
         needed = {output}
         for value in reversed(values):
             if value in needed:
@@ -62,17 +67,32 @@ class Entry:
         return tuple(states)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Circuit:
+    """A model as named graphs, which share its weights."""
+
     family: str
     max_context: int
-    forward: Entry = field(repr=False)  # tokens -> hidden states, after the final norm
-    logits: Entry = field(repr=False)  # hidden states -> logits
-    draft: Entry | None = field(default=None, repr=False)  # tokens and the hidden states before them -> hidden states
+    graphs: Mapping[str, Graph] = field(repr=False)
     # A tensor that is not stored under a name that starts with the first prefix is sought under the second.
     aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False, compare=False)  # in a quantised file
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False)  # in a quantised file
     draft_vocabulary: tuple[int, ...] = field(default=(), repr=False)  # what a trained head scores, the commonest first
+
+    @property
+    def forward(self) -> Graph:
+        return self.graphs[FORWARD]
+
+    @property
+    def logits(self) -> Graph:
+        return self.graphs[LOGITS]
+
+    @property
+    def draft(self) -> Graph | None:
+        return self.graphs.get(DRAFT)
+
+    def without(self, graph: str) -> "Circuit":
+        return replace(self, graphs={name: kept for name, kept in self.graphs.items() if name != graph})
 
     @property
     def width(self) -> int:

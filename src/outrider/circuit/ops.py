@@ -9,7 +9,7 @@ from outrider.circuit.weights import Weight
 
 @dataclass(frozen=True)
 class Hidden:
-    """(): the hidden states that the caller gives to an entry point."""
+    """(): the hidden states that the caller gives to a graph."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Weight:
     transform: Transform = Transform.NONE
     rows: tuple[range, ...] | None = None  # the stored rows that are used, in order; None is all
     role: Role = Role.LAYER
-    members: int | None = None  # of a stack
+    stack_size: int | None = None  # None unless it is a stack
     transposed: bool = False  # of a stack: a member's stored rows are its inputs
     alternatives: tuple["Weight", ...] = field(default=(), compare=False)  # how other checkpoints store the same values
 
@@ -46,7 +46,7 @@ class Weight:
     @property
     def names(self) -> list[str]:
         """Of all its tensors."""
-        return [self.name.format(member) for member in range(self.members or 0)] if self.is_split else [self.name]
+        return [self.name.format(member) for member in range(self.stack_size or 0)] if self.is_split else [self.name]
 
     @property
     def is_split(self) -> bool:
@@ -54,27 +54,31 @@ class Weight:
 
     @property
     def row_ranges(self) -> tuple[range, ...]:
-        if self.members is None or self.is_split:
+        if self.stack_size is None or self.is_split:
             return self.rows or (range(self.shape[0]),)
-        return self.rows or (range(prod(self.shape[:-1]) // self.members),)
+        return self.rows or (range(prod(self.shape[:-1]) // self.stack_size),)
 
     @property
     def num_rows(self) -> int:
         return sum(map(len, self.row_ranges))
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         """Of a matrix, or of each member."""
         return self.shape[-1] if self.transposed else self.num_rows
 
     @property
-    def depth(self) -> int:
+    def in_features(self) -> int:
         return self.num_rows if self.transposed else self.shape[-1]
 
     @property
     def size(self) -> int:
         """The number of values that are used."""
-        return self.members * self.outputs * self.depth if self.members else self.num_rows * prod(self.shape[1:])
+        return (
+            self.stack_size * self.out_features * self.in_features
+            if self.stack_size
+            else self.num_rows * prod(self.shape[1:])
+        )
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,11 @@ from outrider.cli.reading import open_input, read_lines
 from outrider.cli.request_lines import read_fields, take_prompt
 from outrider.cli.wording import explain
 from outrider.errors import OutriderError
+from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.results import Result
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, Progress, Service
+from outrider.service import Generation, Service
 
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16

@@ -19,8 +19,9 @@ from outrider.cli.flags import Model
 from outrider.cli.loading import load
 from outrider.errors import OptionError
 from outrider.host import usable_cores
+from outrider.loading import ModelFiles, Progress, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import Progress, Service, plan_memory
+from outrider.service import Service
 
 _SPIN_SECONDS = 0.01  # after which the engine's threads sleep
 _ROW_NAMES = ", ".join(row.name for row in ROWS)
@@ -124,7 +125,7 @@ def _split_by_fit(model: str, options: EngineOptions, rows: list[Row]) -> tuple[
     """The rows that can run, and why each of the others cannot."""
     skipped = {}
     for row in rows:
-        if reason := row.obstacle(plan_memory(model, dataclasses.replace(options, **row.options)).capacity):
+        if reason := row.obstacle(plan_memory(ModelFiles(model), dataclasses.replace(options, **row.options)).capacity):
             skipped[row.name] = reason
     if len(skipped) == len(rows):
         raise OptionError(f"Nothing can be measured: {'; '.join(f'{name} {why}' for name, why in skipped.items())}.")

@@ -69,8 +69,8 @@ def _cost(value: Value, step: Step, weight_bytes: dict[Weight, int], state_bytes
         case ops.Linear(weight) | ops.HeadLinear(weight):
             return weight_bytes[weight], rows * weight.size
         case ops.Experts(gate, up, down):
-            assert gate.members
-            stacks, share = (gate, up, down), value.inputs[1].width / 2 / gate.members
+            assert gate.stack_size
+            stacks, share = (gate, up, down), value.inputs[1].width / 2 / gate.stack_size
             visited = 1 - (1 - share) ** rows  # if the router has no favourites
             products = rows * share * sum(stack.size for stack in stacks)
             return round(visited * sum(weight_bytes[stack] for stack in stacks)), round(products)

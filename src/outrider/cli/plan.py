@@ -10,8 +10,8 @@ from outrider.cli import output
 from outrider.cli.flags import Model
 from outrider.cli.wording import explain
 from outrider.errors import OptionError
+from outrider.loading import MemoryPlan, ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import MemoryPlan, plan_memory
 from outrider.sizes import format_size
 
 _NO_LIMIT_BYTES = 1 << 62
@@ -25,12 +25,12 @@ def plan(
 ) -> None:
     """Show the memory that a model would reserve. Only its config is needed: no weights are read or downloaded."""
     try:
-        memory = plan_memory(model, options)
+        memory = plan_memory(ModelFiles(model), options)
     except OptionError as error:
         if options.memory:
             raise
         # If this succeeds, the model was only too large for this machine, and its plan is still worth seeing.
-        memory = plan_memory(model, dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
+        memory = plan_memory(ModelFiles(model), dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
         output.note(f"{explain(error, [model])} This plan has no budget: give --memory to fit one.")
     if as_json:
         output.write_json(

@@ -16,9 +16,9 @@ from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load
 from outrider.errors import OptionError
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.server.options import ServerOptions
-from outrider.service import plan_memory
 
 if TYPE_CHECKING:
     from outrider.server.job import Backend
@@ -64,7 +64,7 @@ def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> It
     from outrider.server import local_ray
 
     if settings.ray_address is None:
-        plan_memory(model, options)  # finds most mistakes before Ray starts
+        plan_memory(ModelFiles(model), options)  # finds most mistakes before Ray starts
         local_ray.prepare_environment()
     from outrider.server.cluster import open_cluster
 

@@ -10,7 +10,7 @@ from outrider.checkpoints import open_checkpoint
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.errors import OptionError, OutriderError
-from outrider.service import Progress, plan_memory
+from outrider.loading import ModelFiles, Progress, plan_memory
 from outrider.service.prompts import Prompts
 from outrider.training.options import TrainingOptions
 from outrider.training.prompts import GivenPrompts, InventedPrompts
@@ -46,8 +46,8 @@ def train_head(
         with Workspace(Path(os.path.expanduser(out)), overwrite=options.overwrite) as workspace:  # noqa: PTH111
             run_type = _import_run()
             with Progress().bar("Downloading", in_bytes=True) as on_download:
-                checkpoint = open_checkpoint(model, on_download=on_download)
-                plan = plan_memory(model, options.engine)
+                checkpoint = open_checkpoint(model)
+                plan = plan_memory(ModelFiles(model), options.engine)
                 prompts = Prompts(checkpoint, plan.circuit.vocab_size)
                 source: GivenPrompts | InventedPrompts
                 if prompt_file is None:
@@ -56,7 +56,7 @@ def train_head(
                     encoded = encode_prompts(prompt_file, lines, prompts, plan, template_kwargs)
                     source = GivenPrompts(encoded, options.seed, origin=[[line for _, line in lines], template_kwargs])
                 run = run_type(model, checkpoint, prompts, source, workspace, options)
-                checkpoint.open_tensors().close()  # downloads, under the bar
+                checkpoint.open_tensors((), on_download).close()  # downloads, under the bar
             with watching() as watcher:
                 report = run.run(watcher)
     except OSError as error:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from rich import console, progress
 
 from outrider.cli import output
-from outrider.service import Progress
+from outrider.loading import Progress
 from outrider.training.acceptance import DEPTH
 from outrider.training.report import Point, Report, Watcher
 

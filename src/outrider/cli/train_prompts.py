@@ -7,7 +7,7 @@ from typing import Any
 from outrider.cli.reading import check_text, open_input, read_lines
 from outrider.cli.request_lines import read_fields, take_prompt
 from outrider.errors import OutriderError, RequestError
-from outrider.service import MemoryPlan
+from outrider.loading import MemoryPlan
 from outrider.service.prompts import Prompts
 
 _OBJECT = re.compile(r'\s*\{\s*(["}]|$)')

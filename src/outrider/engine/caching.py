@@ -48,7 +48,7 @@ class Caching:
             if length > hit.length:
                 cache.store(prefix._replace(tokens=tokens[:length]), sequence.slot, [length])
         sequence.num_stored = length
-        sequence.num_fed = sequence.num_settled = length = max(length - self._rerun, 0)
+        sequence.num_fed = sequence.num_committed = length = max(length - self._rerun, 0)
         if not sequence.preemptions:
             sequence.cached_tokens = length
         followers = [n for other in waiting if (n := _shared(sequence, other)) > length + _WORTH_WAITING_TOKENS]
@@ -62,7 +62,7 @@ class Caching:
         if not inside:
             return num_tokens
         if len(inside) == 1 and end == len(sequence.tokens) and end - inside[0] <= self._runner.plan.capacity.log_rows:
-            sequence.settle_at = inside[0]
+            sequence.commit_at = inside[0]
             return num_tokens
         return inside[0] - sequence.num_fed
 
@@ -88,9 +88,9 @@ class Caching:
         sequence.marks, sequence.num_stored = sequence.marks[len(points) :], end
         if not sequence.is_sound:
             return
-        if self.cache.has_snapshots and sequence.num_settled < end:
-            self._runner.forward([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_settled, end)])
-            sequence.num_settled = end
+        if self.cache.has_snapshots and sequence.num_committed < end:
+            self._runner.forward([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_committed, end)])
+            sequence.num_committed = end
         self._speculator.flush(sequence.speculating, end)
         points = [end] if self.cache.has_snapshots else points + [end] * is_point
         self.cache.store(Prefix(sequence.salt, sequence.tokens[:end], sequence.blocks), sequence.slot, points)

@@ -81,12 +81,12 @@ class Engine:
 
     def _commit(self, kept: dict[Sequence, Fed]) -> None:
         """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""
-        parts = {sequence: fed.split(sequence.settle_at or sequence.num_fed) for sequence, fed in kept.items()}
+        parts = {sequence: fed.split(sequence.commit_at or sequence.num_fed) for sequence, fed in kept.items()}
         self.speculator.after_verify([first for first, _ in parts.values()])
         if not self._caching:
             return
         for sequence, (_, rest) in parts.items():
-            sequence.is_sound, sequence.settle_at = math.isfinite(kept[sequence].hidden[-1, 0]), None
+            sequence.is_sound, sequence.commit_at = math.isfinite(kept[sequence].hidden[-1, 0]), None
             self._caching.after_step(sequence, rest.start)
             if len(rest.hidden):
                 self.speculator.tell_proposers([rest])
@@ -98,7 +98,7 @@ class Engine:
                 assert sequence.slot is not None
                 sequence.first_step_at = sequence.first_step_at or now
                 seat = Seat(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
-                sequence.speculating = self.speculator.start(sequence.tokens, seat, sequence.request.guide)
+                sequence.speculating = self.speculator.start(sequence.tokens, seat, sequence.request.constraint)
             if sequence.is_decoding:
                 limits.append((sequence.speculating, self.scheduler.make_room_for_drafts(sequence)))
         self.speculator.propose(limits)
@@ -106,7 +106,7 @@ class Engine:
     def _accept(self, sequence: Sequence, chunk: Chunk, logits: Iterator[Floats]) -> None:
         """A draft is accepted exactly when it is the token that would have been picked anyway."""
         drafts = sequence.drafts
-        sequence.num_fed, sequence.num_settled = chunk.start + len(chunk.tokens) - len(drafts), chunk.settle_to
+        sequence.num_fed, sequence.num_committed = chunk.start + len(chunk.tokens) - len(drafts), chunk.commit_to
         if (wanted := sequence.request.prompt_logits) is not None:
             for row, values in enumerate(logits, max(chunk.start - sequence.first_logit_position, 0)):
                 wanted[row] = values
@@ -131,8 +131,10 @@ class Engine:
 
     def _pick(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
         """Picks the next token, and notes whether the output ends there."""
-        request, guide = sequence.request, sequence.request.guide
-        token = self._sampling.pick(sequence.sampler, logits, len(sequence.tokens), guide.mask() if guide else None)
+        request, constraint = sequence.request, sequence.request.constraint
+        token = self._sampling.pick(
+            sequence.sampler, logits, len(sequence.tokens), constraint.mask() if constraint else None
+        )
         sequence.tokens.append(token)
         sequence.first_token_at = sequence.first_token_at or time.perf_counter()
         count = request.params.logprobs
@@ -142,8 +144,8 @@ class Engine:
             sequence.finish_reason = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             sequence.finish_reason = "length"
-        elif guide:
-            guide.advance(token)
+        elif constraint:
+            constraint.advance(token)
         return token
 
     def _report(self, sequence: Sequence) -> None:

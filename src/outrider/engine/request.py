@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from outrider.backends import Floats
 from outrider.results import Stats
 from outrider.sampling import SamplingParams
-from outrider.speculation.guide import Guide
+from outrider.speculation.constraint import Constraint
 
 
 class Logprobs(NamedTuple):
@@ -44,6 +44,6 @@ class Request:
     # If given, [rows, vocab] to fill with the logits of the prompt's last rows, in place of generating.
     prompt_logits: Floats | None = None
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
-    guide: Guide | None = None
+    constraint: Constraint | None = None
     # Gets each step's first position, the tokens that it fed and kept, and their hidden states, good during the call.
     on_hidden: Callable[[int, Sequence[int], Floats], None] | None = None

@@ -19,11 +19,11 @@ class Sequence:
     slot: int | None = None  # None while it waits
     blocks: list[int] = field(default_factory=list)
     num_fed: int = 0  # the tokens that its state has seen
-    num_settled: int = 0  # those of them that are in its slot; the rest wait in the verify pool
+    num_committed: int = 0  # those of them that are in its slot; the rest wait in the verify pool
     speculating: Speculating | None = None  # from its first step in this slot
 
     marks: list[int] = field(default_factory=list)  # where ahead the prefix cache wants its state, in order
-    settle_at: int | None = None  # a mark inside its next chunk
+    commit_at: int | None = None  # a mark inside its next chunk
     num_stored: int = 0  # where the cache last gave or took its state
     is_sound: bool = True  # False once its state is not finite
 
@@ -65,8 +65,8 @@ class Sequence:
         """Its next tokens, which are there to stay, and then its drafts, which may yet be dropped."""
         assert self.slot is not None
         end = self.num_fed + num_tokens
-        tokens, settle_to = self.tokens[self.num_fed : end] + self.drafts, self.settle_at or end
-        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_settled, settle_to)
+        tokens, commit_to = self.tokens[self.num_fed : end] + self.drafts, self.commit_at or end
+        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_committed, commit_to)
 
     def num_logit_rows(self, chunk: Chunk) -> int:
         """How many of the chunk's last rows need logits."""

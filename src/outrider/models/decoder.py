@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outrider.circuit import CircuitBuilder, Entry, Role, Value, Weight, Weights
+from outrider.circuit import CircuitBuilder, Graph, Role, Value, Weight, Weights
 from outrider.models.config import Config
 
 MODEL = Weights("model")
@@ -30,8 +30,8 @@ class Decoder:
     def embed(self, c: CircuitBuilder) -> Value:
         return c.embed(self._vocabulary(_EMBEDDING))
 
-    def lm_head(self, c: CircuitBuilder) -> Entry:
-        return c.entry(c.project(c.hidden(self.width), self._vocabulary(_EMBEDDING if self.tied else _LM_HEAD)))
+    def lm_head(self, c: CircuitBuilder) -> Graph:
+        return c.graph(c.project(c.hidden(self.width), self._vocabulary(_EMBEDDING if self.tied else _LM_HEAD)))
 
     def _vocabulary(self, name: str) -> Weight:
         return Weight(name, (self.vocab_size, self.width), role=Role.VOCABULARY)

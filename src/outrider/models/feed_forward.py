@@ -45,8 +45,8 @@ class Experts:
 
         def stack(name: str, shape: tuple[int, int], fused: str, fused_rows: int, first_row: int) -> Weight:
             rows = (range(first_row, first_row + shape[0]),) if fused_rows > shape[0] else None
-            whole = Weight(f"{w.path}.{fused}", (self.count, fused_rows, shape[1]), rows=rows, members=self.count)
-            return Weight(f"{w.path}.{{}}.{name}.weight", shape, members=self.count).or_stored_as(whole)
+            whole = Weight(f"{w.path}.{fused}", (self.count, fused_rows, shape[1]), rows=rows, stack_size=self.count)
+            return Weight(f"{w.path}.{{}}.{name}.weight", shape, stack_size=self.count).or_stored_as(whole)
 
         gate, up, down = names
         return ops.Experts(

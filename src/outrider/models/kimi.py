@@ -5,7 +5,7 @@ Kimi K3 is the same with more settings on: attention residuals, experts in a nar
 
 from dataclasses import replace
 
-from outrider.circuit import Circuit, CircuitBuilder, Value, Weight, Weights, ops
+from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weight, Weights, ops
 from outrider.models import kimi_config
 from outrider.models.config import Config
 from outrider.models.decoder import ATTENTION, MODEL, Decoder, of_each_head, read_decoder, unnest
@@ -44,14 +44,19 @@ def build(outer: Config) -> Circuit:
             x = c.add(x, _moe(c, y, w["block_sparse_moe"], d, kimi_config.read_moe(config), activation))
         else:
             x = c.add(x, mlp(c, y, w["mlp"], config.count("intermediate_size"), activation=activation))
-    forward = c.entry(c.rms_norm(read(x, MODEL["output_attn_res"]), MODEL["norm"], d.eps))
+    forward = c.graph(c.rms_norm(read(x, MODEL["output_attn_res"]), MODEL["norm"], d.eps))
 
     # transformers saves a dense layer's MLP under the experts' name.
     dense = [MODEL["layers"][index] for index in range(d.layers) if not sparse[index]]
     renamed = [(f"{w['mlp'].path}.", f"{w['block_sparse_moe'].path}.") for w in dense]
     aliases = (("", "language_model."), *renamed, *d.aliases)
     max_context = config.count(config.spelling("max_position_embeddings", "model_max_length"), 1 << 20)
-    return Circuit("Kimi K3" if block_layers else "Kimi Linear", max_context, forward, d.lm_head(c), aliases=aliases)
+    return Circuit(
+        "Kimi K3" if block_layers else "Kimi Linear",
+        max_context,
+        {FORWARD: forward, LOGITS: d.lm_head(c)},
+        aliases=aliases,
+    )
 
 
 def _attend_to_residuals(c: CircuitBuilder, residuals: list[Value], w: Weights, d: Decoder) -> Value:
@@ -93,7 +98,7 @@ def _mla(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Mla) -> Value:
     latent = c.rms_norm(latent, w["kv_a_layernorm"], _LATENT_EPS)
 
     per_head = s.key_dim + s.value_dim
-    expansion = replace(w["kv_b_proj"].tensor("weight", d.heads * per_head, s.latent_dim), members=d.heads)
+    expansion = replace(w["kv_b_proj"].tensor("weight", d.heads * per_head, s.latent_dim), stack_size=d.heads)
     q = c.head_linear(q, replace(expansion, rows=(range(s.key_dim),), transposed=True))
     y = c.latent_attention(q, shared_q, latent, shared, sum(q_sizes) ** -0.5, layer=w, storage="kv_cache_dtype")
     y = c.head_linear(y, replace(expansion, rows=(range(s.key_dim, per_head),)))

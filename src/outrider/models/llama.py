@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outrider.circuit import Circuit, CircuitBuilder, Value, Weights
+from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights
 from outrider.models.config import Config
 from outrider.models.decoder import ATTENTION, MODEL, Decoder, read_decoder
 from outrider.models.feed_forward import SILU, mlp
@@ -49,8 +49,8 @@ def _build(config: Config, variant: _Variant) -> Circuit:
         x = c.add(x, _attention(c, c.rms_norm(x, w["input_layernorm"], d.eps), angles, w["self_attn"], d, variant))
         y = c.rms_norm(x, w["post_attention_layernorm"], d.eps)
         x = c.add(x, mlp(c, y, w["mlp"], mlp_width, bias=variant.mlp_bias))
-    forward = c.entry(c.rms_norm(x, MODEL["norm"], d.eps))
-    return Circuit(variant.family, rotary.max_context, forward, d.lm_head(c), aliases=d.aliases)
+    forward = c.graph(c.rms_norm(x, MODEL["norm"], d.eps))
+    return Circuit(variant.family, rotary.max_context, {FORWARD: forward, LOGITS: d.lm_head(c)}, aliases=d.aliases)
 
 
 def _attention(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: Decoder, variant: _Variant) -> Value:

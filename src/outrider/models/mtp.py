@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 
-from outrider.circuit import Circuit, CircuitBuilder, Entry, Value, Weight, Weights, ops
+from outrider.circuit import DRAFT, Circuit, CircuitBuilder, Graph, Value, Weight, Weights, ops
 from outrider.models.feed_forward import mlp
 from outrider.models.gated_attention import GatedAttention, norm
 
@@ -34,7 +34,7 @@ class HeadShape:
         return cls(GatedAttention(heads, kv_heads, head_dim, 1e-6, False), frequencies, 1.0, 2 * width)
 
     @classmethod
-    def of(cls, draft: Entry) -> "HeadShape | None":
+    def of(cls, draft: Graph) -> "HeadShape | None":
         """None for a head with experts."""
         values = {type(value.op): value for value in draft.values}
         if ops.Experts in values:
@@ -48,13 +48,13 @@ class HeadShape:
         return cls(attention, angles.frequencies, angles.gain, values[ops.Linear].inputs[0].width)
 
 
-def head_entry(
+def head_graph(
     c: CircuitBuilder,
     embedded: Value,
     angles: Value,
     attention: GatedAttention,
     feed_forward: Callable[[Value, Weights], Value],
-) -> Entry:
+) -> Graph:
     eps, layer = attention.eps, HEAD["layers"][0]
     token = norm(c, embedded, HEAD["pre_fc_norm_embedding"], eps)
     before = norm(c, c.hidden(embedded.width), HEAD["pre_fc_norm_hidden"], eps)
@@ -63,16 +63,16 @@ def head_entry(
     # Position 0 has no hidden state before it, and so no row.
     x = c.add(x, attention.build(c, y, angles, layer["self_attn"], first_position=1))
     x = c.add(x, feed_forward(norm(c, x, layer["post_attention_layernorm"], eps), layer["mlp"]))
-    return c.entry(norm(c, x, HEAD["norm"], eps))
+    return c.graph(norm(c, x, HEAD["norm"], eps))
 
 
 def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = ()) -> Circuit:
     """Any family's circuit, with this head in place of its own."""
     c = CircuitBuilder()
     angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
-    draft = head_entry(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
+    draft = head_graph(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
     stored = {weight: form for weight, form in circuit.stored.items() if not is_of_head(weight.name)}
-    return replace(circuit, draft=draft, draft_vocabulary=vocabulary, stored=stored)
+    return replace(circuit, graphs={**circuit.graphs, DRAFT: draft}, draft_vocabulary=vocabulary, stored=stored)
 
 
 def is_of_head(tensor: str) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.circuit import Circuit, CircuitBuilder, Value, Weights, ops
+from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights, ops
 from outrider.models.config import Config
 from outrider.models.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
 from outrider.models.feed_forward import SILU, Experts, mlp, router
 from outrider.models.gated_attention import GatedAttention, norm
-from outrider.models.mtp import head_entry
+from outrider.models.mtp import head_graph
 from outrider.models.rope import read_rotary
 
 _L2_EPS = 1e-6
@@ -72,14 +72,12 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
         else:
             x = c.add(x, _gated_delta(c, project(c, y, w["linear_attn"], delta), w["linear_attn"], d, delta))
         x = c.add(x, feed_forward(norm(c, x, w["post_attention_layernorm"], d.eps), w["mlp"], index in sparse_layers))
-    forward = c.entry(norm(c, x, MODEL["norm"], d.eps))
-
-    draft = None
+    graphs = {FORWARD: c.graph(norm(c, x, MODEL["norm"], d.eps)), LOGITS: d.lm_head(c)}
     if config.count("mtp_num_hidden_layers", default_mtp_layers, least=0):
-        draft = head_entry(c, embedded, angles, attention, partial(feed_forward, is_sparse=bool(sparse_layers)))
+        graphs[DRAFT] = head_graph(c, embedded, angles, attention, partial(feed_forward, is_sparse=bool(sparse_layers)))
 
     aliases = (("model.", "model.language_model."), *d.aliases)  # as it is nested in a vision checkpoint
-    return Circuit(family, rotary.max_context, forward, d.lm_head(c), draft, aliases)
+    return Circuit(family, rotary.max_context, graphs, aliases)
 
 
 def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Names all that decides the bits of an entry point's state."""
+"""Names all that decides the bits of a graph's state."""
 
 import hashlib
 from dataclasses import fields, is_dataclass
@@ -6,26 +6,26 @@ from enum import Enum
 
 from xxhash import xxh3_128_digest
 
-from outrider.circuit import Entry, State, Weight
+from outrider.circuit import Graph, State, Weight
 from outrider.runner.runner import Runner
 
 # Raise it whenever a kernel's results change, even in their last bit: stored state would no longer be exact.
 _ARITHMETIC_VERSION = 1
 
 
-def fingerprint(runner: Runner, entry: Entry, input_source: bytes = b"") -> bytes:
-    """It reads all of the entry's weights. `input_source` is the fingerprint of what gives it hidden states."""
+def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> bytes:
+    """It reads all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
     layout = runner.plan.layout
     formats = sorted(
-        {layout.workload.formats[s.storage].value + s.storage for s in entry.states if hasattr(s, "storage")}
+        {layout.workload.formats[s.storage].value + s.storage for s in graph.states if hasattr(s, "storage")}
     )
     digest = hashlib.blake2b(
         f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
     )
-    numbers = {value: index for index, value in enumerate(entry.values)}
-    for value in entry.values:
+    numbers = {value: index for index, value in enumerate(graph.values)}
+    for value in graph.values:
         digest.update(f"{_settings(value.op)} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
-    for weight in entry.weights:
+    for weight in graph.weights:
         digest.update(xxh3_128_digest(runner.model.weight_bytes(weight).data))
     return digest.digest()
 

@@ -1,4 +1,4 @@
-"""The entry points that drafting with an MTP head needs, derived from a circuit's own."""
+"""The graphs that drafting with an MTP head needs, derived from a circuit's own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,23 +7,23 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.circuit import Circuit, CircuitBuilder, Entry, Role, Weight, ops
+from outrider.circuit import Circuit, CircuitBuilder, Graph, Role, Weight, ops
 from outrider.circuit.weights import as_ranges
 
 _HEAD_ROWS_AT_ONCE = 32
 
 
-def head_entries(circuit: Circuit, vocab: int, draft_rows: int, catch_up_rows: int) -> dict[str, tuple[Entry, int]]:
+def head_graphs(circuit: Circuit, vocab: int, draft_rows: int, catch_up_rows: int) -> dict[str, tuple[Graph, int]]:
     assert circuit.draft
     [stored] = [value for value in circuit.draft.values if isinstance(value.op, ops.StoreKv)]
-    entries = {
+    graphs = {
         "draft": (circuit.draft, draft_rows),
-        "draft_kv": (Entry.leading_to(stored, circuit.draft.values), catch_up_rows),
+        "draft_kv": (Graph.leading_to(stored, circuit.draft.values), catch_up_rows),
     }
     if vocab < circuit.vocab_size:
         scores, rows = _trim(circuit.lm_head, circuit.draft_vocabulary, vocab)
-        entries |= {"draft_logits": (scores, draft_rows), "head_rows": (rows, _HEAD_ROWS_AT_ONCE)}
-    return entries
+        graphs |= {"draft_logits": (scores, draft_rows), "head_rows": (rows, _HEAD_ROWS_AT_ONCE)}
+    return graphs
 
 
 def scored_tokens(ranking: Sequence[int], count: int) -> NDArray[np.int32]:
@@ -34,8 +34,8 @@ def scored_tokens(ranking: Sequence[int], count: int) -> NDArray[np.int32]:
 
 
 @lru_cache(maxsize=2)
-def _trim(lm_head: Weight, ranking: tuple[int, ...], vocab: int) -> tuple[Entry, Entry]:
-    """The scores of the scored tokens, and any rows of the LM head. Equal entries let a backend reuse its lowering."""
+def _trim(lm_head: Weight, ranking: tuple[int, ...], vocab: int) -> tuple[Graph, Graph]:
+    """The scores of the scored tokens, and any rows of the LM head. Equal graphs let a backend reuse its lowering."""
     c = CircuitBuilder()
     trimmed = replace(lm_head, rows=as_ranges(scored_tokens(ranking, vocab).tolist()), role=Role.DRAFT_VOCABULARY)
-    return c.entry(c.project(c.hidden(trimmed.depth), trimmed)), c.entry(c.embed(lm_head))
+    return c.graph(c.project(c.hidden(trimmed.in_features), trimmed)), c.graph(c.embed(lm_head))

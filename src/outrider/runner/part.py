@@ -1,4 +1,4 @@
-"""The state that one entry point keeps, as the prefix cache sees it: the target's, or a drafter's."""
+"""The state that one graph keeps, as the prefix cache sees it: the target's, or a drafter's."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -29,7 +29,7 @@ class Part:
     def __init__(self, runner: Runner, target: "Part | None" = None) -> None:
         circuit, pools = runner.plan.circuit, runner.pools
         self._runner, self._target = runner, target
-        self._entry = circuit.draft if target and circuit.draft else circuit.forward
+        self._graph = circuit.draft if target and circuit.draft else circuit.forward
         self._formats = runner.plan.layout.workload.formats
         self.blocks: Memory | None = pools.get("draft_kv" if target else "kv")
         self.slots: list[Memory] = []  # [slots, bytes] of each pool that a snapshot copies, in its order
@@ -38,11 +38,11 @@ class Part:
         elif target.slots:
             self.slots = [pools["verify_hidden"][:, : 4 * circuit.width]]
         self.snapshot_bytes = sum(pool.shape[1] for pool in self.slots)
-        self._caches = [state for state in self._entry.states if isinstance(state, KvCache | LatentCache)]
+        self._caches = [state for state in self._graph.states if isinstance(state, KvCache | LatentCache)]
 
     @cached_property
     def fingerprint(self) -> bytes:
-        return fingerprint(self._runner, self._entry, self._target.fingerprint if self._target else b"")
+        return fingerprint(self._runner, self._graph, self._target.fingerprint if self._target else b"")
 
     @property
     def num_kv_sections(self) -> int:
@@ -114,7 +114,7 @@ class Part:
                 memory |= {name: snapshot[part.start : part.stop] for name, part in pool.parts.items()}
                 snapshot = snapshot[pool.entry_bytes :]
         windows = []
-        for state in self._entry.states:
+        for state in self._graph.states:
             if isinstance(state, ConvWindow):
                 windows.append(memory[state.name].view(np.float32).reshape(-1, state.channels))
             elif isinstance(state, RecurrentMatrix):

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from outrider.backends import Workload
 from outrider.backends.native import BLOCK_TOKENS, Layout
 from outrider.backends.torch.layout import TorchLayout
-from outrider.circuit import Circuit, Entry, Role
-from outrider.runner.head import head_entries
+from outrider.circuit import DRAFT, Circuit, Graph, Role
+from outrider.runner.head import head_graphs
 from outrider.state import KvInputs, StateDtype, StateInputs, StatePlan, VerifyInputs, plan_state
 from outrider.state.plan import PlanItem
 
@@ -37,7 +37,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class RunnerPlan:
-    circuit: Circuit  # with a draft entry only if the head runs
+    circuit: Circuit  # with a draft graph only if the head runs
     capacity: Capacity
     draft_vocab: int | None
     layout: Layout | TorchLayout
@@ -81,19 +81,19 @@ def plan_runner(
     draft_vocab: int | None,
 ) -> RunnerPlan:
     """`draft_vocab` counts the rows that the MTP head scores. None leaves the head out."""
-    entries: dict[str, tuple[Entry, int]] = {
+    graphs: dict[str, tuple[Graph, int]] = {
         "forward": (circuit.forward, capacity.step_rows),
         "logits": (circuit.logits, max(capacity.max_seqs, _LEAST_LOGIT_ROWS)),
     }
     if draft_vocab:
         waiting_rows = capacity.max_seqs * (capacity.max_draft_tokens + 2)
-        entries |= head_entries(circuit, draft_vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
+        graphs |= head_graphs(circuit, draft_vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
     else:
-        circuit = replace(circuit, draft=None)
+        circuit = circuit.without(DRAFT)
     verify = VerifyInputs(capacity.max_seqs, capacity.log_rows - 1) if capacity.log_rows else None
     pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
     states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]
     precision, stored = ("q8", circuit.stored) if weights == "auto" else (weights, {})
-    workload = Workload(entries, precision, formats, capacity.max_context, stored)
+    workload = Workload(graphs, precision, formats, capacity.max_context, stored)
     layout = TorchLayout(workload) if backend == "torch" else Layout(workload)
     return RunnerPlan(circuit, capacity, draft_vocab, layout, *states)

@@ -30,25 +30,25 @@ class Runner:
                 (logs if pool.name == "verify" else kept)[state] = memory[:, part.start : part.stop]
         self.state = StateMemory(kept, logs)
         self.model = backend.load(plan.layout, store, self.state, on_loaded)
-        self.routines = self.model.routines
+        self.executables = self.model.executables
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """The hidden states of the chunks' rows, good until the next call."""
-        return self.routines["forward"].run(chunks)
+        return self.executables["forward"].run(chunks)
 
     def logits(self, hidden: Floats, rows: Sequence[int]) -> Iterator[Floats]:
         """The logits of these rows of `hidden`. Each is good until the next is asked for."""
-        routine = self.routines["logits"]
-        for first in range(0, len(rows), routine.max_rows):
-            yield from routine.run(hidden=hidden.take(rows[first : first + routine.max_rows], axis=0))
+        executable = self.executables["logits"]
+        for first in range(0, len(rows), executable.max_rows):
+            yield from executable.run(hidden=hidden.take(rows[first : first + executable.max_rows], axis=0))
 
     def draft_logits(self, hidden: Floats) -> Floats:
         """The scores of the MTP head's vocabulary, good until the next call."""
-        return self.routines.get("draft_logits", self.routines["logits"]).run(hidden=hidden)
+        return self.executables.get("draft_logits", self.executables["logits"]).run(hidden=hidden)
 
     def take_kernel_seconds(self) -> dict[str, float]:
         """The time in each kind of kernel since the last call. The first call starts the clock."""
         totals: Counter[str] = Counter()
-        for routine in self.routines.values():
-            totals.update(routine.take_seconds())
+        for executable in self.executables.values():
+            totals.update(executable.take_seconds())
         return dict(totals)

@@ -10,12 +10,13 @@ import ray
 
 from outrider import host
 from outrider.errors import OutriderError
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.server import local_ray
 from outrider.server.failures import Failure
 from outrider.server.job import Job, Started, UnavailableError, Update
 from outrider.server.worker import Worker
-from outrider.service import Progress, Service
+from outrider.service import Service
 
 
 def machine_budget_bytes(options: EngineOptions) -> int:
@@ -78,7 +79,7 @@ class Replica:
 
     def _load(self) -> Worker:
         try:
-            service = Service(self._model, self._options, Progress(False))
+            service = Service(ModelFiles(self._model), self._options, Progress(False))
         except OutriderError as error:  # to a client, this is no fault of its request
             raise UnavailableError(str(error)) from None
         self._summary = service.summary

@@ -21,8 +21,8 @@ from outrider.text.tools import Toolbox
 class Prompts:
     """A checkpoint with no tokenizer runs on token ids."""
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self.tokenizer = Tokenizer.load(checkpoint) if checkpoint.has_tokenizer else None
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, tokenizer: Tokenizer | None = None) -> None:
+        self.tokenizer = tokenizer or (Tokenizer.load(checkpoint) if checkpoint.has_tokenizer else None)
         self.template = ChatTemplate.load(checkpoint)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
         self._chat = Chat(self.template, self.controls) if self.template and self.controls else None

@@ -1,6 +1,5 @@
 """Loads a model, and takes requests for it from any thread."""
 
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Self
@@ -13,16 +12,15 @@ from outrider.backends.native import choose_isa
 from outrider.cache import PrefixCache
 from outrider.engine import Engine, EngineThread, Request
 from outrider.errors import RequestError
+from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
-from outrider.service.loading import load
-from outrider.service.progress import Progress
 from outrider.service.prompts import Prompts
 from outrider.sizes import format_size
 from outrider.text.chat import ChatPrompt
+from outrider.text.constraint import ReplyConstraint
 from outrider.text.formats import ReplyFormat
-from outrider.text.guide import ReplyGuide
 from outrider.text.reply import ReplyReader, Turn
 from outrider.text.tools import Toolbox
 
@@ -33,13 +31,14 @@ class Service:
     """It closes when it is collected, so keep it while its requests run."""
 
     def __init__(
-        self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress, prompts: Prompts | None = None
+        self, files: ModelFiles, options: EngineOptions, progress: Progress, prompts: Prompts | None = None
     ) -> None:
         """A caller that already has the model's `prompts` saves building its tokenizer again."""
+        self.prompts = prompts or Prompts(files.checkpoint, files.circuit.vocab_size, files.tokenizer)
         self.threads = options.threads or host.usable_cores()
-        loaded = load(model, options, choose_isa(), self.threads, progress, prompts)
-        self.name, self.plan, self.prompts = loaded.checkpoint.name, loaded.plan, loaded.prompts
-        self._defaults = read_defaults(loaded.checkpoint.generation_config)
+        loaded = load(files, options, choose_isa(), self.threads, progress)
+        self.name, self.plan = files.name, loaded.plan
+        self._defaults = read_defaults(files.checkpoint.generation_config)
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
         self.isa = loaded.backend.arithmetic
         self._finalizer = weakref.finalize(self, self._thread.close)
@@ -85,11 +84,11 @@ class Service:
             raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
         tokenizer = self.prompts.tokenizer
         reader = ReplyReader(tokenizer, prompt, turn, params.stop, params.seed) if tokenizer else None
-        guide = self._guide(params, turn, reader) if reader else None
+        constraint = self._constraint(params, prompt, turn) if tokenizer else None
         end_tokens = () if params.ignore_eos else self.prompts.end_tokens
         boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) and self.plan.capacity.cache_blocks else ()
         generation = Generation(params, reader, streams=streams)
-        return Request(prompt, params, end_tokens, generation, boundaries=boundaries, guide=guide)
+        return Request(prompt, params, end_tokens, generation, boundaries=boundaries, constraint=constraint)
 
     def start(self, requests: Sequence[Request]) -> list[Generation]:
         """Requests from `prepare`, which reach the scheduler together."""
@@ -127,12 +126,15 @@ class Service:
         salt = SamplingParams(cache_salt=salt).cache_salt
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 
-    def _guide(self, params: SamplingParams, turn: Turn | None, reader: ReplyReader) -> ReplyGuide | None:
+    def _constraint(self, params: SamplingParams, prompt: list[int], turn: Turn | None) -> ReplyConstraint | None:
         grammars = self.prompts.grammars
         assert grammars
         form, toolbox = (turn.format, turn.toolbox) if turn else (ReplyFormat(), Toolbox())
         matcher, budget = grammars.compile(params, form, toolbox), params.max_reasoning_tokens
-        return ReplyGuide(grammars, reader, form, matcher, budget) if matcher or budget is not None else None
+        if not matcher and budget is None:
+            return None
+        reader = ReplyReader(self.prompts.need_tokenizer(), prompt, turn, (), 0)
+        return ReplyConstraint(grammars, reader, form, matcher, budget)
 
 
 def _need_cache(engine: Engine) -> PrefixCache:

@@ -14,7 +14,7 @@ from outrider.speculation.proposer import CachedProposer, Context, Draft, Verifi
 @dataclass
 class _Progress:
     num_fed: int = 0
-    num_settled: int = 0  # the rows after these are guesses, which a recurrent layer only logs
+    num_committed: int = 0  # the rows after these are guesses, which a recurrent layer only logs
 
 
 class DraftModelProposer(CachedProposer):
@@ -56,15 +56,15 @@ class DraftModelProposer(CachedProposer):
 
     def flush(self, context: Context, end: int) -> None:
         progress: _Progress = context.state
-        while progress.num_settled < end:
+        while progress.num_committed < end:
             tokens = context.tokens[progress.num_fed : min(end, progress.num_fed + self.runner.plan.capacity.step_rows)]
             self.runner.forward([self._feed(context, tokens)])
 
     def _feed(self, context: Context, tokens: Sequence[int], *, are_guesses: bool = False) -> Chunk:
         progress: _Progress = context.state
-        start, settled = progress.num_fed, progress.num_settled
+        start, committed = progress.num_fed, progress.num_committed
         progress.num_fed += len(tokens)
-        progress.num_settled = settled if are_guesses else progress.num_fed
+        progress.num_committed = committed if are_guesses else progress.num_fed
         # The target's embedding may be padded further than ours, and a prompt of ids may use that padding.
         known = [token if token < self.runner.plan.circuit.vocab_size else 0 for token in tokens]
-        return Chunk(known, start, context._seat.slot, context._seat.blocks, settled, progress.num_settled)
+        return Chunk(known, start, context._seat.slot, context._seat.blocks, committed, progress.num_committed)

@@ -67,7 +67,7 @@ class MtpProposer(CachedProposer):
             for row, draft in enumerate(drafts):
                 self.fixed.meta[row] = _next_rows(draft.context, (draft.tokens or draft.context.tokens)[-1:])
                 draft.context.state.last_num_drafted += 1
-            hidden = self._runner.routines["draft"].run(self.fixed.meta_rows(len(drafts)), hidden)
+            hidden = self._runner.executables["draft"].run(self.fixed.meta_rows(len(drafts)), hidden)
             pairs = enumerate(zip(drafts, self._runner.draft_logits(hidden), strict=True))
             going_on = [row for row, (draft, logits) in pairs if self._guess(draft, logits, hidden[row])]
             drafts, hidden = [drafts[row] for row in going_on], hidden[going_on]
@@ -99,13 +99,13 @@ class MtpProposer(CachedProposer):
                 inputs.append(hidden[:-1])
                 waiting[0], state.pending_catchup = hidden[-1], 1
         if chunks:
-            self._runner.routines["draft_kv"].run(chunks, np.concatenate(inputs))
+            self._runner.executables["draft_kv"].run(chunks, np.concatenate(inputs))
 
     def _guess(self, draft: Draft, logits: Floats, hidden: Floats) -> bool:
         """Returns whether to go on."""
         context, rare = draft.context, None
         if context.state._rare_tokens:
-            ids, rows = context.state._rare_tokens.update(context.tokens, self._runner.routines["head_rows"])
+            ids, rows = context.state._rare_tokens.update(context.tokens, self._runner.executables["head_rows"])
             rare = ids, rows, hidden
         position = len(context.tokens) + len(draft.tokens)
         guess = context._seat.sampler.guess(logits, position, draft.tokens, self._scratch, rare, self._scored)

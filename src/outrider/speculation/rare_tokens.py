@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends import Chunk, Routine
+from outrider.backends import Chunk, Executable
 
 
 class RareTokens:
@@ -23,7 +23,7 @@ class RareTokens:
         self._unread = set(range(len(pinned)))  # places whose rows are still to be fetched
         self._num_seen = 0
 
-    def update(self, tokens: Sequence[int], head_rows: Routine) -> tuple[NDArray[np.int32], NDArray[np.uint16]]:
+    def update(self, tokens: Sequence[int], head_rows: Executable) -> tuple[NDArray[np.int32], NDArray[np.uint16]]:
         """The ids, and their rows of the LM head."""
         room = len(self._rows) - len(self._pinned)
         for token in tokens[self._num_seen :] if room else ():

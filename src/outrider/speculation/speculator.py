@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from outrider.backends import Floats
+from outrider.speculation.constraint import Constraint
 from outrider.speculation.depth import DepthController, Guesses
-from outrider.speculation.guide import Guide
 from outrider.speculation.ngram import NgramProposer
 from outrider.speculation.proposer import CachedProposer, Context, Draft, Proposer, Seat, Verified
 
@@ -18,7 +18,7 @@ class Speculating:
     """One running sequence."""
 
     contexts: list[Context]  # by proposer
-    guide: Guide | None = None
+    constraint: Constraint | None = None
     forced: list[int] = field(default_factory=list)  # in this step; they are sure, so no proposer is asked
     attempts: list[tuple[Guesses, Draft]] = field(default_factory=list)  # in this step; the last is the one in use
 
@@ -62,11 +62,11 @@ class Speculator:
         self._guess_seconds: dict[int, float] = {}
         self._were_asked: set[int] = set()
 
-    def start(self, tokens: Sequence[int], seat: Seat, guide: Guide | None = None) -> Speculating:
+    def start(self, tokens: Sequence[int], seat: Seat, constraint: Constraint | None = None) -> Speculating:
         contexts = [Context(tokens, seat) for _ in self.proposers]
         for proposer, context in zip(self.proposers, contexts, strict=True):
             context.state = proposer.new_state(context)
-        return Speculating(contexts, guide)
+        return Speculating(contexts, constraint)
 
     def propose(self, limits: Sequence[tuple[Speculating, int]]) -> None:
         """Sets the `drafts` of each decoding sequence, to at most its limit."""
@@ -75,8 +75,8 @@ class Speculator:
         if not self.proposers or not limits:
             return
         for sequence, limit in limits:
-            if sequence.guide:
-                sequence.forced = sequence.guide.forced()[:limit]
+            if sequence.constraint:
+                sequence.forced = sequence.constraint.forced()[:limit]
         self._controller.begin_step(len(limits))
         asked = {index for index in range(len(self.proposers)) if self._ask(index, limits)}
         # After a rest, a proposer's time is mostly catching up.
@@ -123,8 +123,8 @@ class Speculator:
         proposer.propose(drafts)
         self._guess_seconds[index] = (self._clock() - began) / max(1, sum(len(draft.tokens) for draft in drafts))
         for (sequence, _), guesses, draft in zip(wanted, records, drafts, strict=True):
-            if sequence.guide:
-                del guesses.survivals[sequence.guide.count_allowed(draft.tokens) :]
+            if sequence.constraint:
+                del guesses.survivals[sequence.constraint.count_allowed(draft.tokens) :]
             if guesses.survivals:
                 is_best = not sequence.attempts or guesses.survivals[0] > _first_chance(sequence)
                 sequence.attempts.insert(len(sequence.attempts) if is_best else 0, (guesses, draft))

@@ -53,8 +53,8 @@ class Head:
     def chains(self, rows: Rows) -> "Chains":
         assert self._circuit.draft
         weights = {weight: self._as_used(weight) for weight in head_weights(self._circuit)}
-        routine = Uncached(self._circuit.draft, weights | {self._circuit.embedding: self.tables.embedding})
-        return Chains(routine, rows, self.tables.places[rows.tokens])
+        executable = Uncached(self._circuit.draft, weights | {self._circuit.embedding: self.tables.embedding})
+        return Chains(executable, rows, self.tables.places[rows.tokens])
 
     def _as_used(self, weight: Weight) -> Tensor:
         tensor = self.tensors[weight.name]
@@ -72,8 +72,8 @@ class Chains:
     rows up to its own, and its own later ones. Its tokens are the text's, as only a draft that is right goes on.
     """
 
-    def __init__(self, routine: Uncached, rows: Rows, places: Tensor) -> None:
-        self._routine, self._rows, self.places = routine, rows, places
+    def __init__(self, executable: Uncached, rows: Rows, places: Tensor) -> None:
+        self._executable, self._rows, self.places = executable, rows, places
         device = places.device
         self.starts = torch.arange(len(places), device=device)  # each draft's first row
         self.depth = 0
@@ -97,7 +97,7 @@ class Chains:
             own = (later or [first])[-1][:, None]
             masks.append(torch.cat([first <= own, *(keys == own for keys in later)], 1))
         rows = self.rows
-        self._hidden = self._routine.run(self.places[rows], self._rows.positions[rows], self._hidden, masks)
+        self._hidden = self._executable.run(self.places[rows], self._rows.positions[rows], self._hidden, masks)
         return self._hidden
 
     def go_on(self, kept: Tensor) -> None:
@@ -114,7 +114,7 @@ def new_tensors(circuit: Circuit, sample: Rows, tables: Tables, generator: torch
     tensors = {}
     for weight in head_weights(circuit):
         gain = _OUTPUT_GAIN if weight.name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-        spread = gain * weight.depth**-0.5 if len(weight.shape) == 2 else 0
+        spread = gain * weight.in_features**-0.5 if len(weight.shape) == 2 else 0
         tensors[weight.name] = spread * torch.randn(weight.shape, generator=generator)
     # The channels of a hidden state differ widely in size. The outer norms even them out.
     sizes = sample.after.square().mean(0).sqrt()

@@ -11,11 +11,12 @@ from outrider import host
 from outrider.backends.torch.backend import TorchBackend
 from outrider.checkpoints import Checkpoint
 from outrider.errors import OptionError, OutriderError, RequestError
+from outrider.loading import ModelFiles, Progress
+from outrider.loading.trained_head import Target, TrainedHead
 from outrider.models import build_circuit
 from outrider.models.mtp import head_weights, with_head
-from outrider.service import Progress, Service
+from outrider.service import Service
 from outrider.service.prompts import Prompts
-from outrider.service.trained_head import Target, TrainedHead
 from outrider.sizes import format_size
 from outrider.training.corpus import Corpus
 from outrider.training.options import TrainingOptions
@@ -137,7 +138,7 @@ class Run:
                 save()
             return self._seconds < end or (not writer.has_both_kinds and writer.num_begun < _MOST_VAIN_TEXTS)
 
-        with Service(self._model, self._engine_options, Progress(), self._prompts) as service:
+        with Service(ModelFiles(self._model), self._engine_options, Progress(), self._prompts) as service:
             watcher.note(f"{service.summary}. Writing text, up to {format_size(limit_bytes)} on disk.")
             writer = Writer(service, self._source, corpus, limit_bytes, seed)
             writer.write(record.texts_begun if corpus.has_both_kinds else 0, should_go_on)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Circuit
+from outrider.loading.drafters import has_head_tensors
+from outrider.loading.trained_head import TrainedHead
 from outrider.models.mtp import HeadShape
-from outrider.service.drafters import has_head_tensors
-from outrider.service.trained_head import TrainedHead
 
 
 @dataclass(frozen=True)

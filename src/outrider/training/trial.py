@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.results import Result
-from outrider.service import Progress, Service
+from outrider.service import Service
 from outrider.speculation.speculator import Speculator
 from outrider.training.corpus import Text
 from outrider.training.writer import plain_sampling
@@ -27,7 +28,7 @@ def try_head(
     plain: list[Result] = []
     drafted: list[Result] = []
     options = replace(options, speculate="mtp", draft_head=head, prefix_cache=False, max_seqs=1)
-    with Service(model, options, Progress()) as service:
+    with Service(ModelFiles(model), options, Progress()) as service:
         ways = [(Speculator([], service.prompts.vocab_size, None), plain), (service.engine.speculator, drafted)]
         service.logits(texts[0].tokens[:1].tolist(), 1)  # brings the weights into memory
         for text in texts:

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from outrider.checkpoints.files import read_json
 from outrider.errors import OptionError, OutriderError
+from outrider.loading.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER, Target
 from outrider.models.config import Config
-from outrider.service.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER, Target
 
 _RECORD_FILE, _TEXT_FILE, _STATE_FILE = "run.json", "text.bin", "state.pt"
 _FORMAT, _VERSION = "outrider-training-run", 1

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from outrider.backends import Floats
 from outrider.errors import OptionError
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, Service, plan_memory
+from outrider.service import Generation, Service
 from outrider.training.corpus import Corpus, narrow
 from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
 
@@ -129,7 +130,7 @@ class Writer:
 
 def widen(model: str, base: EngineOptions, source: GivenPrompts | InventedPrompts) -> EngineOptions:
     """As wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
-    plan = plan_memory(model, base)
+    plan = plan_memory(ModelFiles(model), base)
     context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
     base = replace(base, max_context=context)
     for seqs in (_SEQS >> halvings for halvings in range(3)):
@@ -137,7 +138,7 @@ def widen(model: str, base: EngineOptions, source: GivenPrompts | InventedPrompt
         if isinstance(source, InventedPrompts) and plan.block_bytes:
             wide = replace(wide, prefix_cache=True, cache_memory=4 * seqs * plan.block_bytes, cache_alpha=0)
         with suppress(OptionError):
-            plan_memory(model, wide)
+            plan_memory(ModelFiles(model), wide)
             return wide
     return base
 

@@ -1,4 +1,4 @@
-"""Gives each of an entry's values a place in scratch memory, which is reused once the value is dead."""
+"""Gives each of a graph's values a place in scratch memory, which is reused once the value is dead."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from itertools import chain
 from outrider.backends.native._native import staged_row_bytes
 from outrider.backends.native.fusion import Instruction, Matmul, reads, writes
 from outrider.backends.native.storage import Stored, aligned
-from outrider.circuit import Entry, Value, Weight, ops
+from outrider.circuit import Graph, Value, Weight, ops
 
 
 @dataclass(frozen=True)
 class Buffers:
     """Places are in bytes per row: multiply by the most rows to get an offset."""
 
-    values: Mapping[Value, range]  # neither the entry's output, nor constants or slices
+    values: Mapping[Value, range]  # neither the graph's output, nor constants or slices
     staged: Mapping[tuple[Value, Weight], range]  # by an op's first input: what a weight multiplies, in its form
     expert_work: Mapping[Value, list[range]]  # as `expert_work_bytes` lists it
     row_bytes: int
@@ -26,10 +26,10 @@ def row_bytes(value: Value) -> int:
 
 def expert_work_bytes(op: ops.Experts) -> tuple[int, int, int]:
     """For each expert that a row visits: its hidden values, its result, and the bookkeeping of the sort."""
-    return 4 * op.down.depth, 4 * op.down.outputs, 20
+    return 4 * op.down.in_features, 4 * op.down.out_features, 20
 
 
-def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mapping[Weight, Stored]) -> Buffers:
+def assign_buffers(graph: Graph, instructions: list[Instruction], stored: Mapping[Weight, Stored]) -> Buffers:
     last_use = {_owner(value): index for index, instruction in enumerate(instructions) for value in reads(instruction)}
     live: dict[range, int] = {}  # until which instruction
 
@@ -43,13 +43,13 @@ def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mappin
         return range(start, start + size)
 
     values = {
-        value: take(row_bytes(value), last_use[value]) for value in entry.values if isinstance(value.op, ops.Hidden)
+        value: take(row_bytes(value), last_use[value]) for value in graph.values if isinstance(value.op, ops.Hidden)
     }
     staged: dict[tuple[Value, Weight], range] = {}
     expert_work: dict[Value, list[range]] = {}
     for index, instruction in enumerate(instructions):
         for value in writes(instruction):
-            if value.width and value is not entry.output:
+            if value.width and value is not graph.output:
                 values[value] = take(row_bytes(value), last_use[value])
             if isinstance(value.op, ops.Experts):
                 visits = value.inputs[1].width // 2
@@ -61,7 +61,7 @@ def assign_buffers(entry: Entry, instructions: list[Instruction], stored: Mappin
                 assert place.format
                 form = weight if place.input_scales or place.input_order else place.format
                 if form not in forms:
-                    forms[form] = take(aligned(per_row * staged_row_bytes(place.format, weight.depth)), index)
+                    forms[form] = take(aligned(per_row * staged_row_bytes(place.format, weight.in_features)), index)
                 staged[x, weight] = forms[form]
         live = {place: until for place, until in live.items() if until > index}
     places = chain(values.values(), staged.values(), *expert_work.values())
@@ -73,7 +73,7 @@ def _products(instruction: Instruction) -> Iterator[tuple[Value, list[Weight], i
     if isinstance(instruction, Matmul):
         yield instruction.x, instruction.weights, 1
     elif isinstance(op := instruction.op, ops.HeadLinear):
-        yield instruction.inputs[0], [op.weight], instruction.width // op.weight.outputs
+        yield instruction.inputs[0], [op.weight], instruction.width // op.weight.out_features
     elif isinstance(op, ops.Experts):
         x, routes = instruction.inputs
         yield x, [op.gate, op.up], routes.width // 2

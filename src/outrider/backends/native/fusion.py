@@ -1,9 +1,9 @@
-"""Turns an entry's values into instructions, fusing what surrounds a matmul into it."""
+"""Turns a graph's values into instructions, fusing what surrounds a matmul into it."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from outrider.circuit import Entry, Value, Weight, ops
+from outrider.circuit import Graph, Value, Weight, ops
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ def writes(instruction: Instruction) -> list[Value]:
     return [instruction] if isinstance(instruction, Value) else [p.out for p in instruction.projections]
 
 
-def fuse(entry: Entry) -> list[Instruction]:
-    uses = Counter(operand for value in entry.values for operand in value.inputs)
+def fuse(graph: Graph) -> list[Instruction]:
+    uses = Counter(operand for value in graph.values for operand in value.inputs)
     projections: dict[Value, tuple[Value, Projection]] = {}  # by output: the input, and what is done to it
 
     def absorbable(value: Value) -> tuple[Value, Weight] | None:
         return (value.inputs[0], value.op.weight) if isinstance(value.op, ops.Linear) and uses[value] == 1 else None
 
     absorbed: set[Value] = set()
-    for value in entry.values:
+    for value in graph.values:
         if isinstance(value.op, ops.Linear):
             projections[value] = value.inputs[0], Projection(value.op.weight, None, None, value)
         elif value.op is ops.Pointwise.SILU_GATE:
@@ -67,7 +67,7 @@ def fuse(entry: Entry) -> list[Instruction]:
 
     instructions: list[Instruction] = []
     matmuls: dict[Value, Matmul] = {}  # by input
-    for value in entry.values:
+    for value in graph.values:
         if value in absorbed or isinstance(value.op, ops.Constant | ops.Slice | ops.Hidden):
             continue
         if value not in projections:

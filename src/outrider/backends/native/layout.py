@@ -10,7 +10,7 @@ from outrider.backends.native._native import MAX_CONV_TAPS, MAX_EXPERTS, MAX_HEA
 from outrider.backends.native.buffers import Buffers, assign_buffers, row_bytes
 from outrider.backends.native.fusion import Instruction, fuse
 from outrider.backends.native.storage import Stored, aligned, place_weights
-from outrider.circuit import Entry, Value, Weight, ops
+from outrider.circuit import Graph, Value, Weight, ops
 from outrider.circuit.stored import StoredAs
 from outrider.errors import CheckpointError
 
@@ -21,7 +21,7 @@ _MOST_PARTIAL_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Lowered:
-    entry: Entry
+    graph: Graph
     max_rows: int
     instructions: list[Instruction]
     buffers: Buffers
@@ -29,20 +29,20 @@ class Lowered:
 
 
 class Layout:
-    """Scratch memory holds the temporaries, which all entries share, then each entry's output, then attention's."""
+    """Scratch memory holds the temporaries, which all graphs share, then each graph's output, then attention's."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        entries = tuple(entry for entry, _ in workload.entries.values())
+        graphs = tuple(graph for graph, _ in workload.graphs.values())
         self.weights, self.weights_bytes, programs, partial_floats = _lower(
-            entries, workload.weights, frozenset(workload.stored.items())
+            graphs, workload.weights, frozenset(workload.stored.items())
         )
-        sized = list(zip(workload.entries.items(), programs, strict=True))
+        sized = list(zip(workload.graphs.items(), programs, strict=True))
         end = max(rows * buffers.row_bytes for (_, (_, rows)), (_, buffers) in sized)
-        self.entries: dict[str, Lowered] = {}
-        for (name, (entry, rows)), (instructions, buffers) in sized:
-            start, end = end, end + rows * row_bytes(entry.output)
-            self.entries[name] = Lowered(entry, rows, instructions, buffers, slice(start, end))
+        self.graphs: dict[str, Lowered] = {}
+        for (name, (graph, rows)), (instructions, buffers) in sized:
+            start, end = end, end + rows * row_bytes(graph.output)
+            self.graphs[name] = Lowered(graph, rows, instructions, buffers, slice(start, end))
         partial_bytes = 4 * partial_floats * _SPLIT_ROWS * -(-workload.max_context // SPAN_TOKENS)
         self.partials = slice(end, end + aligned(min(partial_bytes, _MOST_PARTIAL_BYTES)))
         self.scratch_bytes: int = self.partials.stop
@@ -56,16 +56,16 @@ class _Lowering(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def _lower(entries: tuple[Entry, ...], precision: str, stored: frozenset[tuple[Weight, StoredAs]]) -> _Lowering:
+def _lower(graphs: tuple[Graph, ...], precision: str, stored: frozenset[tuple[Weight, StoredAs]]) -> _Lowering:
     """The slow part, which no capacity changes. Fitting a budget tries dozens of those."""
-    values = [value for entry in entries for value in entry.values]
+    values = [value for graph in graphs for value in graph.values]
     for value in values:
         _check_limits(value)
-    weights = place_weights(entries, precision, dict(stored))
+    weights = place_weights(graphs, precision, dict(stored))
     programs = []
-    for entry in entries:
-        instructions = fuse(entry)
-        programs.append((instructions, assign_buffers(entry, instructions, weights)))
+    for graph in graphs:
+        instructions = fuse(graph)
+        programs.append((instructions, assign_buffers(graph, instructions, weights)))
     return _Lowering(weights, max(place.end for place in weights.values()), programs, max(map(_partial_floats, values)))
 
 

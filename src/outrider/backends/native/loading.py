@@ -60,7 +60,7 @@ def _matrix(weight: Weight, place: Stored, memory: Bytes) -> Matrix:
     assert place.format is not None
     scales = memory[place.input_scales].view(np.float32) if place.input_scales else None
     order = memory[place.input_order].view(np.int32) if place.input_order else None
-    return Matrix(memory[place.data], place.format, packed_outputs(weight), weight.depth, scales, order)
+    return Matrix(memory[place.data], place.format, packed_outputs(weight), weight.in_features, scales, order)
 
 
 def _small(weight: Weight, place: Stored, memory: Bytes) -> Floats:
@@ -83,9 +83,9 @@ def _input_scales(store: TensorStore, weight: Weight) -> Floats:
 
 
 def _slabs(read: Read[Item], weight: Weight) -> Iterator[tuple[int, NDArray[Item]]]:
-    if weight.members:
+    if weight.stack_size:
         pitch = member_pitch(weight)
-        for member in range(weight.members):
+        for member in range(weight.stack_size):
             values = read_member(read, weight, member)
             yield member * pitch, np.pad(values, ((0, pitch - len(values)), (0, 0))) if len(values) < pitch else values
         return

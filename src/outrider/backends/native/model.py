@@ -11,9 +11,9 @@ from outrider import backends, checkpoints, circuit
 from outrider.backends import Bytes, StateMemory
 from outrider.backends.native import _native
 from outrider.backends.native._native import Device
+from outrider.backends.native.executable import Memory, NativeExecutable
 from outrider.backends.native.layout import Layout
 from outrider.backends.native.loading import pack_weights, view_weights
-from outrider.backends.native.routine import Memory, NativeRoutine
 from outrider.backends.native.weight_cache import WeightCache
 from outrider.checkpoints import TensorStore
 from outrider.host import reserve
@@ -47,14 +47,14 @@ class NativeBackend:
 
 
 class NativeModel:
-    """Its routines share their temporaries, so only one may run at a time."""
+    """Its executables share their temporaries, so only one may run at a time."""
 
     def __init__(
         self, device: Device, layout: Layout, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
     ) -> None:
         self.weights_memory = _load_packed(device, layout, store, on_loaded)
         memory = Memory(layout, view_weights(layout.weights, self.weights_memory), reserve(layout.scratch_bytes), state)
-        self.routines = {name: NativeRoutine(device, lowered, memory) for name, lowered in layout.entries.items()}
+        self.executables = {name: NativeExecutable(device, lowered, memory) for name, lowered in layout.graphs.items()}
         self._places = layout.weights
 
     def weight_bytes(self, weight: circuit.Weight) -> Bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from outrider.backends.native._native import COLUMN_GROUP, Format, matrix_bytes
-from outrider.circuit import Entry, Role, Weight
+from outrider.circuit import Graph, Role, Weight
 from outrider.circuit.stored import StoredAs
 
 _LINE_BYTES = 64
@@ -17,11 +17,11 @@ def aligned(size_bytes: int) -> int:
 
 def member_pitch(stack: Weight) -> int:
     """A stack is packed as one tall matrix, in which each member starts a column group."""
-    return stack.outputs + -stack.outputs % COLUMN_GROUP
+    return stack.out_features + -stack.out_features % COLUMN_GROUP
 
 
 def packed_outputs(weight: Weight) -> int:
-    return weight.members * member_pitch(weight) if weight.members else weight.outputs
+    return weight.stack_size * member_pitch(weight) if weight.stack_size else weight.out_features
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Stored:
         return aligned((self.input_scales or self.input_order or self.data).stop)
 
 
-def place_weights(entries: Iterable[Entry], precision: str, stored: Mapping[Weight, StoredAs]) -> dict[Weight, Stored]:
+def place_weights(graphs: Iterable[Graph], precision: str, stored: Mapping[Weight, StoredAs]) -> dict[Weight, Stored]:
     """In order of first use, so that a step reads memory from front to back."""
     places: dict[Weight, Stored] = {}
     start = 0
-    for entry in entries:
-        for weight, is_matrix in entry.weights.items():
+    for graph in graphs:
+        for weight, is_matrix in graph.weights.items():
             if weight in places:
                 continue
             if not is_matrix:
@@ -67,9 +67,9 @@ def _format(weight: Weight, precision: str) -> Format:
 
 
 def _place(weight: Weight, matrix_format: Format, start: int, *, is_reordered: bool = False) -> Stored:
-    end = start + matrix_bytes(matrix_format, packed_outputs(weight), weight.depth)
-    per_input = slice(end, end + 4 * weight.depth)
-    is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER and not weight.members
+    end = start + matrix_bytes(matrix_format, packed_outputs(weight), weight.in_features)
+    per_input = slice(end, end + 4 * weight.in_features)
+    is_scaled = matrix_format is Format.Q4 and weight.role is Role.LAYER and not weight.stack_size
     return Stored(
         matrix_format, slice(start, end), per_input if is_scaled else None, per_input if is_reordered else None
     )

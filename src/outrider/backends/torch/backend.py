@@ -10,9 +10,9 @@ import torch
 from outrider import host
 from outrider.backends import Bytes, StateMemory
 from outrider.backends.sources import find_source, read_member, read_rows, read_small
+from outrider.backends.torch.executable import Memory, TorchExecutable
 from outrider.backends.torch.layout import TorchLayout
 from outrider.backends.torch.memory import DeviceBytes, allocating
-from outrider.backends.torch.routine import Memory, TorchRoutine
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Weight
 from outrider.errors import OptionError
@@ -82,7 +82,7 @@ class TorchModel:
         dtypes = {key: _DTYPES[dtype] for key, dtype in layout.workload.formats.items()}
         kept, logs = _tensors(state.kept), _tensors(state.logs)
         memory = Memory(backend.device, self._weights, kept, logs, dtypes, backend.halted, layout.group_keys)
-        self.routines = {name: TorchRoutine(*entry, memory) for name, entry in layout.workload.entries.items()}
+        self.executables = {name: TorchExecutable(*graph, memory) for name, graph in layout.workload.graphs.items()}
 
     def weight_bytes(self, weight: Weight) -> Bytes:
         return self._weights[weight].flatten().view(torch.uint8).cpu().numpy()
@@ -93,13 +93,13 @@ def _tensors(pools: Mapping[str, object]) -> dict[str, torch.Tensor]:
 
 
 def _read(store: TensorStore, weight: Weight, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if weight.members:
-        tensor = torch.empty(weight.members, weight.outputs, weight.depth, dtype=dtype, device=device)
-        for member in range(weight.members):
+    if weight.stack_size:
+        tensor = torch.empty(weight.stack_size, weight.out_features, weight.in_features, dtype=dtype, device=device)
+        for member in range(weight.stack_size):
             tensor[member] = torch.from_numpy(read_member(store.read, weight, member))
     elif len(weight.shape) == 2:
-        tensor = torch.empty(weight.num_rows, weight.depth, dtype=dtype, device=device)
-        rows = max(1, _SLAB_VALUES // weight.depth)
+        tensor = torch.empty(weight.num_rows, weight.in_features, dtype=dtype, device=device)
+        rows = max(1, _SLAB_VALUES // weight.in_features)
         for first in range(0, weight.num_rows, rows):
             tensor[first : first + rows] = torch.from_numpy(read_rows(store.read, weight, first, first + rows))
     else:

@@ -19,10 +19,10 @@ class Group:
     rows: Tensor  # [chunks, rows]: their places in the step
     slots: Tensor  # [chunks]
     blocks: Tensor  # [chunks, blocks], padded with block 0
-    positions: Tensor  # [chunks, pending + rows]: from `settled` on
+    positions: Tensor  # [chunks, pending + rows]: from `committed` on
     is_new: Tensor  # [chunks]: the slot has seen no token, so its bytes mean nothing
     num_pending: int  # the logged rows before the chunk
-    num_settling: int  # the rows, logged ones first, that go into the slot
+    num_committing: int  # the rows, logged ones first, that go into the slot
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -
     positions: list[int] = []
     blocks: list[int] = []
     for chunk in chunks:
-        shape = len(chunk.tokens), chunk.start - chunk.settled, chunk.settle_to - chunk.settled
+        shape = len(chunk.tokens), chunk.start - chunk.committed, chunk.commit_to - chunk.committed
         shapes[shape].append((chunk, range(len(tokens), len(tokens) + len(chunk.tokens))))
         own = range(chunk.start, chunk.start + len(chunk.tokens))
         tokens += chunk.tokens
@@ -53,18 +53,18 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -
         blocks += [chunk.blocks[position // BLOCK_TOKENS] for position in own if chunk.blocks]
     groups = []
     parts = [(shape, members) for shape, alike in shapes.items() for members in _split(alike, group_keys)]
-    for (num_rows, num_pending, num_settling), members in parts:
+    for (num_rows, num_pending, num_committing), members in parts:
         width = _num_blocks(members[0])
-        settled = numbers([chunk.settled for chunk, _ in members])
+        committed = numbers([chunk.committed for chunk, _ in members])
         groups.append(
             Group(
                 rows=numbers([list(rows) for _, rows in members]),
                 slots=numbers([chunk.slot for chunk, _ in members]),
                 blocks=numbers([[*chunk.blocks, *[0] * width][:width] for chunk, _ in members]),
-                positions=settled[:, None] + torch.arange(num_pending + num_rows, device=device),
-                is_new=settled == 0,
+                positions=committed[:, None] + torch.arange(num_pending + num_rows, device=device),
+                is_new=committed == 0,
                 num_pending=num_pending,
-                num_settling=num_settling,
+                num_committing=num_committing,
             )
         )
     return Batch(numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS, groups)

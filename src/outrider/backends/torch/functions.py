@@ -20,7 +20,11 @@ def compute(
         case ops.Linear(weight), [x]:
             return _linear(x, weights[weight])
         case ops.HeadLinear(stack), [x]:
-            return _linear(x.unflatten(1, (-1, stack.depth)).transpose(0, 1), weights[stack]).transpose(0, 1).flatten(1)
+            return (
+                _linear(x.unflatten(1, (-1, stack.in_features)).transpose(0, 1), weights[stack])
+                .transpose(0, 1)
+                .flatten(1)
+            )
         case ops.Repeat(times), [x]:
             return x.repeat_interleave(times, 1)
         case ops.Slice(start), [x]:
@@ -90,7 +94,7 @@ def _route(op: ops.Route, logits: Tensor, bias: Sequence[Tensor]) -> Tensor:
 
 def _experts(op: ops.Experts, x: Tensor, routes: Tensor, weights: Mapping[Weight, Tensor]) -> Tensor:
     chosen, shares = routes.chunk(2, 1)
-    outputs = x.new_zeros(*chosen.shape, op.down.outputs)
+    outputs = x.new_zeros(*chosen.shape, op.down.out_features)
     for expert in chosen.long().unique().tolist():
         rows, places = torch.where(chosen == expert)
         gate, up = (_linear(x[rows], weights[stack][expert]) for stack in (op.gate, op.up))

@@ -15,20 +15,18 @@ class TorchLayout:
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        entries = [entry for entry, _ in workload.entries.values()]
+        graphs = [graph for graph, _ in workload.graphs.values()]
         self.is_narrow: dict[Weight, bool] = {
             weight: is_matrix and workload.weights == "bf16" and weight.role is not Role.ROUTER
-            for entry in entries
-            for weight, is_matrix in entry.weights.items()
+            for graph in graphs
+            for weight, is_matrix in graph.weights.items()
         }
         self.weights_bytes = sum(weight.size * (2 if narrow else 4) for weight, narrow in self.is_narrow.items())
-        step_values = max(
-            rows * max(value.width for value in entry.values) for entry, rows in workload.entries.values()
-        )
-        stores = [v for entry in entries for v in entry.values if isinstance(v.op, ops.StoreKv | ops.StoreLatent)]
+        step_values = max(rows * max(value.width for value in graph.values) for graph, rows in workload.graphs.values())
+        stores = [v for graph in graphs for v in graph.values if isinstance(v.op, ops.StoreKv | ops.StoreLatent)]
         self.group_keys = max(workload.max_context, min(_LEAST_GROUP_KEYS, GROUP_CHUNKS * workload.max_context))
         key_values = self.group_keys * max((sum(x.width for x in v.inputs) for v in stores), default=0)
-        states = [state for entry in entries for state in entry.states if isinstance(state, RecurrentMatrix)]
+        states = [state for graph in graphs for state in graph.states if isinstance(state, RecurrentMatrix)]
         state_values = GROUP_CHUNKS * max((h.heads * h.key_dim * h.value_dim for h in states), default=0)
         attention_values = 3 * (key_values + min(SCORE_VALUES, step_values * 64))
         self.scratch_bytes = 4 * (_LIVE_VALUES * step_values + max(attention_values, _LIVE_STATES * state_values))

@@ -13,10 +13,10 @@ def convolve(x: Tensor, taps: Tensor, window: Tensor, log: Tensor | None, group:
     """x is [chunks, rows, channels], and taps [channels, 1, taps]."""
     history = taps.shape[-1] - 1
     windows = window.view(torch.float32).unflatten(1, (history, -1))
-    unsettled = torch.cat([_read_log(log, group, x), x], 1)
-    inputs = torch.cat([windows[group.slots].where(~group.is_new[:, None, None], 0), unsettled], 1)
-    windows[group.slots] = inputs[:, group.num_settling : group.num_settling + history]
-    _write_log(log, group, unsettled)
+    uncommitted = torch.cat([_read_log(log, group, x), x], 1)
+    inputs = torch.cat([windows[group.slots].where(~group.is_new[:, None, None], 0), uncommitted], 1)
+    windows[group.slots] = inputs[:, group.num_committing : group.num_committing + history]
+    _write_log(log, group, uncommitted)
     terms = [inputs[:, group.num_pending + t :][:, : x.shape[1]] * taps[:, 0, t] for t in range(history + 1)]
     return silu(torch.stack(terms).sum(0))
 
@@ -35,7 +35,7 @@ def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log:
 
     panels = slots[group.slots].unflatten(1, (state.heads, -1)).split(state.key_dim * STATE_COLUMNS, 2)
     h = torch.cat([panel.unflatten(2, (state.key_dim, -1)) for panel in panels], -1).float()
-    settled = h = h.where(~group.is_new[:, None, None, None], 0)
+    committed = h = h.where(~group.is_new[:, None, None, None], 0)
     outputs = torch.empty_like(v)
     for index in range(updates.shape[1]):
         row, key = index - group.num_pending, keys[:, index, :, :, None]
@@ -45,9 +45,9 @@ def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log:
         h = (h + key * corrections[:, index, :, None]).to(slots.dtype).float()
         if row >= 0:
             outputs[:, row] = (q[:, row, :, :, None] * h).sum(2)
-        if index < group.num_settling:
-            settled = h
-    panels = settled.to(slots.dtype).split(STATE_COLUMNS, -1)
+        if index < group.num_committing:
+            committed = h
+    panels = committed.to(slots.dtype).split(STATE_COLUMNS, -1)
     slots[group.slots] = torch.cat([panel.flatten(2) for panel in panels], 2).flatten(1)
     _write_log(log, group, updates)
     return outputs.flatten(2)
@@ -60,7 +60,7 @@ def _read_log(log: Tensor | None, group: Group, like: Tensor) -> Tensor:
     return ring[group.slots[:, None], group.positions[:, : group.num_pending] % ring.shape[1]]
 
 
-def _write_log(log: Tensor | None, group: Group, unsettled: Tensor) -> None:
+def _write_log(log: Tensor | None, group: Group, uncommitted: Tensor) -> None:
     if log is not None:
-        ring, first = log.view(torch.float32).unflatten(1, (-1, unsettled.shape[2])), group.num_settling
-        ring[group.slots[:, None], group.positions[:, first:] % ring.shape[1]] = unsettled[:, first:]
+        ring, first = log.view(torch.float32).unflatten(1, (-1, uncommitted.shape[2])), group.num_committing
+        ring[group.slots[:, None], group.positions[:, first:] % ring.shape[1]] = uncommitted[:, first:]

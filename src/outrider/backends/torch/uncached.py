@@ -1,4 +1,4 @@
-"""Runs an entry point with no cache, under the caller's attention masks. Gradients flow through it."""
+"""Runs a graph with no cache, under the caller's attention masks. Gradients flow through it."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,21 +8,21 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from outrider.backends.torch.functions import compute
-from outrider.circuit import Entry, KvCache, Value, Weight, ops
+from outrider.circuit import Graph, KvCache, Value, Weight, ops
 
 
 class Uncached:
     """One batch of sequences. Each call's keys follow those of the calls before it, so its rows can see them."""
 
-    def __init__(self, entry: Entry, weights: Mapping[Weight, Tensor]) -> None:
-        self._entry, self._weights = entry, weights
+    def __init__(self, graph: Graph, weights: Mapping[Weight, Tensor]) -> None:
+        self._graph, self._weights = graph, weights
         self._seen: dict[tuple[KvCache, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def run(self, tokens: Tensor, positions: Tensor, hidden: Tensor, masks: Sequence[Tensor]) -> Tensor:
         """The rows come sequence by sequence. Each has a mask, [its rows, all its keys], of what may be seen."""
         counts = [len(mask) for mask in masks]
         results: dict[Value, Tensor] = {}
-        for value in self._entry.values:
+        for value in self._graph.values:
             inputs = [results[operand] for operand in value.inputs]
             match value.op:
                 case ops.Hidden():
@@ -36,7 +36,7 @@ class Uncached:
                     results[value] = torch.cat([self._attend(op, index, q, mask) for index, (q, mask) in parts])
                 case _:
                     results[value] = compute(value, inputs, self._weights, tokens, positions)
-        return results[self._entry.output]
+        return results[self._graph.output]
 
     def _attend(self, op: ops.Attend, sequence: int, q: Tensor, mask: Tensor) -> Tensor:
         if not len(q):

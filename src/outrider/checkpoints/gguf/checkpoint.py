@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints import files
-from outrider.checkpoints.checkpoint import Checkpoint
+from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
 from outrider.checkpoints.gguf import dense, kimi, qwen_hybrid
 from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_header
 from outrider.checkpoints.gguf.metadata import Metadata
@@ -82,7 +82,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def open_gguf(
-    name: str, path: Path, read: ReadBytes = files.read_bytes, fetch_weights: Callable[[], None] | None = None
+    name: str, path: Path, read: ReadBytes = files.read_bytes, fetch_weights: FetchWeights | None = None
 ) -> GgufCheckpoint:
     """`path` is any part of a split model. With `fetch_weights`, the files need not be there yet."""
     headers = []

@@ -2,20 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from outrider.checkpoints import files, hub
-from outrider.checkpoints.checkpoint import Checkpoint
+from outrider.checkpoints.checkpoint import Checkpoint, OnDownload
 from outrider.checkpoints.gguf.checkpoint import open_gguf
 from outrider.checkpoints.gguf.names import choice_error, matching, part_names
 from outrider.checkpoints.snapshot import Snapshot
 from outrider.errors import CheckpointError
 
 
-def open_remote(repo_id: str, tag: str, on_download: Callable[[int, int], None] | None) -> Checkpoint:
+def open_remote(repo_id: str, tag: str) -> Checkpoint:
     name, cache = f"{repo_id}:{tag}", Path(constants.HF_HUB_CACHE)
     for cached in Snapshot.all(cache, repo_id):
         found = matching(tag, cached.filenames())
@@ -34,7 +33,7 @@ def open_remote(repo_id: str, tag: str, on_download: Callable[[int, int], None] 
     def read(path: Path, offset: int, count: int) -> bytes:
         return _read_range(snapshot, path.relative_to(snapshot.folder).as_posix(), offset, count)
 
-    def fetch_weights() -> None:
+    def fetch_weights(on_download: OnDownload | None) -> None:
         with hub.hub_call(repo_id):
             hub.download_missing(snapshot, parts, on_download)
         for part in parts:

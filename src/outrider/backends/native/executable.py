@@ -1,4 +1,4 @@
-"""One entry point as a native program."""
+"""One graph as a native program."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Memory:
     state: StateMemory
 
 
-class NativeRoutine:
+class NativeExecutable:
     def __init__(self, device: Device, lowered: Lowered, memory: Memory) -> None:
         self.max_rows = lowered.max_rows
         self._lowered, self._memory = lowered, memory
@@ -35,8 +35,8 @@ class NativeRoutine:
                 self._add_matmul(instruction)
             else:
                 self._add(instruction)
-        self._output = self._rows(lowered.entry.output)
-        self._inputs = [self._rows(value) for value in lowered.entry.values if isinstance(value.op, ops.Hidden)]
+        self._output = self._rows(lowered.graph.output)
+        self._inputs = [self._rows(value) for value in lowered.graph.values if isinstance(value.op, ops.Hidden)]
 
     def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
         if hidden is None:
@@ -81,7 +81,9 @@ class NativeRoutine:
             case ops.Embed(table):
                 program.embed(weights.matrices[table], out)
             case ops.HeadLinear(stack):
-                program.head_matmul(inputs[0], self._staged(value.inputs[0], stack), value.width // stack.outputs, out)
+                program.head_matmul(
+                    inputs[0], self._staged(value.inputs[0], stack), value.width // stack.out_features, out
+                )
             case ops.Route(_, sigmoid, normalised, gain):
                 program.route(inputs[0], inputs[1] if inputs[1:] else None, out, sigmoid, normalised, gain)
             case ops.Experts() as experts:
@@ -138,12 +140,12 @@ class NativeRoutine:
             self._place(place)[: visits * size].reshape(visits, size)
             for place, size in zip(self._lowered.buffers.expert_work[value], expert_work_bytes(op), strict=True)
         )
-        assert op.gate.members
+        assert op.gate.stack_size
         self._program.experts(
             self._rows(x),
             self._rows(routes),
             [self._staged(x, stack) for stack in (op.gate, op.up, op.down)],
-            op.gate.members,
+            op.gate.stack_size,
             *_caps(op.activation),
             hidden.view(np.float32),
             results.view(np.float32),
@@ -162,7 +164,7 @@ class NativeRoutine:
             return self._memory.weights.small[value.op.weight]
         if isinstance(value.op, ops.Slice):
             return self._rows(value.inputs[0])[:, value.op.start : value.op.start + value.width]
-        if value is self._lowered.entry.output:
+        if value is self._lowered.graph.output:
             memory = self._memory.scratch[self._lowered.output]
         else:
             memory = self._place(self._lowered.buffers.values[value] if value.width else range(0))

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
-from outrider.service import Progress
+from outrider.loading import Progress
 from tests.checkpoints.test_hub import REPO, hub  # noqa: F401
 from tests.support import TINY
 

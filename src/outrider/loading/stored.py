@@ -12,8 +12,8 @@ _FLOAT_TYPES = ("F32", "F16", "BF16")
 def with_stored_types(circuit: Circuit, checkpoint: Checkpoint) -> Circuit:
     if not checkpoint.is_quantised:
         return circuit
-    entries = filter(None, (circuit.forward, circuit.logits, circuit.draft))
-    matrices = {weight for entry in entries for weight, is_matrix in entry.weights.items() if is_matrix}
+    graphs = circuit.graphs.values()
+    matrices = {weight for graph in graphs for weight, is_matrix in graph.weights.items() if is_matrix}
     return replace(circuit, stored={weight: form for weight in matrices if (form := _stored_as(weight, checkpoint))})
 
 
@@ -25,6 +25,6 @@ def _stored_as(weight: Weight, checkpoint: Checkpoint) -> StoredAs | None:
             return StoredAs(kind)
         if kind:
             is_reordered = checkpoint.column_order(name) is not None
-            fits = checkpoint.block_type(name) and not source.transposed and not (is_reordered and source.members)
+            fits = checkpoint.block_type(name) and not source.transposed and not (is_reordered and source.stack_size)
             return StoredAs(kind, is_reordered) if fits else None
     return None

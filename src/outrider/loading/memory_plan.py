@@ -6,9 +6,9 @@ from functools import cached_property
 from outrider.circuit import Circuit
 from outrider.engine import Sampling
 from outrider.errors import ContextError
+from outrider.loading.drafters import Drafters
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
-from outrider.service.drafters import Drafters
 from outrider.speculation import DraftFixed
 from outrider.speculation.ngram import NgramProposer
 from outrider.state import StateDtype

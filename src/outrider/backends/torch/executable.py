@@ -1,4 +1,4 @@
-"""One entry point, interpreted value by value."""
+"""One graph, interpreted value by value."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from outrider.backends.torch.attention import attend, open_pages
 from outrider.backends.torch.batch import Batch, Group, make_batch
 from outrider.backends.torch.functions import compute
 from outrider.backends.torch.memory import allocating
-from outrider.circuit import Entry, KvCache, LatentCache, Value, Weight, ops
+from outrider.circuit import Graph, KvCache, LatentCache, Value, Weight, ops
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Memory:
     group_keys: int
 
 
-class TorchRoutine:
-    def __init__(self, entry: Entry, max_rows: int, memory: Memory) -> None:
+class TorchExecutable:
+    def __init__(self, graph: Graph, max_rows: int, memory: Memory) -> None:
         self.max_rows = max_rows
-        self._entry, self._memory = entry, memory
-        self._last_users = {operand: value for value in entry.values for operand in value.inputs}
+        self._graph, self._memory = graph, memory
+        self._last_users = {operand: value for value in graph.values for operand in value.inputs}
         self._pages = {
             cache: open_pages(memory.kept[cache.name], cache, memory.dtypes[cache.storage])
-            for cache in entry.states
+            for cache in graph.states
             if isinstance(cache, KvCache | LatentCache)
         }
 
@@ -42,7 +42,7 @@ class TorchRoutine:
         results: dict[Value, Tensor] = {}
         with torch.no_grad(), allocating(self._memory.device):
             batch = make_batch(chunks, self._memory.device, self._memory.group_keys)
-            for value in self._entry.values:
+            for value in self._graph.values:
                 if self._memory.halted.is_set():
                     raise RuntimeError("The device has been halted.")
                 if isinstance(value.op, ops.Hidden):
@@ -52,7 +52,7 @@ class TorchRoutine:
                 for operand in set(value.inputs):
                     if self._last_users[operand] is value:
                         del results[operand]
-            return results[self._entry.output].contiguous().cpu().numpy()
+            return results[self._graph.output].contiguous().cpu().numpy()
 
     def take_seconds(self) -> dict[str, float]:
         return {}
@@ -66,7 +66,7 @@ class TorchRoutine:
             case ops.Attend() | ops.AttendLatent() | ops.CausalConv() | ops.DeltaRule():
                 out = inputs[0].new_empty(len(batch.tokens), value.width)
                 for group in batch.groups:
-                    # A chunk of no rows only settles its slot.
+                    # A chunk of no rows only commits its slot.
                     if group.rows.numel() or isinstance(value.op, ops.CausalConv | ops.DeltaRule):
                         out[group.rows] = self._mix_positions(value.op, [x[group.rows] for x in inputs], group)
                 return out

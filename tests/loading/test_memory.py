@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from outrider import LLM, SamplingParams
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.service import plan_memory
 from tests.support import SMOLLM
 
 MIB = 1 << 20
@@ -63,7 +63,7 @@ def test_the_bytes_reserved_equal_the_plans(random_model, monkeypatch, options):
     options = {"threads": 1, "memory": "1GiB"} | options
     with LLM(random_model, **options) as llm:
         llm.generate([[1] * 50] * 4, SamplingParams(max_tokens=5, seed=0))
-    assert sum(reserved) == plan_memory(random_model, EngineOptions(**options)).total_bytes
+    assert sum(reserved) == plan_memory(ModelFiles(random_model), EngineOptions(**options)).total_bytes
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def measured():
     """SmolLM2's plan, and the resident bytes of a process that fills it."""
     options = {"max_seqs": 8, "max_context": 128, "kv_cache_dtype": "f32", "speculate": "off", "prefix_cache": False}
     done = subprocess.run([sys.executable, "-c", FILL, SMOLLM, json.dumps(options)], stdout=subprocess.PIPE, check=True)
-    return plan_memory(SMOLLM, EngineOptions(**options)), json.loads(done.stdout)
+    return plan_memory(ModelFiles(SMOLLM), EngineOptions(**options)), json.loads(done.stdout)
 
 
 def test_with_every_pool_full_the_peak_is_within_200_mib_of_the_plan(measured):

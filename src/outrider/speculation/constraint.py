@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 
-class Guide(Protocol):
+class Constraint(Protocol):
     """Follows one output, on the engine's thread. A RequestError from `mask` fails that request alone."""
 
     def mask(self) -> bytes | None:
@@ -12,7 +12,7 @@ class Guide(Protocol):
         ...
 
     def advance(self, token: int) -> None:
-        """Takes each token but the last, after the request's listener."""
+        """Takes the next token, which its last mask allowed."""
         ...
 
     def forced(self) -> list[int]:

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from outrider import LLM, OutriderError, host, load_circuit
 from outrider.backends.native import BLOCK_TOKENS
+from outrider.loading.drafters import choose_drafters
+from outrider.loading.fit import fit_memory
 from outrider.options import EngineOptions
-from outrider.service.drafters import choose_drafters
-from outrider.service.fit import fit_memory
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 

@@ -7,11 +7,11 @@ from outrider import host
 from outrider.backends.native import BLOCK_TOKENS
 from outrider.circuit import Circuit
 from outrider.errors import OptionError
+from outrider.loading.drafters import Drafters
+from outrider.loading.memory_plan import MemoryPlan
+from outrider.loading.torch_device import open_torch
 from outrider.options import EngineOptions
 from outrider.runner import Capacity
-from outrider.service.drafters import Drafters
-from outrider.service.memory_plan import MemoryPlan
-from outrider.service.torch_device import open_torch
 from outrider.sizes import format_size
 
 # The defaults of max_seqs, prefill_chunk and max_draft_tokens, and what they shrink to.

@@ -9,8 +9,8 @@ from outrider.text.grammar import Grammars, next_mask
 from outrider.text.reply import ReplyReader
 
 
-class ReplyGuide:
-    """The engine's `Guide`. It learns where the reasoning ends from the reader, which has seen each token first."""
+class ReplyConstraint:
+    """The engine's `Constraint`. It has a reader of its own, from which it learns where the reasoning ends."""
 
     def __init__(
         self, grammars: Grammars, reader: ReplyReader, form: ReplyFormat, matcher: LLMatcher | None, budget: int | None
@@ -38,6 +38,8 @@ class ReplyGuide:
         return mask if self._reader.think_token is None else _with_token(mask, self._reader.think_token)
 
     def advance(self, token: int) -> None:
+        if self._is_reasoning or self._reader.think_token is not None:
+            self._reader.push(token)
         was_due, self._due = bool(self._due), self._due[1:]
         was_reasoning, self._was_reasoning = self._was_reasoning, self._is_reasoning
         if self._is_reasoning:

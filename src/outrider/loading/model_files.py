@@ -1,0 +1,30 @@
+"""A model that has been opened, but not loaded."""
+
+import os
+from functools import cached_property
+
+from outrider.checkpoints import open_checkpoint
+from outrider.loading.stored import with_stored_types
+from outrider.models import build_circuit
+from outrider.text import Tokenizer
+
+
+class ModelFiles:
+    """What a model's small files say of it. They are read once, however often it is then planned or loaded."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.checkpoint = open_checkpoint(model)
+        self.name = self.checkpoint.name
+        self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
+        self._draft_models: dict[str, ModelFiles] = {}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.checkpoint) if self.checkpoint.has_tokenizer else None
+
+    def draft_model(self, model: str | os.PathLike[str]) -> "ModelFiles":
+        """The files of a model that drafts for this one."""
+        name = os.fspath(model)
+        if name not in self._draft_models:
+            self._draft_models[name] = ModelFiles(model)
+        return self._draft_models[name]
