@@ -1,0 +1,21 @@
+"""Every kernel set gives the logits, samples and stored state that it gave in every release."""
+
+import pytest
+
+from tests.releases import RECORDS, RELEASES, read_record
+from tests.releases.bits import CASES
+
+pytestmark = pytest.mark.kernels
+
+# Every release has the portable set, and has the same cases for all its sets.
+RECORDED = {release: read_record(release, "bits/portable").keys() for release in RELEASES}
+
+
+@pytest.mark.parametrize("case", sorted(set().union(*RECORDED.values())))
+def test_bits_are_those_of_every_release(case, isa, release_models):
+    releases = [name for name in RELEASES if case in RECORDED[name] and (RECORDS / name / f"bits/{isa}.json").exists()]
+    if not releases:
+        pytest.skip(f"No release has recorded {isa}.")
+    observed = CASES[case](release_models)
+    for release in releases:
+        assert observed == read_record(release, f"bits/{isa}")[case], f"{release} gave other bits"
