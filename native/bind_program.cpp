@@ -1,4 +1,4 @@
-// Builds programs from NumPy arrays, checking every shape, so that no mistake in Python can reach past a buffer.
+// The binding of Program. It checks every array's shape, so that no mistake in Python can reach past a buffer.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -25,17 +25,17 @@ class BoundProgram {
 
   void embed(const BoundMatrix& table, const FloatRows& out) {
     require(!table.matrix.input_scales && !table.matrix.input_order, "an embedding must have plain columns");
-    limits().tokens = std::min(limits().tokens, table.matrix.outputs);
+    limits().tokens = std::min(limits().tokens, table.matrix.out_features);
     limits().needs_chunks = true;
-    program_.add(Embed{keep(table), output(out, table.matrix.depth)});
+    program_.add(Embed{keep(table), output(out, table.matrix.in_features)});
   }
 
   void matmul(const FloatRows& x, const std::vector<ProjectionArgument>& projections) {
     Matmul op{input(x), {}, {}};
     for (const auto& [weight, gate, addend, out] : projections) {
       Projection projection{staged(op, weight), gate ? staged(op, *gate) : StagedMatrix{}, {}, {}};
-      const int width = projection.weight.outputs;
-      require(!gate || projection.gate.outputs == width, "a gate must match its projection");
+      const int width = projection.weight.out_features;
+      require(!gate || projection.gate.out_features == width, "a gate must match its projection");
       projection.addend = addend ? input(*addend, width) : Rows{};
       projection.out = output(out, width);
       op.projections.push_back(projection);
@@ -46,8 +46,8 @@ class BoundProgram {
 
   void head_matmul(const FloatRows& x, const StagedArgument& weight, int heads, const FloatRows& out) {
     const Stack matrices = stack(weight, heads, heads > 0 ? out.shape(1) / heads : 0, heads);
-    program_.add(
-        HeadMatmul{input(x, int64_t{heads} * matrices.depth), output(out, heads * matrices.member_outputs), matrices});
+    program_.add(HeadMatmul{input(x, int64_t{heads} * matrices.in_features),
+                            output(out, heads * matrices.member_outputs), matrices});
   }
 
   void route(const FloatRows& logits, const std::optional<FloatRows>& bias, const FloatRows& out, bool sigmoid,
@@ -70,11 +70,12 @@ class BoundProgram {
     const Stack gate = stack(weights[0], count, hidden.shape(1), chosen),
                 up = stack(weights[1], count, hidden.shape(1), chosen);
     const Stack down = stack(weights[2], count, out.shape(1), chosen);
-    require(up.depth == gate.depth && (up.staged != gate.staged || is_staged_alike(up, gate)), "unequal staged forms");
+    require(up.in_features == gate.in_features && (up.staged != gate.staged || is_staged_alike(up, gate)),
+            "unequal staged forms");
     auto* numbers = reinterpret_cast<int32_t*>(keep(order).data());
-    program_.add(Experts{input(x, gate.depth), input(routes, 2 * chosen), output(out, out.shape(1)), gate, up, down,
-                         Glu{gate_cap, up_cap}, output(hidden, down.depth), output(results, out.shape(1)), numbers,
-                         numbers + visits, reinterpret_cast<ExpertGroup*>(numbers + visits + 1)});
+    program_.add(Experts{input(x, gate.in_features), input(routes, 2 * chosen), output(out, out.shape(1)), gate, up,
+                         down, Glu{gate_cap, up_cap}, output(hidden, down.in_features), output(results, out.shape(1)),
+                         numbers, numbers + visits, reinterpret_cast<ExpertGroup*>(numbers + visits + 1)});
   }
 
   void mix(const FloatRows& norm, const FloatRows& query, const std::vector<FloatRows>& values, const FloatRows& out,
@@ -161,14 +162,14 @@ class BoundProgram {
     const int key_heads = keys.width / key_dim, heads = input(beta).width, value_dim = values.width / heads;
     require(values.width % heads == 0 && heads % key_heads == 0, "bad value heads");
     require(decays.width == heads || decays.width == int64_t{heads} * key_dim, "bad decays");
-    require(format == Format::kF32 || format == Format::kBf16, "bad state format");
+    require(format == kF32 || format == kBf16, "bad state format");
     program_.add(DeltaRule{input(q, keys.width), keys, values, decays, input(beta, heads), output(out, values.width),
                            key_heads, heads, key_dim, value_dim, decays.width / heads,
                            slots(state, int64_t{key_dim} * values.width * element_bits(format) / 8), format,
                            log_of(log, int64_t{heads} * (key_dim + value_dim) + decays.width)});
   }
 
-  // A chunk is (tokens, start, slot, blocks, settled, settle_to). A program that needs no chunks takes only `rows`.
+  // A chunk is (tokens, start, slot, blocks, committed, commit_to). A program that needs no chunks takes only `rows`.
   void run(const nb::iterable& chunks, int rows) {
     require(!running_, "the program is running");
     for (auto* list : {&step_.tokens, &step_.positions, &step_.chunk_of_row, &step_.blocks}) list->clear();
@@ -206,8 +207,8 @@ class BoundProgram {
     chunk.slot = nb::cast<int>(fields[2]);
     chunk.first_block = static_cast<int>(step_.blocks.size());
     chunk.num_blocks = append(step_.blocks, fields[3]);
-    chunk.settled = nb::cast<int>(fields[4]);
-    chunk.settle_to = nb::cast<int>(fields[5]);
+    chunk.committed = nb::cast<int>(fields[4]);
+    chunk.commit_to = nb::cast<int>(fields[5]);
     require(chunk.start >= 0 && chunk.start <= kMaxPosition - chunk.rows, "a position is out of range");
     for (int position = chunk.start; position < chunk.end(); ++position) step_.positions.push_back(position);
     step_.chunk_of_row.resize(step_.tokens.size(), static_cast<int>(step_.chunks.size()));
@@ -246,21 +247,21 @@ class BoundProgram {
     const StagedMatrix matrix{keep(bound), keep(place).data()};
     const int64_t inputs = limits().rows * inputs_per_row;
     require(inputs <= INT_MAX && is_aligned(matrix.staged) &&
-                static_cast<int64_t>(place.size()) >= inputs * staged_row_bytes(matrix.format, matrix.depth),
+                static_cast<int64_t>(place.size()) >= inputs * staged_row_bytes(matrix.format, matrix.in_features),
             "too little room to stage an input");
     return matrix;
   }
 
-  Stack stack(const StagedArgument& argument, int members, int64_t member_outputs, int inputs_per_row) {
-    const Stack matrices{staged(argument, inputs_per_row), members, static_cast<int>(member_outputs)};
-    require(members > 0 && matrices.outputs == members * ceil_div(member_outputs, kColumnGroup) * kColumnGroup,
+  Stack stack(const StagedArgument& argument, int size, int64_t member_outputs, int inputs_per_row) {
+    const Stack matrices{staged(argument, inputs_per_row), size, static_cast<int>(member_outputs)};
+    require(size > 0 && matrices.out_features == size * ceil_div(member_outputs, kColumnGroup) * kColumnGroup,
             "a stack does not match its output");
     return matrices;
   }
 
   StagedMatrix staged(Matmul& op, const StagedArgument& argument) {
     const StagedMatrix matrix = staged(argument, 1);
-    require(matrix.depth == op.x.width, "a matrix does not match its input");
+    require(matrix.in_features == op.x.width, "a matrix does not match its input");
     const auto twin = std::find_if(op.stagings.begin(), op.stagings.end(),
                                    [&](const StagedMatrix& other) { return other.staged == matrix.staged; });
     if (twin == op.stagings.end()) op.stagings.push_back(matrix);
@@ -282,7 +283,7 @@ class BoundProgram {
   }
 
   Pool pages(const ByteRows& blocks, Format format, int64_t bytes) {
-    require(format == Format::kF32 || format == Format::kF16 || format == Format::kQ8, "bad KV format");
+    require(format == kF32 || format == kF16 || format == kQ8, "bad KV format");
     limits().needs_blocks = true;
     return pool(blocks, bytes, limits().blocks);
   }

@@ -16,19 +16,9 @@ namespace {
 using namespace nb::literals;
 
 void bind_formats(nb::module_& module) {
-  nb::enum_<Format>(module, "Format")
-      .value("F32", Format::kF32)
-      .value("F16", Format::kF16)
-      .value("BF16", Format::kBf16)
-      .value("Q8", Format::kQ8)
-      .value("Q6", Format::kQ6)
-      .value("Q4", Format::kQ4)
-      .value("Q8_0", Format::kQ8_0)
-      .value("Q5_0", Format::kQ5_0)
-      .value("Q4_0", Format::kQ4_0)
-      .value("Q6_K", Format::kQ6_K)
-      .value("Q5_K", Format::kQ5_K)
-      .value("Q4_K", Format::kQ4_K);
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kNumFormats; ++index) formats.value(kFormats[index].name, Format{index});
+  formats.def_prop_ro("is_ggml", is_ggml);
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("COLUMN_GROUP") = kColumnGroup;
   module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
@@ -36,31 +26,36 @@ void bind_formats(nb::module_& module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("MAX_SHARED_DIM") = kMaxSharedDim;
   module.attr("SPAN_TOKENS") = kSpanTokens;
-  module.def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "depth"_a);
-  module.def("staged_row_bytes", staged_row_bytes, "format"_a, "depth"_a);
+  module.def("matrix_bytes", matrix_bytes, "format"_a, "out_features"_a, "in_features"_a);
+  module.def("staged_row_bytes", staged_row_bytes, "format"_a, "in_features"_a);
 }
 
-void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int outputs, int depth,
+void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int out_features, int in_features,
                  const std::optional<FloatVector>& scales, const std::optional<IntVector>& order) {
-  require(outputs > 0 && depth > 0, "bad matrix");
-  require(!is_ggml(format) || (depth % ggml_block_depth(format) == 0 && !scales),
+  require(out_features > 0 && in_features > 0, "bad matrix");
+  require(!is_ggml(format) || (in_features % row_of(format).ggml.weights == 0 && !scales),
           "ggml's blocks are whole, and unscaled");
-  require(static_cast<int64_t>(data.size()) == matrix_bytes(format, outputs, depth) && is_aligned(data.data()),
-          "a matrix has the wrong size");
-  require(!scales || static_cast<int64_t>(scales->size()) == depth, "a matrix needs a scale per input");
-  const auto is_input = [&](int32_t index) { return index >= 0 && index < depth; };
-  require(!order || (static_cast<int64_t>(order->size()) == depth &&
-                     std::all_of(order->data(), order->data() + depth, is_input)),
+  require(
+      static_cast<int64_t>(data.size()) == matrix_bytes(format, out_features, in_features) && is_aligned(data.data()),
+      "a matrix has the wrong size");
+  require(!scales || static_cast<int64_t>(scales->size()) == in_features, "a matrix needs a scale per input");
+  const auto is_input = [&](int32_t index) { return index >= 0 && index < in_features; };
+  require(!order || (static_cast<int64_t>(order->size()) == in_features &&
+                     std::all_of(order->data(), order->data() + in_features, is_input)),
           "each column must name an input");
-  const Matrix matrix{
-      data.data(), format, outputs, depth, scales ? scales->data() : nullptr, order ? order->data() : nullptr};
+  const Matrix matrix{data.data(),
+                      format,
+                      out_features,
+                      in_features,
+                      scales ? scales->data() : nullptr,
+                      order ? order->data() : nullptr};
   new (self) BoundMatrix{matrix, data, scales.value_or(FloatVector{}), order.value_or(IntVector{})};
 }
 
 int checked_count(const Matrix& matrix, size_t rows, int first_output) {
   const int64_t end = first_output + static_cast<int64_t>(rows);
   require(first_output >= 0 && first_output % kColumnGroup == 0 &&
-              (end == matrix.outputs || (end < matrix.outputs && end % kColumnGroup == 0)),
+              (end == matrix.out_features || (end < matrix.out_features && end % kColumnGroup == 0)),
           "weights are packed in whole column groups");
   return static_cast<int>(rows);
 }
@@ -69,22 +64,22 @@ void pack(Device& device, const BoundMatrix& bound, const FloatRows& weights, in
   const Matrix& matrix = bound.matrix;
   const Rows rows = to_rows(weights);
   require(!is_ggml(matrix.format), "this format takes quantised blocks");
-  require(rows.width == matrix.depth, "the weights have the wrong depth");
+  require(rows.width == matrix.in_features, "the weights have the wrong width");
   const int count = checked_count(matrix, weights.shape(0), first_output);
   nb::gil_scoped_release release;
-  device.team.run([&](Worker& worker) { device.kernels.pack(rows, count, matrix, first_output, worker); });
+  device.pool.run([&](Worker& worker) { device.kernels.pack(rows, count, matrix, first_output, worker); });
 }
 
 void repack(Device& device, const BoundMatrix& bound, const ByteRows& blocks, int first_output) {
   const Matrix& matrix = bound.matrix;
   require(is_ggml(matrix.format), "this format takes floats");
-  const size_t row_blocks = matrix.depth / ggml_block_depth(matrix.format);
-  require(blocks.shape(1) == row_blocks * ggml_block_bytes(matrix.format) && blocks.stride(1) == 1,
-          "the blocks have the wrong depth");
+  const GgmlBlock& stored = row_of(matrix.format).ggml;
+  const size_t row_blocks = matrix.in_features / stored.weights;
+  require(blocks.shape(1) == row_blocks * stored.bytes && blocks.stride(1) == 1, "the blocks have the wrong width");
   const BlockRows rows{blocks.data(), blocks.stride(0)};
   const int count = checked_count(matrix, blocks.shape(0), first_output);
   nb::gil_scoped_release release;
-  device.team.run([&](Worker& worker) { device.kernels.repack(rows, count, matrix, first_output, worker); });
+  device.pool.run([&](Worker& worker) { device.kernels.repack(rows, count, matrix, first_output, worker); });
 }
 
 void bind_device(nb::module_& module) {
@@ -94,14 +89,14 @@ void bind_device(nb::module_& module) {
     return names;
   });
   nb::class_<BoundMatrix>(module, "Matrix")
-      .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "outputs"_a, "depth"_a,
+      .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "out_features"_a, "in_features"_a,
            "input_scales"_a.noconvert().none(), "input_order"_a.noconvert().none() = nb::none());
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def("pack", pack, "matrix"_a, "weights"_a.noconvert(), "first_output"_a)
       .def("repack", repack, "matrix"_a, "blocks"_a.noconvert(), "first_output"_a)
       .def_prop_ro("isa", [](const Device& device) { return device.kernels.name; })
-      .def("halt", [](Device& device) { device.team.halt(); });
+      .def("halt", [](Device& device) { device.pool.halt(); });
 }
 
 constexpr size_t kScratchBytesPerToken = sizeof(float) + sizeof(Candidate);

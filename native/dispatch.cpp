@@ -31,6 +31,6 @@ static const KernelSet& find_kernel_set(const std::string& isa) {
   throw std::invalid_argument("this processor cannot run the kernel set " + isa);
 }
 
-Device::Device(const std::string& isa, int threads) : kernels(find_kernel_set(isa)), team(threads) {}
+Device::Device(const std::string& isa, int threads) : kernels(find_kernel_set(isa)), pool(threads) {}
 
 }  // namespace outrider

@@ -6,7 +6,7 @@
 
 #include "instructions.h"
 #include "step.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace outrider {
 
@@ -48,7 +48,7 @@ struct Device {
   Device(const std::string& isa, int threads);
 
   const KernelSet& kernels;
-  Team team;
+  ThreadPool pool;
 };
 
 }  // namespace outrider

@@ -1,64 +1,128 @@
-// Storage formats and their sizes. The sizes hold for every kernel set; the order of the bytes is each set's own.
+// The table of storage formats, and the sizes that follow from it.
+//
+// The kernels' dispatch and Python's `Format` are both made from the table. Sizes hold for every kernel set; the order
+// of the bytes is each set's own.
 #pragma once
 
 #include <cstdint>
+#include <iterator>
+#include <stdexcept>
+#include <string_view>
 
 #include "step.h"
 
 namespace outrider {
 
-// From kQ8_0 on, these hold the values of ggml's types of the same names.
-enum class Format { kF32, kF16, kBf16, kQ8, kQ6, kQ4, kQ8_0, kQ5_0, kQ4_0, kQ6_K, kQ5_K, kQ4_K };
-
-constexpr int kDepthBlock = 32;     // weights that share a scale
+constexpr int kBlockInputs = 32;    // a block is this many consecutive weights of one output
+constexpr int kSuperBlocks = 8;     // blocks in a K-quant's superblock
 constexpr int kColumnGroup = 32;    // a matrix's outputs are padded to this, the widest panel
 constexpr int kMaxHeadDim = 512;    // bounds the kernels' stack arrays
 constexpr int kMaxSharedDim = 128;  // of a latent cache's key, beyond the latent
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxConvTaps = 16;
 constexpr int kSpanTokens = 256;  // attention reduces over keys in spans of this many positions
-constexpr int kSuperBlocks = 8;   // depth blocks in a K-quant's superblock
+
+// What a weight's bits stand for.
+enum class Values { kFloat, kBfloat, kInteger };
+
+// What turns a block's integers into weights.
+enum class Scales {
+  kNone,
+  kF16,          // one f16
+  kPerHalf,      // a byte for each half of the block, times the superblock's f16 factor
+  kWithMinimum,  // a byte for the scale and one for the minimum, each times its own such factor
+};
+
+// How a panel holds weights. Formats with equal encodings share their matmul.
+struct Encoding {
+  Values values;
+  int bits;
+  Scales scales;
+
+  constexpr bool operator==(const Encoding& other) const {
+    return values == other.values && bits == other.bits && scales == other.scales;
+  }
+};
+
+// One block of a type in a GGUF file.
+struct GgmlBlock {
+  int weights, bytes;
+};
+
+struct FormatRow {
+  const char* name;
+  Encoding encoding;
+  // If given, the format holds the values of ggml's type of this name, which kernels/repack.h reads. If not, it is
+  // packed from floats by kernels/pack.h.
+  GgmlBlock ggml{};
+};
+
+// No position in this table is stored anywhere, so a row may go in any place.
+inline constexpr FormatRow kFormats[] = {
+    {"F32", {Values::kFloat, 32, Scales::kNone}},
+    {"F16", {Values::kFloat, 16, Scales::kNone}},
+    {"BF16", {Values::kBfloat, 16, Scales::kNone}},
+    {"Q8", {Values::kInteger, 8, Scales::kF16}},
+    {"Q6", {Values::kInteger, 6, Scales::kF16}},
+    {"Q4", {Values::kInteger, 4, Scales::kF16}},
+    {"Q8_0", {Values::kInteger, 8, Scales::kF16}, {32, 34}},
+    {"Q5_0", {Values::kInteger, 5, Scales::kF16}, {32, 22}},
+    {"Q4_0", {Values::kInteger, 4, Scales::kF16}, {32, 18}},
+    {"Q6_K", {Values::kInteger, 6, Scales::kPerHalf}, {256, 210}},
+    {"Q5_K", {Values::kInteger, 5, Scales::kWithMinimum}, {256, 176}},
+    {"Q4_K", {Values::kInteger, 4, Scales::kWithMinimum}, {256, 144}},
+};
+constexpr int kNumFormats = std::size(kFormats);
+
+// The index of a row of kFormats.
+enum class Format : int {};
+
+constexpr const FormatRow& row_of(Format format) { return kFormats[static_cast<int>(format)]; }
+
+constexpr Format format_named(std::string_view name) {
+  for (int index = 0; index < kNumFormats; ++index)
+    if (name == kFormats[index].name) return Format{index};
+  throw std::invalid_argument("no such format");
+}
+
+// The formats that KV and recurrent state may have too.
+constexpr Format kF32 = format_named("F32"), kF16 = format_named("F16"), kBf16 = format_named("BF16"),
+                 kQ8 = format_named("Q8");
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-constexpr int element_bits(Format format) {
-  constexpr int kBits[] = {32, 16, 16, 8, 6, 4, 8, 5, 4, 6, 5, 4};
-  return kBits[static_cast<int>(format)];
-}
+constexpr int element_bits(Format format) { return row_of(format).encoding.bits; }
+constexpr Scales scales_of(Format format) { return row_of(format).encoding.scales; }
+constexpr bool is_quantised(Format format) { return scales_of(format) != Scales::kNone; }
+constexpr bool has_minima(Format format) { return scales_of(format) == Scales::kWithMinimum; }
+constexpr bool has_superblocks(Format format) { return scales_of(format) == Scales::kPerHalf || has_minima(format); }
+constexpr bool is_ggml(Format format) { return row_of(format).ggml.bytes != 0; }
 
-constexpr bool is_quantised(Format format) { return element_bits(format) <= 8; }
-constexpr bool is_ggml(Format format) { return format >= Format::kQ8_0; }
-constexpr bool is_k_quant(Format format) { return format >= Format::kQ6_K; }
-constexpr bool has_minima(Format format) { return format >= Format::kQ5_K; }
+// The runs of a block's inputs that each have their own scale.
+constexpr int block_parts(Format format) { return scales_of(format) == Scales::kPerHalf ? 2 : 1; }
 
-// One output's share of one depth block.
+// One packed block, with its scales.
 constexpr int weight_block_bytes(Format format) {
-  return kDepthBlock * element_bits(format) / 8 + (is_quantised(format) ? 2 : 0);
+  return kBlockInputs * element_bits(format) / 8 + (is_quantised(format) ? 2 : 0);
 }
 
 // One output's f16 factors for a superblock: of its scales, and of its minima.
-constexpr int factor_bytes(Format format) { return has_minima(format) ? 4 : is_k_quant(format) ? 2 : 0; }
+constexpr int factor_bytes(Format format) { return has_minima(format) ? 4 : has_superblocks(format) ? 2 : 0; }
 
-constexpr int64_t matrix_bytes(Format format, int64_t outputs, int64_t depth) {
-  const int64_t blocks = ceil_div(depth, kDepthBlock);
-  return ceil_div(outputs, kColumnGroup) * kColumnGroup *
+constexpr int64_t matrix_bytes(Format format, int64_t out_features, int64_t in_features) {
+  const int64_t blocks = ceil_div(in_features, kBlockInputs);
+  return ceil_div(out_features, kColumnGroup) * kColumnGroup *
          (blocks * weight_block_bytes(format) + blocks / kSuperBlocks * factor_bytes(format));
 }
 
-// The weights and the bytes of one of ggml's own blocks.
-constexpr int ggml_block_depth(Format format) { return kDepthBlock * (is_k_quant(format) ? kSuperBlocks : 1); }
-constexpr int ggml_block_bytes(Format format) {
-  if (!is_k_quant(format)) return weight_block_bytes(format);
-  return kSuperBlocks * weight_block_bytes(format) + (has_minima(format) ? 0 : 2);
-}
-
+// One block of activations: floats, or bytes with a scale and a correction for each part.
 constexpr int staged_block_bytes(Format format) {
-  return is_quantised(format) ? kDepthBlock + (format == Format::kQ6_K ? 12 : 8) : kDepthBlock * 4;
+  return is_quantised(format) ? kBlockInputs + 4 + 4 * block_parts(format) : kBlockInputs * 4;
 }
 
 // One row of activations, as a matmul in this format stages it.
-constexpr int64_t staged_row_bytes(Format format, int64_t depth) {
-  return ceil_div(depth, kDepthBlock) * staged_block_bytes(format);
+constexpr int64_t staged_row_bytes(Format format, int64_t in_features) {
+  return ceil_div(in_features, kBlockInputs) * staged_block_bytes(format);
 }
 
 // One KV head's share of a block: K as [dim][token], V as [token][dim], and for q8 a scale per token for each.

@@ -1,4 +1,4 @@
-// What a program is made of. Instructions point into memory that the caller owns.
+// The instructions that a program is made of. They point into memory that the caller owns.
 #pragma once
 
 #include <cstdint>
@@ -20,10 +20,10 @@ struct Rows {
 
 struct Matrix {
   uint8_t* data = nullptr;
-  Format format = Format::kF32;
-  int outputs = 0, depth = 0;
-  const float* input_scales = nullptr;   // [depth], if the stored columns were divided by them
-  const int32_t* input_order = nullptr;  // [depth], the input that each column takes, if they are stored out of order
+  Format format = kF32;
+  int out_features = 0, in_features = 0;
+  const float* input_scales = nullptr;   // per input, if the stored columns were divided by them
+  const int32_t* input_order = nullptr;  // the input that each column takes, if they are stored out of order
 };
 
 // A matrix, and where its input is put in the form that it multiplies. Equal forms may share one place.
@@ -78,9 +78,9 @@ struct Matmul {
 
 // Equal matrices, packed as one tall matrix in which each starts a column group.
 struct Stack : StagedMatrix {
-  int members = 0, member_outputs = 0;
+  int size = 0, member_outputs = 0;
 
-  int first_output(int member) const { return member * (outputs / members); }
+  int first_output(int member) const { return member * (out_features / size); }
 };
 
 // Each head of a row times its own member.

@@ -23,18 +23,18 @@ void Program::check(const Step& step) const {
     require(!limits.needs_blocks || chunk.num_blocks >= ceil_div(chunk.end(), kBlockTokens), "a block table is short");
     if (!limits.needs_slots) continue;
     require(chunk.slot >= 0 && chunk.slot < limits.slots, "a slot is out of range");
-    require(
-        0 <= chunk.settled && chunk.settled <= std::min(chunk.start, chunk.settle_to) && chunk.settle_to <= chunk.end(),
-        "a slot must settle forward, and within its chunk");
-    require(std::max(chunk.start - chunk.settled, chunk.end() - chunk.settle_to) <= limits.log_rows,
-            "the unsettled rows do not fit the log");
+    require(0 <= chunk.committed && chunk.committed <= std::min(chunk.start, chunk.commit_to) &&
+                chunk.commit_to <= chunk.end(),
+            "a slot must commit forward, and within its chunk");
+    require(std::max(chunk.start - chunk.committed, chunk.end() - chunk.commit_to) <= limits.log_rows,
+            "the uncommitted rows do not fit the log");
   }
 }
 
 void Program::run(const Step& step) {
   using Clock = std::chrono::steady_clock;
   check(step);
-  device_.team.run([&](Worker& worker) {
+  device_.pool.run([&](Worker& worker) {
     const bool timed = worker.is_leader() && seconds_.size() == instructions_.size();
     for (size_t i = 0; i < instructions_.size(); ++i) {
       const auto began = timed ? Clock::now() : Clock::time_point{};

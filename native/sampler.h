@@ -1,4 +1,4 @@
-// Picks one sequence's tokens.
+// The sampler, which picks one sequence's tokens from its logits.
 //
 // A token is argmax(logit / temperature + g) over the tokens that pass the filters, where g is Gumbel noise from a
 // hash of (seed, position, token). That is an exact sample of the softmax, and there is no generator state to lose.

@@ -10,13 +10,13 @@ constexpr int kBlockTokens = 32;
 
 // Consecutive rows of one sequence.
 //
-// Its recurrent slot holds the state after `settled` tokens, and the log holds the updates from there up to `start`.
-// The step moves the slot on to `settle_to`, and logs its own rows from that position on, so they can be dropped.
+// Its recurrent slot holds the state after `committed` tokens, and the log holds the updates from there up to `start`.
+// The step moves the slot on to `commit_to`, and logs its own rows from that position on, so they can be dropped.
 struct Chunk {
   int first_row, rows;
   int start;  // the position of the first row
   int slot;
-  int settled, settle_to;
+  int committed, commit_to;
   int first_block, num_blocks;  // its part of Step::blocks
 
   int end() const { return start + rows; }

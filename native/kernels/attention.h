@@ -163,11 +163,11 @@ __attribute__((noinline)) void attend(const ChunkWork& work, const AttentionTask
 }
 
 inline void execute(const Attention& op, const Step& step, Worker& worker) {
-  const int heads = op.cache.heads, head_limit = most_heads(op, step, worker.team_size());
+  const int heads = op.cache.heads, head_limit = most_heads(op, step, worker.num_threads());
   ChunkTasks tasks(op, step, head_limit,
                    [&](const ChunkWork& work) { return ceil_div(heads, work.heads) * work.parts; });
   KvStream stream(op.cache);
-  worker.share(tasks.size(), [&](int64_t number) {
+  worker.parallel_for(tasks.size(), [&](int64_t number) {
     tasks.visit(number, [&](const ChunkWork& work, int index) {
       const AttentionTask task(step, work, index);
       SpanPages then;
@@ -186,7 +186,7 @@ inline void execute(const Attention& op, const Step& step, Worker& worker) {
   });
 
   ChunkTasks merges(op, step, head_limit, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; });
-  worker.share(merges.size(), [&](int64_t number) {
+  worker.parallel_for(merges.size(), [&](int64_t number) {
     merges.visit(number, [&](const ChunkWork& work, int index) {
       const int head = index / work.queries, query = index % work.queries;
       Partial total;

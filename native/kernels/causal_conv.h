@@ -13,7 +13,7 @@ inline void convolve(const CausalConv& op, const Chunk& chunk, int first, int ch
   const auto window_row = [&](int index) { return op.window.at<float>(chunk.slot) + index * op.x.width + first; };
   const auto input_at = [&](int position) -> const float* {
     if (position < 0) return kZeros;
-    if (position < chunk.settled) return window_row(position - chunk.settled + history);
+    if (position < chunk.committed) return window_row(position - chunk.committed + history);
     if (position < chunk.start) return op.log.row(chunk.slot, position) + first;
     return op.x[chunk.first_row + position - chunk.start] + first;
   };
@@ -36,14 +36,14 @@ inline void convolve(const CausalConv& op, const Chunk& chunk, int first, int ch
 
   // The window first: it may need rows of the log that are about to be overwritten.
   for (int t = 0; t < history; ++t)
-    std::memmove(window_row(t), input_at(chunk.settle_to - history + t), channels * sizeof(float));
-  for (int position = std::max(chunk.start, chunk.settle_to); position < chunk.end(); ++position)
+    std::memmove(window_row(t), input_at(chunk.commit_to - history + t), channels * sizeof(float));
+  for (int position = std::max(chunk.start, chunk.commit_to); position < chunk.end(); ++position)
     std::memcpy(op.log.row(chunk.slot, position) + first, input_at(position), channels * sizeof(float));
 }
 
 inline void execute(const CausalConv& op, const Step& step, Worker& worker) {
   const int groups = ceil_div(op.x.width, kConvChannels);
-  worker.share(step.chunks.size() * groups, [&](int task) {
+  worker.parallel_for(step.chunks.size() * groups, [&](int task) {
     const int first = task % groups * kConvChannels;
     convolve(op, step.chunks[task / groups], first, std::min(kConvChannels, op.x.width - first));
   });

@@ -125,15 +125,15 @@ void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, 
   const DeltaRule& op = head.op;
   const Chunk chunk = head.chunk;
   RunPrefetcher ahead = shared;
-  alignas(64) T tentative[kMaxHeadDim * kStateColumns];  // h beyond settle_to
-  const auto h_after = [&](int position) { return position < chunk.settle_to ? slot : tentative; };
+  alignas(64) T tentative[kMaxHeadDim * kStateColumns];  // h beyond commit_to
+  const auto h_after = [&](int position) { return position < chunk.commit_to ? slot : tentative; };
 
   const T* h = slot;
-  if (chunk.settled == 0) {
+  if (chunk.committed == 0) {
     std::memset(tentative, 0, strip.key_dim * strip.pitch * sizeof(T));
     h = tentative;
   }
-  for (int position = chunk.settled; position < chunk.start; h = h_after(position++)) {
+  for (int position = chunk.committed; position < chunk.start; h = h_after(position++)) {
     strip.update(h, h_after(position), head.logged_key(position), Decay(head.logged_decays(position)),
                  strip.load_row(head.logged_correction(position) + column), ahead, [](int64_t, const Row&) {});
   }
@@ -148,7 +148,7 @@ void advance_strip(const DeltaHead head, const Strip<T, kVectors, Lanes> strip, 
     Row correction = strip.load_row(op.v[row] + offset);
     OUTRIDER_UNROLL
     for (int v = 0; v < kVectors; ++v) correction.at[v] = (correction.at[v] - decay.on_recalled(recalled.at[v])) * beta;
-    if (position >= chunk.settle_to) strip.store_row(head.logged_correction(position) + column, correction);
+    if (position >= chunk.commit_to) strip.store_row(head.logged_correction(position) + column, correction);
 
     // The same pass recalls the next token's key.
     const float *q = head.query(position), *next_k = head.key(next);
@@ -169,7 +169,7 @@ void advance_head(const DeltaHead& head) {
   const DeltaRule& op = head.op;
   T* h = op.state.at<T>(head.chunk.slot) + int64_t{head.head} * op.key_dim * op.value_dim;
   constexpr int kVectors = kLanes == 16 ? 2 : 4;
-  const int64_t passes = head.chunk.end() - head.chunk.settled + 1;
+  const int64_t passes = head.chunk.end() - head.chunk.committed + 1;
   for (int first = 0; first < op.value_dim; first += kStateColumns) {
     const int columns = std::min(kStateColumns, op.value_dim - first);
     T* panel = h + first * op.key_dim;
@@ -182,16 +182,16 @@ void advance_head(const DeltaHead& head) {
     });
   }
   // Only now: every strip has replayed the rows that these overwrite.
-  for (int position = std::max(head.chunk.start, head.chunk.settle_to); position < head.chunk.end(); ++position) {
+  for (int position = std::max(head.chunk.start, head.chunk.commit_to); position < head.chunk.end(); ++position) {
     std::memcpy(head.logged_key(position), head.key(position), op.key_dim * sizeof(float));
     std::copy_n(head.decays(position), op.decays, head.logged_decays(position));
   }
 }
 
 inline void execute(const DeltaRule& op, const Step& step, Worker& worker) {
-  worker.share(step.chunks.size() * op.value_heads, [&](int task) {
+  worker.parallel_for(step.chunks.size() * op.value_heads, [&](int task) {
     const DeltaHead head{op, step.chunks[task / op.value_heads], task % op.value_heads};
-    op.format == Format::kF32 ? advance_head<float>(head) : advance_head<Bf16>(head);
+    op.format == kF32 ? advance_head<float>(head) : advance_head<Bf16>(head);
   });
 }
 

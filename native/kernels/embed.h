@@ -1,4 +1,4 @@
-// Reads embeddings out of a packed matrix, so that a tied LM head needs no second copy.
+// The embedding lookup. It reads a packed matrix, so that a tied LM head needs no second copy.
 #pragma once
 
 #include "kernels/panels.h"
@@ -7,7 +7,7 @@
 namespace outrider::OUTRIDER_ISA {
 
 template <class L>
-void unpack_block(const Matrix& table, int output, int index, float (&out)[kDepthBlock]) {
+void unpack_block(const Matrix& table, int output, int index, float (&out)[kBlockInputs]) {
   const uint8_t *panel = L::panel(table, output / kPanelOutputs), *block = panel + L::block_at(index);
   const int vector = output % kPanelOutputs / kLanes, lane = output % kLanes;
   if constexpr (L::kQuantised) {
@@ -23,12 +23,12 @@ void unpack_block(const Matrix& table, int output, int index, float (&out)[kDept
     }
     if (is_ggml(table.format)) return;
     Floats x[kBlockVectors];
-    for (int v = 0; v < kBlockVectors; ++v) x[v] = load(out + v * kLanes) * (1.f / kDepthBlock);
+    for (int v = 0; v < kBlockVectors; ++v) x[v] = load(out + v * kLanes) * (1.f / kBlockInputs);
     rotate_block(x);
     std::memcpy(out, x, sizeof x);
   } else {
     const auto* elements = reinterpret_cast<const typename L::Element*>(block) + vector * kLanes;
-    for (int i = 0; i < kDepthBlock; ++i) out[i] = load(elements + i * kPanelOutputs)[lane];
+    for (int i = 0; i < kBlockInputs; ++i) out[i] = load(elements + i * kPanelOutputs)[lane];
   }
 }
 
@@ -36,12 +36,12 @@ inline void execute(const Embed& op, const Step& step, Worker& worker) {
   const Matrix& table = op.table;
   with_layout(table.format, [&](auto layout) {
     using L = decltype(layout);
-    share_rows(worker, step.rows, table.depth, [&](int row) {
+    parallel_for_rows(worker, step.rows, table.in_features, [&](int row) {
       const int token = step.tokens[row];
-      for (int first = 0; first < table.depth; first += kDepthBlock) {
-        float values[kDepthBlock];
-        unpack_block<L>(table, token, first / kDepthBlock, values);
-        std::copy_n(values, std::min(kDepthBlock, table.depth - first), op.out[row] + first);
+      for (int first = 0; first < table.in_features; first += kBlockInputs) {
+        float values[kBlockInputs];
+        unpack_block<L>(table, token, first / kBlockInputs, values);
+        std::copy_n(values, std::min(kBlockInputs, table.in_features - first), op.out[row] + first);
       }
     });
   });

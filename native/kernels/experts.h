@@ -29,10 +29,11 @@ inline void store_sums(const Floats* sums, int count, float* out) {
 
 inline void execute(const HeadMatmul& op, const Step& step, Worker& worker) {
   const Stack& stack = op.weight;
-  share_rows(worker, stack.members * step.rows, stack.depth,
-             [&](int place) { stage_as(stack, op.x[place % step.rows] + place / step.rows * stack.depth, place); });
+  parallel_for_rows(worker, stack.size * step.rows, stack.in_features, [&](int place) {
+    stage_as(stack, op.x[place % step.rows] + place / step.rows * stack.in_features, place);
+  });
   const int strips = ceil_div(stack.member_outputs, kTaskOutputs), groups = ceil_div(step.rows, kTaskRows);
-  worker.share(int64_t{stack.members} * groups * strips, [&](int64_t task) {
+  worker.parallel_for(int64_t{stack.size} * groups * strips, [&](int64_t task) {
     const int head = task / strips / groups, first = task / strips % groups * kTaskRows;
     const int rows = std::min(kTaskRows, step.rows - first), output = task % strips * kTaskOutputs;
     TaskSums sums;
@@ -43,7 +44,7 @@ inline void execute(const HeadMatmul& op, const Step& step, Worker& worker) {
 
 // A counting sort. An expert with more visits than a task takes gets several groups.
 inline void sort_visits(const Experts& op, int rows) {
-  const int experts = op.gate.members, chosen = op.routes.width / 2;
+  const int experts = op.gate.size, chosen = op.routes.width / 2;
   int32_t next[kMaxExperts];
   std::fill_n(next, experts, 0);
   for (int row = 0, visit = 0; row < rows; ++row) {
@@ -67,10 +68,10 @@ inline void sort_visits(const Experts& op, int rows) {
 // A thread that falls behind must still count a phase's tasks rightly, when later layers have overwritten the groups.
 // So the count is a bound that depends only on the step, and the real tasks are spread evenly over it.
 template <class Body>
-void share_groups(const Experts& op, const Stack& stack, int visits, Worker& worker, Body&& body) {
+void parallel_for_groups(const Experts& op, const Stack& stack, int visits, Worker& worker, Body&& body) {
   const int64_t strips = ceil_div(stack.member_outputs, kTaskOutputs);
-  const int64_t most_groups = std::min(visits, stack.members + visits / kTaskRows);
-  worker.share(most_groups * strips, [&](int64_t slot) {
+  const int64_t most_groups = std::min(visits, stack.size + visits / kTaskRows);
+  worker.parallel_for(most_groups * strips, [&](int64_t slot) {
     const int64_t groups = *op.num_groups, task = slot * groups / most_groups;
     if (task < (slot + 1) * groups / most_groups) body(op.groups[task / strips], task % strips * kTaskOutputs);
   });
@@ -78,12 +79,12 @@ void share_groups(const Experts& op, const Stack& stack, int visits, Worker& wor
 
 inline void execute(const Experts& op, const Step& step, Worker& worker) {
   const int chosen = op.routes.width / 2, visits = step.rows * chosen;
-  worker.share(1, [&](int) { sort_visits(op, step.rows); });
+  worker.parallel_for(1, [&](int) { sort_visits(op, step.rows); });
 
-  share_rows(worker, step.rows, op.x.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.x.width, [&](int row) {
     const int32_t* places = op.sorted + row * chosen;
     const auto stage_visits = [&](const Stack& stack) {
-      const int64_t bytes = staged_row_bytes(stack.format, stack.depth);
+      const int64_t bytes = staged_row_bytes(stack.format, stack.in_features);
       stage_as(stack, op.x[row], places[0]);
       for (int i = 1; i < chosen; ++i)
         std::memcpy(stack.staged + places[i] * bytes, stack.staged + places[0] * bytes, bytes);
@@ -91,7 +92,7 @@ inline void execute(const Experts& op, const Step& step, Worker& worker) {
     stage_visits(op.gate);
     if (op.up.staged != op.gate.staged) stage_visits(op.up);
   });
-  share_groups(op, op.gate, visits, worker, [&](const ExpertGroup& group, int output) {
+  parallel_for_groups(op, op.gate, visits, worker, [&](const ExpertGroup& group, int output) {
     TaskSums gates, ups;
     const int count = multiply_member(op.gate, group.expert, group.first, group.visits, output, gates);
     multiply_member(op.up, group.expert, group.first, group.visits, output, ups);
@@ -103,14 +104,14 @@ inline void execute(const Experts& op, const Step& step, Worker& worker) {
     }
   });
 
-  share_rows(worker, visits, op.hidden.width, [&](int place) { stage_as(op.down, op.hidden[place], place); });
-  share_groups(op, op.down, visits, worker, [&](const ExpertGroup& group, int output) {
+  parallel_for_rows(worker, visits, op.hidden.width, [&](int place) { stage_as(op.down, op.hidden[place], place); });
+  parallel_for_groups(op, op.down, visits, worker, [&](const ExpertGroup& group, int output) {
     TaskSums sums;
     const int count = multiply_member(op.down, group.expert, group.first, group.visits, output, sums);
     for (int r = 0; r < group.visits; ++r) store_sums(sums[r], count, op.results[group.first + r] + output);
   });
 
-  share_rows(worker, step.rows, op.out.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
     const int32_t* places = op.sorted + row * chosen;
     const float* weights = op.routes[row] + chosen;
     for_vectors(op.out.width, [&](int i, auto lanes) {

@@ -1,4 +1,4 @@
-// Compiled once per instruction set.
+// One kernel set: all the kernels, for one instruction set. This file is compiled once for each.
 #include "dispatch.h"
 #include "kernels/attention.h"
 #include "kernels/causal_conv.h"

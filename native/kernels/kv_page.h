@@ -48,8 +48,8 @@ struct LatentPage {
 // body(T{}), for the type that holds this format's K and V.
 template <class Body>
 void with_kv_type(Format format, Body&& body) {
-  if (format == Format::kF32) return body(float{});
-  if (format == Format::kF16) return body(F16{});
+  if (format == kF32) return body(float{});
+  if (format == kF16) return body(F16{});
   body(int8_t{});
 }
 
@@ -96,7 +96,7 @@ void store_latent_row(const StoreKv& op, const Step& step, int row) {
 inline void execute(const StoreKv& op, const Step& step, Worker& worker) {
   const int groups = ceil_div(step.rows, kBlockTokens);
   with_kv_type(op.cache.format, [&](auto type) {
-    worker.share(op.cache.heads * groups, [&](int task) {
+    worker.parallel_for(op.cache.heads * groups, [&](int task) {
       const int first = task % groups * kBlockTokens;
       for (int row = first; row < std::min(step.rows, first + kBlockTokens); ++row) {
         if (op.cache.shared_dim) store_latent_row<decltype(type)>(op, step, row);

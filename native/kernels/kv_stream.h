@@ -1,4 +1,4 @@
-// Fetches K and V ahead of attention, a block at a time.
+// The prefetcher of attention, which fetches K and V a block at a time.
 //
 // Attention reads half a page here and half a page there, and memory is far slower in short runs than in long ones.
 #pragma once

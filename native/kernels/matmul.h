@@ -1,4 +1,4 @@
-// Projections. Threads split rows and outputs, never the sum over the depth.
+// The matmul kernel. Threads split rows and outputs, never the sum over the inputs.
 #pragma once
 
 #include "kernels/matmul_tile.h"
@@ -14,7 +14,7 @@ using TaskSums = Floats[kTaskRows][kTaskOutputs / kLanes];
 
 template <class L>
 StagedBlock<L>* staged_row(const StagedMatrix& matrix, int64_t row) {
-  return reinterpret_cast<StagedBlock<L>*>(matrix.staged) + row * ceil_div(matrix.depth, kDepthBlock);
+  return reinterpret_cast<StagedBlock<L>*>(matrix.staged) + row * ceil_div(matrix.in_features, kBlockInputs);
 }
 
 struct MatmulTask {
@@ -23,7 +23,7 @@ struct MatmulTask {
 
 template <class L>
 void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
-  const int blocks = ceil_div(matrix.depth, kDepthBlock), tiles = ceil_div(task.rows, kTileRows);
+  const int blocks = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
   for (int output = 0; output < task.outputs; output += kPanelOutputs) {
     const uint8_t* panel = L::panel(matrix, (task.first_output + output) / kPanelOutputs);
     // Several tiles go over a panel, and each fetches a share of the next, so that memory never rests.
@@ -59,7 +59,7 @@ inline void project(const Projection& op, const MatmulTask& task) {
 
 inline void execute(const Matmul& op, const Step& step, Worker& worker) {
   const int forms = static_cast<int>(op.stagings.size());
-  share_rows(worker, step.rows * forms, op.x.width, [&](int item) {
+  parallel_for_rows(worker, step.rows * forms, op.x.width, [&](int item) {
     const StagedMatrix& matrix = op.stagings[item % forms];
     with_layout(matrix.format, [&](auto layout) {
       using L = decltype(layout);
@@ -69,7 +69,7 @@ inline void execute(const Matmul& op, const Step& step, Worker& worker) {
 
   int strips = 0;
   for (const Projection& projection : op.projections) strips += ceil_div(projection.out.width, kTaskOutputs);
-  worker.share(ceil_div(step.rows, kTaskRows) * strips, [&](int task) {
+  worker.parallel_for(ceil_div(step.rows, kTaskRows) * strips, [&](int task) {
     const int first_row = task / strips * kTaskRows;
     int output = task % strips * kTaskOutputs;
     const Projection* projection = op.projections.data();

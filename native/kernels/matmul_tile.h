@@ -1,4 +1,4 @@
-// The inner loop: a few rows of staged activations times one panel.
+// The matmul's inner loop: a few rows of staged activations times one panel.
 #pragma once
 
 #include "kernels/prefetch.h"
@@ -13,7 +13,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const 
                                     Floats (&totals)[kRows][kPanelVectors]) {
   const auto* w = reinterpret_cast<const typename L::Element*>(block);
   Floats sums[kRows][kPanelVectors] = {};
-  _Pragma("GCC unroll 4") for (int i = 0; i < kDepthBlock; ++i) {
+  _Pragma("GCC unroll 4") for (int i = 0; i < kBlockInputs; ++i) {
     const Floats w0 = load(w + i * kPanelOutputs), w1 = load(w + i * kPanelOutputs + kLanes);
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) {

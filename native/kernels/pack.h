@@ -1,14 +1,14 @@
-// Turns a checkpoint's rows of weights into panels.
+// The kernel that turns rows of float weights into panels, quantising them if the format asks.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/panels.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace outrider::OUTRIDER_ISA {
 
-using BlockColumns = Floats[kDepthBlock];  // a lane is an output
+using BlockColumns = Floats[kBlockInputs];  // a lane is an output
 
 template <class L>
 OUTRIDER_INLINE Floats nearest_level(Floats x) {
@@ -33,7 +33,7 @@ Grid search_grid(const BlockColumns& w) {
   const Floats unit = magnitude(extreme) > 1e-30f ? -1.f / extreme : Floats{};  // the longer side of the grid gets it
   BlockColumns x;
   Floats length{};
-  for (int i = 0; i < kDepthBlock; ++i) x[i] = w[i] * unit, length = multiply_add(x[i], x[i], length);
+  for (int i = 0; i < kBlockInputs; ++i) x[i] = w[i] * unit, length = multiply_add(x[i], x[i], length);
 
   Floats best_fit{}, best_reach{}, best_overlap = splat(1.f);
   for (int attempt = 0; attempt < kTries; ++attempt) {
@@ -59,12 +59,12 @@ void pack_columns(BlockColumns& w, uint8_t* block, int vector) {
     rotate_across(w);
     const Grid grid = search_grid<L>(w);
     Words groups[kGroups] = {};
-    for (int i = 0; i < kDepthBlock; ++i)
+    for (int i = 0; i < kBlockInputs; ++i)
       groups[i / 4] |= nearest_byte(nearest_level<L>(w[i] * grid.inverse_step) + float{L::kOffset}) << i % 4 * 8;
     L::store_groups(block, vector, groups);
     store(reinterpret_cast<F16*>(block + L::kScalesAt) + vector * kLanes, grid.scale);
   } else {
-    for (int i = 0; i < kDepthBlock; ++i)
+    for (int i = 0; i < kBlockInputs; ++i)
       store(reinterpret_cast<typename L::Element*>(block) + i * kPanelOutputs + vector * kLanes, w[i]);
   }
 }
@@ -73,23 +73,23 @@ void pack_columns(BlockColumns& w, uint8_t* block, int vector) {
 template <class L>
 void pack_vector(const Rows& weights, int first_row, int count, const Matrix& matrix, int output) {
   uint8_t* panel = L::panel(matrix, output / kPanelOutputs);
-  for (int first = 0; first < matrix.depth; first += kDepthBlock) {
-    const int depth = std::min(kDepthBlock, matrix.depth - first);
+  for (int first = 0; first < matrix.in_features; first += kBlockInputs) {
+    const int inputs = std::min(kBlockInputs, matrix.in_features - first);
     BlockColumns w = {};
     for (int lane = 0; lane < count; ++lane)
-      for (int i = 0; i < depth; ++i) w[i][lane] = weights[first_row + lane][first + i];
-    for (int i = 0; matrix.input_scales && i < depth; ++i) w[i] /= matrix.input_scales[first + i];
-    pack_columns<L>(w, panel + L::block_at(first / kDepthBlock), output % kPanelOutputs / kLanes);
+      for (int i = 0; i < inputs; ++i) w[i][lane] = weights[first_row + lane][first + i];
+    for (int i = 0; matrix.input_scales && i < inputs; ++i) w[i] /= matrix.input_scales[first + i];
+    pack_columns<L>(w, panel + L::block_at(first / kBlockInputs), output % kPanelOutputs / kLanes);
   }
 }
 
 inline void pack(const Rows& weights, int count, const Matrix& matrix, int first_output, Worker& worker) {
-  with_layout(matrix.format, [&](auto layout) {
-    using L = decltype(layout);
-    if constexpr (!L::kSuper && L::kBits != 5) {  // the others only ever take ggml's blocks
-      worker.share(ceil_div(count, kColumnGroup), [&](int task) {
+  with_row(matrix.format, [&](auto format_row) {
+    constexpr int kRow = decltype(format_row)::value;
+    if constexpr (!is_ggml(Format{kRow})) {
+      worker.parallel_for(ceil_div(count, kColumnGroup), [&](int task) {
         for (int row = task * kColumnGroup; row < (task + 1) * kColumnGroup; row += kLanes)
-          pack_vector<L>(weights, row, std::min(kLanes, count - row), matrix, first_output + row);
+          pack_vector<LayoutOfRow<kRow>>(weights, row, std::min(kLanes, count - row), matrix, first_output + row);
       });
     }
   });

@@ -1,7 +1,7 @@
 // The layout of a packed matrix.
 //
 // Outputs are grouped in panels of two vectors, and a SIMD lane is an output: each output sums in one fixed order, with
-// no horizontal add, whatever the rows or threads. A panel is a run of blocks, each kDepthBlock inputs deep.
+// no horizontal add, whatever the rows or threads. A panel is a run of blocks, each kBlockInputs inputs deep.
 //
 // A float block is [input][output]. A quantised block is planes of [output] 32-bit words, then an f16 scale per output.
 // Unpacked, a word holds the bytes of 4 consecutive inputs, and a block has 8 such groups. In our own formats, blocks
@@ -12,34 +12,43 @@
 // minimum, or in Q6_K a scale for each half. Every kSuperBlocks blocks are preceded by the f16 factors of those bytes.
 #pragma once
 
+#include <array>
+
 #include "instructions.h"
 #include "simd/vector.h"
 
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kPanelVectors = 2, kPanelOutputs = kPanelVectors * kLanes;
-constexpr int kGroups = kDepthBlock / 4;
-constexpr int kBlockVectors = kDepthBlock / kLanes;
+constexpr int kGroups = kBlockInputs / 4;
+constexpr int kBlockVectors = kBlockInputs / kLanes;
 
+// The products that a 16-bit sum may take. Unrotated inputs would lose too much to the headroom for four.
+constexpr int short_terms(Format format) {
+  if (element_bits(format) == 4) return 16;
+  return kShortSums && element_bits(format) == 8 && is_ggml(format) ? 2 : 4;
+}
+
+// Where a format's bytes lie in a panel, and how to load and store them.
 template <Format kFormat>
 struct Layout {
-  static constexpr bool kQuantised = is_quantised(kFormat), kSuper = is_k_quant(kFormat), kMinima = has_minima(kFormat);
+  static constexpr bool kQuantised = is_quantised(kFormat), kMinima = has_minima(kFormat);
+  static constexpr bool kSuper = has_superblocks(kFormat);
   static constexpr int kBits = element_bits(kFormat);
-  static constexpr int kParts = kFormat == Format::kQ6_K ? 2 : 1;  // runs of a block's inputs, each with its own scale
+  static constexpr int kParts = block_parts(kFormat);
   static constexpr int kBodyBytes = kPanelOutputs * weight_block_bytes(kFormat);
   static constexpr int kFactorBytes = kPanelOutputs * factor_bytes(kFormat);
   static constexpr int kBlockBytes = kBodyBytes + kFactorBytes / kSuperBlocks;  // on average
-  static constexpr int kScalesAt = kPanelOutputs * kDepthBlock * kBits / 8;
+  static constexpr int kScalesAt = kPanelOutputs * kBlockInputs * kBits / 8;
   static constexpr int kStagedBytes = staged_block_bytes(kFormat);
-  // The products that a 16-bit sum may take. Unrotated inputs would lose too much to the headroom for four.
-  static constexpr int kShortTerms = kBits == 4 ? 16 : kFormat == Format::kQ8_0 ? 2 : 4;
+  static constexpr int kShortTerms = short_terms(kFormat);
   static constexpr bool kIsOffset = kQuantised && !kMinima && kShortTerms != 2;  // to make levels unsigned
   static constexpr int kOffset = !kIsOffset ? 0 : kBits == 8 ? kQ8Offset : 1 << (kBits - 1);
-  using Element =
-      std::conditional_t<kFormat == Format::kF32, float, std::conditional_t<kFormat == Format::kF16, F16, Bf16>>;
+  using Element = std::conditional_t<row_of(kFormat).encoding.values == Values::kBfloat, Bf16,
+                                     std::conditional_t<kBits == 16, F16, float>>;
 
   static uint8_t* panel(const Matrix& matrix, int64_t index) {
-    return matrix.data + index * ceil_div(matrix.depth, kDepthBlock) * kBlockBytes;
+    return matrix.data + index * ceil_div(matrix.in_features, kBlockInputs) * kBlockBytes;
   }
 
   // Where in its panel a block lies, and its superblock's factors.
@@ -83,21 +92,37 @@ struct Layout {
   }
 };
 
-// body(Layout<format>{}). Formats that differ only by the rotation share their code.
+// For each format, the first in the table that has the same kernels. Formats that differ only by the rotation share
+// theirs, which keeps the build short.
+inline constexpr auto kKernelFormats = [] {
+  std::array<Format, kNumFormats> firsts{};
+  for (int index = 0; index < kNumFormats; ++index) {
+    int first = 0;
+    while (!(kFormats[first].encoding == kFormats[index].encoding &&
+             short_terms(Format{first}) == short_terms(Format{index})))
+      ++first;
+    firsts[index] = Format{first};
+  }
+  return firsts;
+}();
+
+template <int kIndex>
+using LayoutOfRow = Layout<kKernelFormats[kIndex]>;
+
+// body(Constant<index>{}), with the index of the format's row.
+template <int kIndex = 0, class Body>
+OUTRIDER_INLINE void with_row(Format format, Body&& body) {
+  if (format == Format{kIndex}) return body(Constant<kIndex>{});
+  if constexpr (kIndex + 1 < kNumFormats) with_row<kIndex + 1>(format, body);
+}
+
+// body(layout), with the Layout that the format's kernels use.
 template <class Body>
 void with_layout(Format format, Body&& body) {
-  constexpr Format kQ8_0Code = kShortSums ? Format::kQ8_0 : Format::kQ8;
-  if (format == Format::kQ8) return body(Layout<Format::kQ8>{});
-  if (format == Format::kQ8_0) return body(Layout<kQ8_0Code>{});
-  if (format == Format::kQ4 || format == Format::kQ4_0) return body(Layout<Format::kQ4>{});
-  if (format == Format::kQ6) return body(Layout<Format::kQ6>{});
-  if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});
-  if (format == Format::kQ4_K) return body(Layout<Format::kQ4_K>{});
-  if (format == Format::kQ5_K) return body(Layout<Format::kQ5_K>{});
-  if (format == Format::kQ6_K) return body(Layout<Format::kQ6_K>{});
-  if (format == Format::kBf16) return body(Layout<Format::kBf16>{});
-  if (format == Format::kF16) return body(Layout<Format::kF16>{});
-  body(Layout<Format::kF32>{});
+  with_row(kKernelFormats[static_cast<int>(format)], [&](auto row) {
+    constexpr int kIndex = decltype(row)::value;
+    if constexpr (kKernelFormats[kIndex] == Format{kIndex}) body(LayoutOfRow<kIndex>{});
+  });
 }
 
 // The Walsh-Hadamard transform along an array of vectors, lane by lane.
@@ -124,7 +149,7 @@ OUTRIDER_INLINE Floats rotate_lanes(Floats x) {
   }
 }
 
-// The same transform of one block of consecutive values. Applied twice, it multiplies by kDepthBlock.
+// The same transform of one block of consecutive values. Applied twice, it multiplies by kBlockInputs.
 OUTRIDER_INLINE void rotate_block(Floats (&x)[kBlockVectors]) {
   rotate_across(x);
   OUTRIDER_UNROLL

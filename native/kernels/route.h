@@ -1,4 +1,4 @@
-// Chooses each row's experts.
+// The router of a mixture of experts, which chooses each row's experts.
 #pragma once
 
 #include "kernels/rowwise.h"
@@ -20,7 +20,7 @@ inline void score_experts(const float* logits, int experts, bool by_sigmoid, flo
 
 inline void execute(const Route& op, const Step& step, Worker& worker) {
   const int experts = op.logits.width, chosen = op.out.width / 2;
-  share_rows(worker, step.rows, experts, [&](int row) {
+  parallel_for_rows(worker, step.rows, experts, [&](int row) {
     alignas(64) float scores[kMaxExperts];
     score_experts(op.logits[row], experts, op.sigmoid, scores);
 

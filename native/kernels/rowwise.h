@@ -6,21 +6,21 @@
 
 #include "instructions.h"
 #include "simd/vector.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace outrider::OUTRIDER_ISA {
 
 // body(row) for each row, in tasks large enough to be worth claiming.
 template <class Body>
-void share_rows(Worker& worker, int rows, int width, Body&& body) {
+void parallel_for_rows(Worker& worker, int rows, int width, Body&& body) {
   const int per_task = std::max(1, 8192 / width);
-  worker.share(ceil_div(rows, per_task), [&](int task) {
+  worker.parallel_for(ceil_div(rows, per_task), [&](int task) {
     for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
   });
 }
 
 inline void execute(const Norm& op, const Step& step, Worker& worker) {
-  share_rows(worker, step.rows, op.x.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.x.width, [&](int row) {
     for (int first = 0; first < op.x.width; first += op.group) {
       const float* x = op.x[row] + first;
       float* out = op.out[row] + first;
@@ -60,7 +60,7 @@ OUTRIDER_INLINE Floats activate(Glu glu, Floats gate, Floats up) {
 
 inline void execute(const Pointwise& op, const Step& step, Worker& worker) {
   const auto apply = [&](auto function) {
-    share_rows(worker, step.rows, op.out.width, [&](int row) {
+    parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
       const float *a = op.a[row], *b = op.b.data ? op.b[row] : a;
       float* out = op.out[row];
       for_vectors(op.out.width,
@@ -89,7 +89,7 @@ inline void execute(const Pointwise& op, const Step& step, Worker& worker) {
 
 inline void execute(const Repeat& op, const Step& step, Worker& worker) {
   const int times = op.out.width / op.x.width;
-  share_rows(worker, step.rows, op.out.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
     for (int i = 0; i < op.x.width; ++i) std::fill_n(op.out[row] + i * times, times, op.x[row][i]);
   });
 }
@@ -97,7 +97,7 @@ inline void execute(const Repeat& op, const Step& step, Worker& worker) {
 // The softmax is kept running, so each value is read while it is in the cache.
 inline void execute(const Mix& op, const Step& step, Worker& worker) {
   const int width = op.out.width;
-  share_rows(worker, step.rows, width, [&](int row) {
+  parallel_for_rows(worker, step.rows, width, [&](int row) {
     float *out = op.out[row], top = -kInfinity, total = 0;
     std::fill_n(out, width, 0.f);
     for (const Rows& values : op.values) {
@@ -122,7 +122,7 @@ inline void execute(const Mix& op, const Step& step, Worker& worker) {
 
 inline void execute(const RopeAngles& op, const Step& step, Worker& worker) {
   const int pairs = static_cast<int>(op.frequencies.size());
-  share_rows(worker, step.rows, op.out.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
     for (int i = 0; i < pairs; ++i) {
       // The product is rounded to f32, as it was in training.
       const float angle = static_cast<float>(step.positions[row]) * op.frequencies[i];
@@ -134,7 +134,7 @@ inline void execute(const RopeAngles& op, const Step& step, Worker& worker) {
 
 inline void execute(const Rope& op, const Step& step, Worker& worker) {
   const int pairs = op.angles.width / 2;
-  share_rows(worker, step.rows, op.x.width, [&](int row) {
+  parallel_for_rows(worker, step.rows, op.x.width, [&](int row) {
     const float* angles = op.angles[row];
     for (int first = 0; first < op.x.width; first += op.head_dim) {
       const float* x = op.x[row] + first;

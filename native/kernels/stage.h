@@ -1,4 +1,4 @@
-// Puts a row of activations in the form that a packed matrix multiplies: padded blocks, of floats or of bytes.
+// Staging, which puts a row of activations in the form that a matmul takes: padded blocks, of floats or of bytes.
 #pragma once
 
 #include <algorithm>
@@ -8,12 +8,12 @@
 namespace outrider::OUTRIDER_ISA {
 
 struct FloatBlock {
-  float values[kDepthBlock];
+  float values[kBlockInputs];
 };
 
 template <class L>
 struct ByteBlock {
-  int8_t values[kDepthBlock];
+  int8_t values[kBlockInputs];
   float scale;
   // Per part, what cancels the offset of the stored weights. Where they have minima, minus the sum of the inputs.
   std::conditional_t<L::kMinima, float, int32_t> corrections[L::kParts];
@@ -23,7 +23,7 @@ template <class L>
 using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L>, FloatBlock>;
 
 template <class L>
-constexpr bool kNeedsHeadroom = kShortSums&& L::kBits == 8 && L::kShortTerms == 4;
+constexpr bool kNeedsHeadroom = kShortSums && L::kBits == 8 && L::kShortTerms == 4;
 
 // Its largest lane decides the block's scale.
 //
@@ -53,19 +53,19 @@ OUTRIDER_INLINE Floats extents(const Floats (&x)[kBlockVectors]) {
 }
 
 // Any block: out of order, or the last of a row, which is padded with zeros.
-inline void gather_block(const float* row, const Matrix& matrix, int first, float (&out)[kDepthBlock]) {
-  const int count = std::min(kDepthBlock, matrix.depth - first);
+inline void gather_block(const float* row, const Matrix& matrix, int first, float (&out)[kBlockInputs]) {
+  const int count = std::min(kBlockInputs, matrix.in_features - first);
   if (matrix.input_order)
     for (int i = 0; i < count; ++i) out[i] = row[matrix.input_order[first + i]];
   else std::copy_n(row + first, count, out);
   for (int i = 0; matrix.input_scales && i < count; ++i) out[i] *= matrix.input_scales[first + i];
-  std::fill(out + count, out + kDepthBlock, 0.f);
+  std::fill(out + count, out + kBlockInputs, 0.f);
 }
 
 OUTRIDER_INLINE void load_block(const float* row, const Matrix& matrix, int first, Floats (&x)[kBlockVectors]) {
   const float *values = row + first, *scales = matrix.input_scales;
-  float gathered[kDepthBlock];
-  if (matrix.input_order || first + kDepthBlock > matrix.depth)
+  float gathered[kBlockInputs];
+  if (matrix.input_order || first + kBlockInputs > matrix.in_features)
     gather_block(row, matrix, first, gathered), values = gathered, scales = {};
   OUTRIDER_UNROLL
   for (int v = 0; v < kBlockVectors; ++v) {
@@ -84,7 +84,7 @@ OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int
   for (int b = 0; b < kLanes; ++b) tops[b] = sums[0][b] = splat(1.f), sums[L::kParts - 1][b] = splat(1.f);
   for (int b = 0; b < count; ++b) {
     Floats x[kBlockVectors];
-    load_block(row, matrix, first + b * kDepthBlock, x);
+    load_block(row, matrix, first + b * kBlockInputs, x);
     if (rotated) rotate_block(x);
     tops[b] = extents<L>(x);
     OUTRIDER_UNROLL
@@ -106,7 +106,7 @@ OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int
     for (int part = 0; part < L::kParts; ++part) sums[part][b] = parts[part];
   }
 
-  Floats scale = top * (rotated ? 1.f / 127 / kDepthBlock : 1.f / 127);
+  Floats scale = top * (rotated ? 1.f / 127 / kBlockInputs : 1.f / 127);
   for (int part = 0; part < L::kParts; ++part) {
     Floats sum = reduce_each(sums[part], [](Floats a, Floats b) { return a + b; });
     scale = sum == sum ? scale : sum;  // an input that is not finite must show in the outputs
@@ -122,14 +122,14 @@ OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int
 template <class L>
 void stage_row(const float* row, const Matrix matrix, StagedBlock<L>* out) {
   static_assert(sizeof *out == L::kStagedBytes);
-  const int blocks = ceil_div(matrix.depth, kDepthBlock);
+  const int blocks = ceil_div(matrix.in_features, kBlockInputs);
   if constexpr (L::kQuantised) {
     for (int b = 0; b < blocks; b += kLanes)
-      quantise_blocks<L>(row, matrix, b * kDepthBlock, std::min(kLanes, blocks - b), out + b);
+      quantise_blocks<L>(row, matrix, b * kBlockInputs, std::min(kLanes, blocks - b), out + b);
   } else {
     for (int b = 0; b < blocks; ++b) {
       Floats x[kBlockVectors];
-      load_block(row, matrix, b * kDepthBlock, x);
+      load_block(row, matrix, b * kBlockInputs, x);
       std::memcpy(out[b].values, x, sizeof x);
     }
   }

@@ -1,3 +1,4 @@
+// AVX2, with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// For tests only: the AVX-512 intrinsics that we use, on an AVX2 processor.
+// The AVX-512 intrinsics that we use, emulated on an AVX2 processor, for tests only.
 // SIMDe supplies the arithmetic. It lacks the conversions, which are done here as two halves.
 #pragma once
 

@@ -1,3 +1,4 @@
+// NEON, with ARMv8.2's dot product of bytes.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,4 +1,4 @@
-// No intrinsics: the compiler maps these vectors to what every processor of the architecture has.
+// The portable set. It has no intrinsics: the compiler maps its vectors to what every such processor has.
 #pragma once
 
 namespace outrider::portable {

@@ -4,7 +4,7 @@
 //   load(F16*), load(Bf16*), load(int8_t*), store(F16*, x)
 //   dot8<kTerms>(sums, w0, w1, x0, x1)
 //                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
-//   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one depth block
+//   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one block
 //   kQ8Offset                 what is added to a signed 8-bit weight to store it
 //   kShortSums                whether dot8 adds kTerms products in 16 bits: 16 of nibbles, 4 of unsigned bytes (whose
 //                             activations need headroom), or 2 of signed bytes

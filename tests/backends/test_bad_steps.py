@@ -59,9 +59,9 @@ def program(device, matrix):
         ({"slot": -1}, "slot is out of range"),
         ({"start": -1}, "position is out of range"),
         ({"start": 2**31 - 1}, "position is out of range"),
-        ({"committed": 1}, "settle forward"),
-        ({"committed": -1}, "settle forward"),
-        ({"commit_to": 4}, "settle forward"),
+        ({"committed": 1}, "commit forward"),
+        ({"committed": -1}, "commit forward"),
+        ({"commit_to": 4}, "commit forward"),
         ({"commit_to": 0}, "do not fit the log"),
         ({"start": 3, "commit_to": 6}, "do not fit the log"),
     ],
@@ -107,7 +107,7 @@ def test_buffers_that_do_not_fit_are_refused(device, matrix):
         "entries are too small": lambda: program.store_kv(floats(), floats(), pool(1, 64), Format.F32, 1, WIDTH),
         "bad taps": lambda: program.causal_conv(floats(), floats(1), floats(), pool(1, 4096), None),
         "wrong size": lambda: Matrix(np.zeros(64, np.uint8), Format.Q8, VOCAB, WIDTH, None),
-        "wrong depth": lambda: device.pack(matrix, floats(VOCAB, WIDTH + 1), 0),
+        "weights have the wrong width": lambda: device.pack(matrix, floats(VOCAB, WIDTH + 1), 0),
         "column groups": lambda: device.pack(matrix, floats(VOCAB + 1), 0),
     }.items():
         with pytest.raises(ValueError, match=cause):

@@ -112,7 +112,7 @@ def test_an_input_that_is_not_finite_spoils_its_row_alone(isa, kind, value):
 def test_mistaken_shapes_are_refused():
     device, blocks = Device("portable", 1), random_blocks("Q4_K")
     matrix = repacked(device, "Q4_K", blocks)
-    with pytest.raises(ValueError, match="wrong depth"):
+    with pytest.raises(ValueError, match="wrong width"):
         device.repack(matrix, blocks[:, :-1], 0)
     with pytest.raises(ValueError, match="column groups"):
         device.repack(matrix, blocks, 32)

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "thread_pool.h"
 
 #include <algorithm>
 #include <chrono>
@@ -29,18 +29,18 @@ void Worker::begin_phase(int64_t tasks) {
   phase_start_ = phase_end_;
   phase_end_ += tasks;
   // A lone task is the leader's, so that a run of them stays in one core's cache.
-  drained_ = tasks == 1 && !is_leader() ? team_size() : 0;
+  drained_ = tasks == 1 && !is_leader() ? num_threads() : 0;
 }
 
 // A worker goes through its own share in order, which keeps its reads in one stream, and then helps the others.
 int64_t Worker::claim(int64_t tasks) {
-  const int size = team_size();
+  const int size = num_threads();
   for (; drained_ < size; ++drained_) {
     const int owner = (index_ + drained_) % size;
     const int64_t first = phase_start_ + (tasks * owner + size - 1) / size;
     const int64_t end = phase_start_ + (tasks * (owner + 1) + size - 1) / size;
     if (first == end) continue;
-    std::atomic<int64_t>& next = team_->workers_[owner].next_;
+    std::atomic<int64_t>& next = pool_->workers_[owner].next_;
     for (int64_t seen = next.load(std::memory_order_relaxed); seen < end;) {
       const int64_t task = std::max(seen, first);
       expects_next_ = owner == index_ && task + 1 < end;
@@ -51,15 +51,15 @@ int64_t Worker::claim(int64_t tasks) {
 }
 
 void Worker::end_phase(int64_t done) {
-  if (done) team_->done_.fetch_add(done, std::memory_order_acq_rel);
-  for (int spins = 0; team_->done_.load(std::memory_order_acquire) < phase_end_;) back_off(spins);
+  if (done) pool_->done_.fetch_add(done, std::memory_order_acq_rel);
+  for (int spins = 0; pool_->done_.load(std::memory_order_acquire) < phase_end_;) back_off(spins);
 }
 
-Team::Team(int threads) {
-  if (threads < 1) throw std::invalid_argument("a team needs a thread");
+ThreadPool::ThreadPool(int threads) {
+  if (threads < 1) throw std::invalid_argument("a thread pool needs a thread");
   workers_ = std::vector<Worker>(threads);
   for (int i = 0; i < threads; ++i) {
-    workers_[i].team_ = this;
+    workers_[i].pool_ = this;
     workers_[i].index_ = i;
   }
   try {
@@ -70,15 +70,15 @@ Team::Team(int threads) {
   }
 }
 
-Team::~Team() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Team::stop() {
+void ThreadPool::stop() {
   stopping_.store(true);
   wake();
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Team::wake() {
+void ThreadPool::wake() {
   {
     std::lock_guard lock(sleep_mutex_);
     jobs_.fetch_add(1);
@@ -86,7 +86,7 @@ void Team::wake() {
   sleepers_.notify_all();
 }
 
-void Team::run(void* closure, Call call) {
+void ThreadPool::run(void* closure, Call call) {
   std::lock_guard lock(caller_mutex_);
   closure_ = closure;
   call_ = call;
@@ -100,13 +100,13 @@ void Team::run(void* closure, Call call) {
   if (halted_.load()) throw std::runtime_error("the device has been halted");
 }
 
-void Team::work(Worker& worker) {
+void ThreadPool::work(Worker& worker) {
   cpu::FloatModeGuard guard;
   worker.phase_end_ = 0;
   call_(closure_, worker);
 }
 
-void Team::serve(Worker& worker) {
+void ThreadPool::serve(Worker& worker) {
   for (uint64_t seen = 0;;) {
     const auto has_news = [&] { return jobs_.load() != seen; };
     const auto deadline = std::chrono::steady_clock::now() + kPatience;

@@ -1,4 +1,4 @@
-// The thread pool. Every thread runs the same job, and shares out its tasks phase by phase.
+// The thread pool. Every thread runs the same job, a series of parallel_for loops, each of which is a phase.
 //
 // A phase ends when its tasks are done, not when every thread has arrived: on a busy machine, a thread that has lost
 // its core holds up no one, and skips ahead when it is back.
@@ -13,13 +13,13 @@
 
 namespace outrider {
 
-class Team;
+class ThreadPool;
 
 class alignas(128) Worker {
  public:
   // Runs body(task) once for each task, on some thread, and waits for all. Every worker must make the same calls.
   template <class Body>
-  void share(int64_t tasks, Body&& body) {
+  void parallel_for(int64_t tasks, Body&& body) {
     begin_phase(tasks);
     int64_t done = 0;
     for (int64_t task; (task = claim(tasks)) >= 0; ++done)
@@ -28,28 +28,28 @@ class alignas(128) Worker {
   }
 
   bool is_leader() const { return index_ == 0; }
-  int team_size() const;
+  int num_threads() const;
   // Whether this worker is likely to get the task after the one that it is running.
   bool expects_next() const { return expects_next_; }
 
  private:
-  friend class Team;
+  friend class ThreadPool;
   void begin_phase(int64_t tasks);
   int64_t claim(int64_t tasks);
   void end_phase(int64_t done);
   bool is_halted() const;
 
-  Team* team_ = nullptr;
+  ThreadPool* pool_ = nullptr;
   int index_ = 0, drained_ = 0;
   bool expects_next_ = false;
   int64_t phase_start_ = 0, phase_end_ = 0;    // a job's tasks are numbered through all its phases
   alignas(128) std::atomic<int64_t> next_{0};  // in this worker's share, the tasks before it are claimed
 };
 
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int threads);
-  ~Team();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   // Runs job(worker) on the caller's thread, and on each other one that gets to it in time.
   template <class Job>
@@ -82,7 +82,7 @@ class Team {
   alignas(128) std::atomic<int64_t> done_{0};
 };
 
-inline int Worker::team_size() const { return static_cast<int>(team_->workers_.size()); }
-inline bool Worker::is_halted() const { return team_->halted_.load(std::memory_order_relaxed); }
+inline int Worker::num_threads() const { return static_cast<int>(pool_->workers_.size()); }
+inline bool Worker::is_halted() const { return pool_->halted_.load(std::memory_order_relaxed); }
 
 }  // namespace outrider
