@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType
 
 from benchmarks.gguf_keys import ARCHITECTURES, shape_keys
 from benchmarks.gguf_tensors import convert_tensors, rope_tensors
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outrider import load_circuit
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 from outrider.service.prompts import Prompts
 
 KV_TYPE = "f16"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from outrider.checkpoints import open_checkpoint
 from outrider.errors import CheckpointError
+from outrider.models import open_checkpoint
 from tests.support import TINY
 
 
@@ -25,8 +25,8 @@ def test_the_fixture_reads_as_safetensors_reads_it():
 
 def test_a_folder_needs_no_heavy_import():
     code = (
-        "import sys, outrider.checkpoints; outrider.checkpoints.open_checkpoint(sys.argv[1]).open_tensors().close();"
-        "print({'huggingface_hub', 'safetensors', 'torch', 'transformers'} & set(sys.modules))"
+        "import sys, outrider.models; outrider.models.open_checkpoint(sys.argv[1]).open_tensors().close();"
+        "print({'gguf', 'huggingface_hub', 'safetensors', 'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, TINY], text=True).strip() == "set()"
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from outrider import load_circuit
-from outrider.checkpoints import open_checkpoint
 from outrider.checkpoints.gguf import header
 from outrider.errors import CheckpointError
+from outrider.models import open_checkpoint
 from outrider.text import ChatTemplate, Tokenizer
 from tests.checkpoints.gguf_cases import convert, our_logits, write_gguf
 

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType, dequantize
 
 from benchmarks import make_gguf
 from outrider import LLM, SamplingParams
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 from outrider.text import ChatTemplate, Tokenizer, end_token_ids
 from tests.checkpoints import gguf_cases as cases
 from tests.checkpoints.gguf_cases import CONFIGS, convert, joined, our_logits, relative_error, write_gguf

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 from outrider.text import ChatTemplate, Tokenizer, end_token_ids
 from tests.checkpoints.gguf_cases import ORACLE
 from tests.checkpoints.gguf_vocabularies import CASES, TEXTS, UNMERGED, tokenizer_keys, write_with_tokenizer

@@ -15,9 +15,9 @@ from huggingface_hub import constants
 from safetensors.numpy import save
 
 from outrider import load_circuit
-from outrider.checkpoints import open_checkpoint
 from outrider.checkpoints.gguf import header
 from outrider.errors import CheckpointError
+from outrider.models import open_checkpoint
 from tests.checkpoints.gguf_cases import convert, write_gguf
 
 REPO = "owner/model"

@@ -8,8 +8,8 @@ import torch
 from gguf import GGMLQuantizationType, dequantize
 from safetensors.torch import load_file, save_file
 
-from outrider.checkpoints import open_checkpoint
 from outrider.errors import CheckpointError
+from outrider.models import open_checkpoint
 from tests.checkpoints.gguf_cases import our_logits
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [24, 40]}

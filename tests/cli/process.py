@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 from outrider.text import Tokenizer
 from tests.support import TINY
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from outrider import LLM, OutriderError
-from outrider.checkpoints import open_checkpoint
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.loading import ModelFiles, plan_memory
+from outrider.models import open_checkpoint
 from outrider.options import EngineOptions
 from outrider.service.prompts import Prompts
 from outrider.training import run, writer

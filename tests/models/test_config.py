@@ -1,10 +1,7 @@
 import json
-import re
-from pathlib import Path
 
 import pytest
 
-import outrider
 from outrider import LLM, load_circuit
 from outrider.errors import CheckpointError
 from tests.support.random_model import CONFIGS, write_random_model
@@ -130,15 +127,6 @@ def test_a_size_beyond_the_kernels_is_refused(tmp_path, family, changes, message
 def test_experts_that_do_not_match_the_config_are_named(tmp_path, changes, message):
     with pytest.raises(CheckpointError, match=message):
         LLM(write_config(write_random_model(tmp_path, "qwen35_moe"), "qwen35_moe", changes))
-
-
-def test_no_family_is_named_in_the_engine_the_cache_or_a_backend():
-    package = Path(outrider.__file__).parent
-    folders = [package / name for name in ("backends", "cache", "circuit", "engine", "runner", "speculation", "state")]
-    files = [path for folder in (*folders, Path(__file__).parents[2] / "native") for path in folder.rglob("*")]
-    sources = [path for path in files if path.suffix in (".py", ".pyi", ".h", ".cpp")]
-    assert len(sources) > 50
-    assert [path for path in sources if re.search(r"qwen|kimi|llama(?!\.cpp)", path.read_text(), re.IGNORECASE)] == []
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import LLM, OutriderError, SamplingParams
-from outrider.checkpoints import open_checkpoint
 from outrider.circuit.weights import as_ranges
-from outrider.models import load_circuit
-from outrider.models.mtp import HeadShape, head_weights
+from outrider.models import load_circuit, open_checkpoint
+from outrider.models.layers.mtp import HeadShape, head_weights
 from outrider.runner.head import scored_tokens
 from tests.checkpoints import gguf_cases as cases
 from tests.support import FIXTURES, TINY

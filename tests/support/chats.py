@@ -39,7 +39,7 @@ TEMPLATES = {
     "xml": (TINY / "chat_template.jinja").read_text(),
     "hermes": _HERMES,
     "kimi": _KIMI,
-    "k3": resources.files("outrider.text").joinpath("kimi_k3.jinja").read_text(),
+    "k3": resources.files("outrider.models.kimi").joinpath("k3.jinja").read_text(),
 }
 _KIMI_TAGS = ("tool_calls_section_begin", "tool_calls_section_end", "tool_call_begin", "tool_call_argument_begin")
 _TAGS = {"kimi": (*_KIMI_TAGS, "tool_call_end", "im_middle"), "k3": ("open", "close", "sep", "end_of_msg")}

@@ -6,8 +6,7 @@ import numpy as np
 from safetensors.numpy import save
 from xxhash import xxh3_128_hexdigest
 
-from outrider.checkpoints import open_checkpoint
-from outrider.models import build_circuit
+from outrider.models import build_circuit, open_checkpoint
 
 
 def write_head(folder, model, vocabulary, tensors=None, shape=None):

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from outrider.checkpoints import open_checkpoint
+from outrider.models import open_checkpoint
 from tests.support import TINY
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from outrider.checkpoints import open_checkpoint
 from outrider.errors import RequestError
+from outrider.models import open_checkpoint
 from outrider.service.prompts import Prompts
 from tests.support import TINY
 from tests.support.chats import TEMPLATES, WEATHER, tool, user, write_with_format

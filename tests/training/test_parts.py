@@ -7,8 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.checkpoints import open_checkpoint
-from outrider.models import load_circuit
+from outrider.models import load_circuit, open_checkpoint
 from outrider.training.acceptance import Acceptance
 from outrider.training.batches import shuffled_batches
 from outrider.training.corpus import Corpus

@@ -9,7 +9,8 @@ from outrider.checkpoints import files
 from outrider.checkpoints.quantised import read_quantisation
 from outrider.checkpoints.safetensors_store import SafetensorsStore
 from outrider.checkpoints.store import Aliases, Indices, TensorStore
-from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE, read_kimi_vocabulary
+from outrider.checkpoints.text_defaults import TextDefaults
+from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 from outrider.checkpoints.vocabulary import Vocabulary
 
 OnDownload = Callable[[int, int], None]  # takes the bytes done and the total, on any thread
@@ -25,15 +26,16 @@ class Checkpoint:
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     fetch_weights: FetchWeights | None = field(default=None, repr=False, compare=False)
+    text_defaults: TextDefaults = field(default_factory=TextDefaults, repr=False)
     lists_all_end_tokens: ClassVar[bool] = True
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").is_file() or self._has_kimi_vocabulary
+        return (self.folder / "tokenizer.json").is_file() or self._tiktoken_reader is not None
 
     def read_vocabulary(self) -> Vocabulary | None:
         """The tokenizer, where that is not a tokenizer.json."""
-        return read_kimi_vocabulary(self.folder) if self._has_kimi_vocabulary else None
+        return self._tiktoken_reader(self.folder) if self._tiktoken_reader else None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The file's JSON object, or None if there is no such file."""
@@ -53,11 +55,11 @@ class Checkpoint:
         return None
 
     def block_type(self, name: str) -> str | None:
-        """What the store's method will say. Needs no weights."""
+        """The answer of `TensorStore.block_type`, before any weights are here."""
         return None
 
     def column_order(self, name: str) -> Indices | None:
-        """What the store's method will say. Needs no weights."""
+        """The answer of `TensorStore.column_order`, before any weights are here."""
         return None
 
     def open_tensors(self, aliases: Aliases = (), on_download: OnDownload | None = None) -> TensorStore:
@@ -70,6 +72,5 @@ class Checkpoint:
         return SafetensorsStore(self.folder, aliases, read_quantisation(self.name, self.config))
 
     @property
-    def _has_kimi_vocabulary(self) -> bool:
-        """A tiktoken file does not say how text is split, so only a known family's can be used."""
-        return str(self.config.get("model_type")).startswith("kimi") and (self.folder / TIKTOKEN_FILE).is_file()
+    def _tiktoken_reader(self) -> Callable[[Path], Vocabulary] | None:
+        return self.text_defaults.read_tiktoken if (self.folder / TIKTOKEN_FILE).is_file() else None

@@ -40,7 +40,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def read_bytes(path: Path, offset: int, count: int) -> bytes:
-    """Fewer than `count` only at the end of the file."""
+    """`count` bytes from `offset` on, or fewer at the end of the file."""
     try:
         with path.open("rb") as file:
             file.seek(offset)

@@ -15,7 +15,7 @@ FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 
 
 class OpenFiles:
-    """Files are read, never mapped: mapped pages would count as a second resident copy of the model."""
+    """The open files of a store. They are read, never mapped: mapped pages would be a second resident copy."""
 
     def __init__(self) -> None:
         self._files: dict[Path, FileIO] = {}
@@ -59,7 +59,7 @@ def widen_floats(target: NDArray[np.float32], source: NDArray[Any], dtype: str) 
 
 
 def widen_bytes(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
-    """The last axis counts bytes in `data`, and values in the result."""
+    """Stored floats as f32. The last axis counts bytes in `data`, and values in the result."""
     stored = data.view(FLOAT_TYPES[dtype])
     values = np.empty(stored.shape, np.float32)
     widen_floats(values, stored, dtype)

@@ -2,22 +2,24 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from outrider.checkpoints import files
 from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
 from outrider.checkpoints.gguf.names import choose_in_folder
+from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.quantised import read_quantisation
 from outrider.errors import CheckpointError
 
 _REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def read_checkpoint(model: str | os.PathLike[str], mappings: Mapping[str, GgufMapping]) -> Checkpoint:
     """Opens a folder or a GGUF file or, where there is none of that name, a Hugging Face repo.
 
-    Weights are downloaded only by `open_tensors`.
+    `mappings` are the GGUF architectures that can be read. Weights are downloaded only by `open_tensors`.
     """
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if not isinstance(name, str) or not name.strip():
@@ -30,9 +32,9 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
 
     if is_folder:
         gguf_file = choose_in_folder(name, path)
-        return _read_configs(name, path, None) if gguf_file is None else _open_gguf(name, gguf_file)
+        return _read_configs(name, path, None) if gguf_file is None else _open_gguf(name, gguf_file, mappings)
     if is_file and (path.suffix.lower() == ".gguf" or files.read_bytes(path, 0, 4) == b"GGUF"):
-        return _open_gguf(name, path)
+        return _open_gguf(name, path, mappings)
     if exists:
         raise CheckpointError(
             f"{name} is a file, but not a GGUF file. Give the folder that holds config.json and the weights."
@@ -43,21 +45,21 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
             f"{name} does not exist. Give a GGUF file, a checkpoint folder, "
             "or a repo id such as owner/model or owner/model:Q4_K_M."
         )
-    return _open_repo(repo[1], repo[2])
+    return _open_repo(repo[1], repo[2], mappings)
 
 
 # These import gguf and huggingface_hub, which a folder of safetensors never needs.
-def _open_gguf(name: str, path: Path) -> Checkpoint:
+def _open_gguf(name: str, path: Path, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
     from outrider.checkpoints.gguf.checkpoint import open_gguf
 
-    return open_gguf(name, path)
+    return open_gguf(name, path, mappings)
 
 
-def _open_repo(repo_id: str, tag: str | None) -> Checkpoint:
+def _open_repo(repo_id: str, tag: str | None, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
     if tag is not None:
         from outrider.checkpoints.gguf.remote import open_remote
 
-        return open_remote(repo_id, tag)
+        return open_remote(repo_id, tag, mappings)
     from outrider.checkpoints import hub
 
     snapshot = hub.fetch_small_files(repo_id)

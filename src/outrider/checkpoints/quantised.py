@@ -92,7 +92,10 @@ class Quantisation:
 
 
 def read_quantisation(model: str, config: Mapping[str, Any]) -> Quantisation | None:
-    """Refuses every other form. How activations were quantised does not matter: they stay wider here."""
+    """How a config says that its weights are quantised, or None. It refuses a form that is not read here.
+
+    How activations were quantised does not matter: they stay wider here.
+    """
     text_config = config.get("text_config")
     inner = text_config.get("quantization_config") if isinstance(text_config, dict) else None
     settings = config.get("quantization_config") or inner or config.get("quantization")  # the last is MLX's

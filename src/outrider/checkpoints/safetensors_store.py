@@ -21,7 +21,7 @@ class SafetensorsStore(TensorStore):
     def __init__(
         self, folder: Path, aliases: Aliases = (), quantisation: Quantisation | None = None, files: Sequence[str] = ()
     ) -> None:
-        """Without `files`, they are those of a model's checkpoint."""
+        """Opens these files of the folder or, given none, those of the checkpoint in it."""
         super().__init__(aliases)
         self._folder = folder
         self._entries: dict[str, TensorEntry] = {}

@@ -28,7 +28,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def stays_inside(name: str) -> bool:
-    """Judged by the name alone, because the files of the Hub's cache are links that do leave their folder."""
+    """Whether a file name stays in its folder. Links are not followed: those of the Hub's cache do leave it."""
     path = PureWindowsPath(name)  # knows both separators, and drives
     return bool(path.parts) and name.isprintable() and not path.anchor and ".." not in path.parts
 

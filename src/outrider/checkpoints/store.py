@@ -61,7 +61,7 @@ class TensorStore(ABC):
         raise ValueError(f"Tensor {name!r} is not stored in blocks.")
 
     def column_order(self, name: str) -> Indices | None:
-        """None, unless the file's order of columns cuts through blocks, so that `read_blocks` cannot undo it.
+        """The file's order of columns, if that cuts through blocks, so that `read_blocks` cannot undo it.
 
         Then its blocks hold `read(name)[:, order]`, and must be multiplied by `input[order]`.
         """

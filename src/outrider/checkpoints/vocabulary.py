@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, repr=False)
 class Vocabulary:
-    """Without `merges`, any two tokens that make a third are merged: the highest score first, or the lowest id."""
+    """The tokens and rules of a BPE tokenizer.
+
+    Without `merges`, any two tokens that make a third are merged: the highest score first, or the lowest id.
+    """
 
     ids: dict[str, int]  # byte-level tokens are spelled in `byte_alphabet`
     added: Mapping[str, bool]  # the tokens that are matched before all else, and whether each is special
@@ -22,7 +25,7 @@ class Vocabulary:
 
 
 def byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    """The byte of each letter in byte-level BPE: visible Latin-1 is itself, and the rest follow from U+0100."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     hidden = sorted(set(range(256)).difference(visible))
     return {chr(byte): byte for byte in visible} | {chr(0x100 + i): byte for i, byte in enumerate(hidden)}

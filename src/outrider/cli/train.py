@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outrider.checkpoints import open_checkpoint
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.errors import OptionError, OutriderError
 from outrider.loading import ModelFiles, Progress, plan_memory
+from outrider.models import open_checkpoint
 from outrider.service.prompts import Prompts
 from outrider.training.options import TrainingOptions
 from outrider.training.prompts import GivenPrompts, InventedPrompts

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError, OptionError
-from outrider.models.mtp import head_weights
+from outrider.models.layers.mtp import head_weights
 from outrider.options import EngineOptions
 from outrider.speculation import Proposer
 from outrider.text import Tokenizer

@@ -3,9 +3,8 @@
 import os
 from functools import cached_property
 
-from outrider.checkpoints import open_checkpoint
 from outrider.loading.stored import with_stored_types
-from outrider.models import build_circuit
+from outrider.models import build_circuit, open_checkpoint
 from outrider.text import Tokenizer
 
 

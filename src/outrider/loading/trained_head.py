@@ -19,8 +19,8 @@ from outrider.checkpoints.store import Floats, Indices
 from outrider.circuit import Circuit, ops
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
-from outrider.models.gated_attention import GatedAttention
-from outrider.models.mtp import HeadShape, head_weights, is_of_head, with_head
+from outrider.models.layers.gated_attention import GatedAttention
+from outrider.models.layers.mtp import HeadShape, head_weights, is_of_head, with_head
 
 CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER = "head.json", "head.safetensors", "unfinished"
 _FORMAT, _VERSION = "outrider-draft-head", 1

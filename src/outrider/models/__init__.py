@@ -1,43 +1,49 @@
-"""Turns a checkpoint's config into a circuit. One file per family."""
+"""The model families, and the registry that finds a checkpoint's.
+
+Each folder here but `layers/` is a family, and describes itself in its `FAMILY`.
+"""
 
 import os
+import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
 
-from outrider.checkpoints import Checkpoint, open_checkpoint
+from outrider.checkpoints import Checkpoint, read_checkpoint
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
-from outrider.models import kimi, llama, qwen35
 from outrider.models.config import Config
+from outrider.models.family import Family
 
-# By the config's model_type.
-_FAMILIES: Mapping[str, Callable[[Config], Circuit]] = {
-    "llama": llama.build,
-    "qwen2": llama.build_qwen2,
-    "qwen3": llama.build_qwen3,
-    "qwen3_5": qwen35.build,
-    "qwen3_5_text": qwen35.build,
-    "qwen3_5_moe": qwen35.build_moe,
-    "qwen3_5_moe_text": qwen35.build_moe,
-    "qwen3_next": qwen35.build_next,
-    "kimi_linear": kimi.build,
-    "kimi_k3": kimi.build,
-}
+FAMILIES: list[Family] = [
+    import_module(f"{__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(__path__)
+    if module.ispkg and module.name != "layers"
+]
+_MODEL_TYPES = {name: model_type for family in FAMILIES for name, model_type in family.model_types.items()}
+_GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in family.gguf_architectures.items()}
 # With tied embeddings these would load, and write text with a model that was trained to do something else.
 _OTHER_HEAD = re.compile("Classification|QuestionAnswering|RewardModel")
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """The checkpoint of a repo id, a folder or a GGUF file, completed by what its family knows of it."""
+    checkpoint = read_checkpoint(model, _GGUF_MAPPINGS)
+    model_type = _MODEL_TYPES.get(str(checkpoint.config.get("model_type")))
+    return replace(checkpoint, text_defaults=model_type.text_defaults) if model_type else checkpoint
 
 
 def build_circuit(checkpoint: Checkpoint) -> Circuit:
     config = Config(checkpoint.config, checkpoint.name)
     model_type = config.text("model_type")
-    if model_type not in _FAMILIES:
+    if model_type not in _MODEL_TYPES:
         raise CheckpointError(
             f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
-            f"The supported values of model_type are {', '.join(_FAMILIES)}."
+            f"The supported values of model_type are {', '.join(_MODEL_TYPES)}."
         )
     if _OTHER_HEAD.search(str(config.get("architectures"))):
         raise config.unsupported("architectures", "models that score or label text")
-    return _FAMILIES[model_type](config)
+    return _MODEL_TYPES[model_type].build(config)
 
 
 def load_circuit(model: str | os.PathLike[str]) -> Circuit:

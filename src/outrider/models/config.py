@@ -10,6 +10,8 @@ from outrider.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Config(CheckedValues):
+    """A JSON object of settings. Its errors name the file, the key and what the value must be."""
+
     values: Mapping[str, Any]
     model: str
     file: str = "config.json"
@@ -62,11 +64,11 @@ class Config(CheckedValues):
         return kinds
 
     def spelling(self, *keys: str) -> str:
-        """Of several names for one setting, the first that is present."""
+        """The first that is present of several names for one setting."""
         return next((key for key in keys if self.get(key) is not None), keys[0])
 
     def refuse(self, key: str, feature: str, *, unless: object = False) -> None:
-        """For a feature that is not implemented. `unless` is the value that turns it off."""
+        """Raises if the key asks for a feature that is not implemented. `unless` is the value that turns it off."""
         if self.get(key, unless) != unless:
             raise self.unsupported(key, feature)
 

@@ -1,7 +1,6 @@
 """Renders a conversation as the prompt that a model was trained on."""
 
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from typing import Any, Self
 
 from jinja2 import Template, TemplateSyntaxError
@@ -95,8 +94,8 @@ def _find_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[s
     field = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
     if field:
         return _parse_field(field, "chat_template.json")
-    if checkpoint.config.get("model_type") == "kimi_k3":
-        return {"default": resources.files(__package__).joinpath("kimi_k3.jinja").read_text(encoding="utf-8")}
+    if fallback := checkpoint.text_defaults.chat_template:
+        return {"default": fallback.read_text(encoding="utf-8")}
     return {}
 
 

@@ -23,16 +23,13 @@ class TokenizerClass(Enum):
 
 def find_class(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> TokenizerClass | None:
     """The class that AutoTokenizer picks, given tokenizer_config.json; None for a tokenizer used as stored."""
-    declared = settings.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
-    match checkpoint.config.get("model_type"):
-        case "qwen2":  # these families ignore the class that the checkpoint declares
-            return TokenizerClass.QWEN2
-        case "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text":
-            return TokenizerClass.QWEN3_5
-        case "qwen3_5_text" if not declared:
-            return TokenizerClass.QWEN3_5
-        case "qwen3" | "qwen3_next" if not declared:
-            return TokenizerClass.QWEN2
+    defaults = checkpoint.text_defaults
+    declared = (
+        defaults.forced_tokenizer_class
+        or settings.get("tokenizer_class")
+        or checkpoint.config.get("tokenizer_class")
+        or defaults.tokenizer_class
+    )
     found = next((kind for kind in TokenizerClass if declared in (kind.value, f"{kind.value}Fast")), None)
     if found is TokenizerClass.LLAMA and '"ByteLevel"' in (checkpoint.read_text("tokenizer.json") or ""):
         return None  # a byte-level tokenizer under the wrong name

@@ -13,7 +13,7 @@ from outrider.backends.torch.uncached import Uncached
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Circuit, Transform, Weight
 from outrider.circuit.weights import as_ranges
-from outrider.models.mtp import HEAD, head_weights
+from outrider.models.layers.mtp import HEAD, head_weights
 from outrider.training.batches import Rows
 
 _OUTPUT_GAIN = 0.1  # of a new head's attention and MLP, so that it starts close to a linear map

@@ -14,7 +14,7 @@ from outrider.errors import OptionError, OutriderError, RequestError
 from outrider.loading import ModelFiles, Progress
 from outrider.loading.trained_head import Target, TrainedHead
 from outrider.models import build_circuit
-from outrider.models.mtp import head_weights, with_head
+from outrider.models.layers.mtp import head_weights, with_head
 from outrider.service import Service
 from outrider.service.prompts import Prompts
 from outrider.sizes import format_size

@@ -8,7 +8,7 @@ from outrider.checkpoints import TensorStore
 from outrider.circuit import Circuit
 from outrider.loading.drafters import has_head_tensors
 from outrider.loading.trained_head import TrainedHead
-from outrider.models.mtp import HeadShape
+from outrider.models.layers.mtp import HeadShape
 
 
 @dataclass(frozen=True)

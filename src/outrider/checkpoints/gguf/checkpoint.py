@@ -1,6 +1,6 @@
 """Opens a GGUF model, from its headers alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,29 +9,18 @@ import numpy as np
 
 from outrider.checkpoints import files
 from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
-from outrider.checkpoints.gguf import dense, kimi, qwen_hybrid
-from outrider.checkpoints.gguf.header import Header, ReadBytes, Tensor, read_header
+from outrider.checkpoints.gguf.header import Header, ReadBytes, read_header
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.names import part_names
 from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
+from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
-from outrider.checkpoints.gguf.views import View, Views
+from outrider.checkpoints.gguf.views import GgufMapping, View, Views
 from outrider.checkpoints.open_files import FLOAT_TYPES
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
 from outrider.checkpoints.vocabulary import Vocabulary
 from outrider.errors import CheckpointError
 
-# By general.architecture. Each adds its views, and returns its config.json.
-_FAMILIES: Mapping[str, Callable[[Metadata, Views], dict[str, Any]]] = {
-    "llama": dense.llama,
-    "qwen2": dense.qwen2,
-    "qwen3": dense.qwen3,
-    "qwen35": qwen_hybrid.qwen35,
-    "qwen35moe": qwen_hybrid.qwen35_moe,
-    "qwen3next": qwen_hybrid.qwen3_next,
-    "kimi-linear": kimi.kimi_linear,
-    "kimi-k3": kimi.kimi_k3,
-}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -43,7 +32,7 @@ _SAMPLING = {
 
 @dataclass(frozen=True, kw_only=True)
 class GgufCheckpoint(Checkpoint):
-    """All is in the one file: whatever else lies in its folder is no part of it."""
+    """A model in a GGUF file. Whatever else lies in its folder is no part of it."""
 
     headers: Sequence[Header] = field(repr=False, compare=False)
     views: Views = field(repr=False, compare=False)
@@ -82,9 +71,13 @@ class GgufCheckpoint(Checkpoint):
 
 
 def open_gguf(
-    name: str, path: Path, read: ReadBytes = files.read_bytes, fetch_weights: FetchWeights | None = None
+    name: str,
+    path: Path,
+    mappings: Mapping[str, GgufMapping],
+    read: ReadBytes = files.read_bytes,
+    fetch_weights: FetchWeights | None = None,
 ) -> GgufCheckpoint:
-    """`path` is any part of a split model. With `fetch_weights`, the files need not be there yet."""
+    """Opens the model that `path` is, or is a part of. With `fetch_weights`, the files need not be there yet."""
     headers = []
     for part in map(path.with_name, part_names(path.name)):
         if fetch_weights is None and not part.is_file():
@@ -95,7 +88,7 @@ def open_gguf(
     _check_parts(headers)
     metadata = Metadata(name, headers[0].metadata)
     metadata.require("general.type", "model")
-    architecture = metadata.text("general.architecture", among=tuple(_FAMILIES))
+    architecture = metadata.text("general.architecture", among=tuple(mappings))
     metadata.section("prism").refuse_unread()  # weights that are stored rotated
 
     def read_whole(tensor: Tensor) -> Floats:
@@ -105,7 +98,7 @@ def open_gguf(
         return widen(np.frombuffer(data, np.uint8), tensor.type)
 
     shape, views = metadata.section(architecture), Views(_list_tensors(name, headers), read_whole)
-    config = _FAMILIES[architecture](shape, views)
+    config = mappings[architecture](shape, views)
     shape.refuse_unread()
     views.refuse_unused()
     tokenizer = GgufTokenizer(metadata.section("tokenizer"))

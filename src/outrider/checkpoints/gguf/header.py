@@ -6,7 +6,7 @@ The gguf package's reader makes two arrays for each string, which takes seconds 
 import math
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from outrider.checkpoints.files import LFS_POINTER_FAULT, LFS_POINTER_PREFIX
+from outrider.checkpoints.gguf.metadata import STRING_LENGTH, Strings
+from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.errors import CheckpointError
 
 ReadBytes = Callable[[Path, int, int], bytes]  # path, offset and count; gives fewer only at the end of the file
@@ -22,41 +24,7 @@ ReadBytes = Callable[[Path, int, int], bytes]  # path, offset and count; gives f
 _MAX_HEADER_BYTES = 1 << 27  # ten times those of the largest vocabularies
 _FIRST_BYTES, _CHUNK_BYTES = 1 << 18, 1 << 22  # only the first part of a split model has a long header
 _MAX_AXES = 4
-_LENGTH = struct.Struct("<Q")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by GGUFValueType
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    path: Path
-    type: GGMLQuantizationType
-    shape: tuple[int, ...]  # in numpy's order, the reverse of ggml's
-    start: int
-
-    def bytes_of(self, num_values: int) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
-        return num_values // block_values * block_bytes
-
-    @property
-    def end(self) -> int:
-        return self.start + self.bytes_of(math.prod(self.shape))
-
-
-@dataclass(frozen=True)
-class Strings:
-    """An array that is decoded only on demand: a plan needs no vocabulary."""
-
-    count: int
-    data: bytes = field(repr=False)
-
-    def decode(self) -> list[str]:
-        data, unpack, end, strings = self.data, _LENGTH.unpack_from, 0, []
-        for _ in range(self.count):
-            start = end + 8
-            end = start + unpack(data, end)[0]
-            strings.append(data[start:end].decode(errors="replace"))
-        return strings
 
 
 @dataclass(frozen=True)
@@ -75,7 +43,7 @@ class Header:
 
 
 def read_header(path: Path, read: ReadBytes) -> Header:
-    """Its tensors lie apart from each other, but may lie past the end of the file."""
+    """The header of a file. Its tensors lie apart from each other, but may lie past the end of the file."""
     cursor = _Cursor(path, read)
     _check_format(cursor)
     num_tensors, num_keys = cursor.count(), cursor.count()
@@ -127,7 +95,7 @@ class _Cursor:
         return self.take(self.count()).decode(errors="replace")
 
     def strings(self, count: int) -> Strings:
-        data, unpack, end = self.data, _LENGTH.unpack_from, self.offset
+        data, unpack, end = self.data, STRING_LENGTH.unpack_from, self.offset
         for _ in range(count):
             try:
                 end += 8 + unpack(data, end)[0]
@@ -190,4 +158,4 @@ def _read_tensor(cursor: _Cursor) -> Tensor:
     kind = GGMLQuantizationType(code)
     if not 0 < math.prod(shape) < 1 << 48 or shape[-1] % GGML_QUANT_SIZES[kind][0]:
         raise cursor.damaged(f"tensor {name!r} has the shape {list(shape)}, which is impossible for {kind.name}")
-    return Tensor(name, cursor.path, kind, shape, start)
+    return Tensor(name, cursor.path, kind, *GGML_QUANT_SIZES[kind], shape, start)

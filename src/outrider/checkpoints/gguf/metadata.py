@@ -1,13 +1,32 @@
 """Reads GGUF metadata with checked types, and refuses what nobody read."""
 
+import struct
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from outrider.checkpoints.gguf.header import Strings
 from outrider.checkpoints.values import LARGEST_COUNT, CheckedValues
 from outrider.errors import CheckpointError
+
+STRING_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An array of strings that is decoded only on demand: a plan needs no vocabulary."""
+
+    count: int
+    data: bytes = field(repr=False)
+
+    def decode(self) -> list[str]:
+        data, unpack, end, strings = self.data, STRING_LENGTH.unpack_from, 0, []
+        for _ in range(self.count):
+            start = end + 8
+            end = start + unpack(data, end)[0]
+            strings.append(data[start:end].decode(errors="replace"))
+        return strings
 
 
 class Metadata(CheckedValues):
@@ -59,7 +78,7 @@ class Metadata(CheckedValues):
         return value.decode()
 
     def require(self, key: str, *allowed: object) -> None:
-        """For a feature that Outrider implements only at these values, or when the key is absent."""
+        """Raises unless the key is absent or has one of the values that Outrider implements."""
         if key in self and self.get(key) not in allowed:
             raise self.bad(key, f"{' or '.join(map(repr, allowed))}: Outrider implements nothing else")
 

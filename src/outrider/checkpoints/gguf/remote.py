@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -10,16 +11,17 @@ from outrider.checkpoints import files, hub
 from outrider.checkpoints.checkpoint import Checkpoint, OnDownload
 from outrider.checkpoints.gguf.checkpoint import open_gguf
 from outrider.checkpoints.gguf.names import choice_error, matching, part_names
+from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.snapshot import Snapshot
 from outrider.errors import CheckpointError
 
 
-def open_remote(repo_id: str, tag: str) -> Checkpoint:
+def open_remote(repo_id: str, tag: str, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
     name, cache = f"{repo_id}:{tag}", Path(constants.HF_HUB_CACHE)
     for cached in Snapshot.all(cache, repo_id):
         found = matching(tag, cached.filenames())
         if len(found) == 1 and all(map(cached.has, part_names(found[0]))):
-            return open_gguf(name, cached.folder / found[0])
+            return open_gguf(name, cached.folder / found[0], mappings)
 
     commit, repo_files = hub.list_repo(repo_id, "main")
     found = matching(tag, repo_files)
@@ -39,7 +41,7 @@ def open_remote(repo_id: str, tag: str) -> Checkpoint:
         for part in parts:
             shutil.rmtree(snapshot.ranges_folder(part), ignore_errors=True)
 
-    return open_gguf(name, snapshot.folder / parts[0], read, fetch_weights)
+    return open_gguf(name, snapshot.folder / parts[0], mappings, read, fetch_weights)
 
 
 def _read_range(snapshot: Snapshot, filename: str, offset: int, count: int) -> bytes:

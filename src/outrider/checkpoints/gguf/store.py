@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
-from outrider.checkpoints.gguf.header import Header, Tensor
+from outrider.checkpoints.gguf.header import Header
+from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.checkpoints.gguf.views import BLOCK_TYPES, Joined, View, Views
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore, check_rows
@@ -97,7 +98,7 @@ class GgufStore(TensorStore):
         return values.reshape(len(rows), *view.shape[1:])
 
     def _read_bytes(self, view: View, rows: range) -> NDArray[np.uint8]:
-        """One read for each run of neighbours in the file."""
+        """The stored bytes of these rows, with one read for each run of neighbours in the file."""
         tensor, per_row = view.tensor, math.prod(view.shape[1:]) // view.width
         wanted = view.rows(np.arange(rows.start * per_row, rows.stop * per_row))
         ascending = np.sort(wanted)
@@ -110,7 +111,7 @@ class GgufStore(TensorStore):
 
 
 def widen(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
-    """The last axis counts bytes in `data`, and values in the result."""
+    """Stored bytes as f32. The last axis counts bytes in `data`, and values in the result."""
     if kind.name in FLOAT_TYPES:
         return widen_bytes(data, kind.name)
     with np.errstate(all="ignore"):
@@ -120,7 +121,7 @@ def widen(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
 def check_types(tensors: Collection[Tensor]) -> None:
     for kind, tensor in {tensor.type: tensor for tensor in tensors}.items():
         try:
-            widen(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+            widen(np.zeros((1, tensor.block_bytes), np.uint8), kind)
         except NotImplementedError:
             raise CheckpointError(
                 f"Tensor {tensor.name!r} in {tensor.path} has the type {kind.name}, which Outrider does not read. "

@@ -8,12 +8,13 @@ from gguf.constants import TokenType
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.vocabulary import Vocabulary
 
+_SENTENCEPIECE, _BYTE_LEVEL = "llama", "gpt2"  # values of tokenizer.ggml.model
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ADDED = (TokenType.CONTROL.value, TokenType.UNKNOWN.value, TokenType.USER_DEFINED.value)
 
 
 class GgufTokenizer:
-    """The tokens are decoded on first use."""
+    """The tokenizer that a file describes. Its tokens are decoded on first use."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata, self._ggml = metadata, metadata.section("ggml")
@@ -32,7 +33,7 @@ class GgufTokenizer:
 
     def vocabulary(self) -> Vocabulary:
         ggml, tokens = self._ggml, self._tokens
-        is_sentencepiece = ggml.text("model", among=("gpt2", "llama")) == "llama"
+        is_sentencepiece = ggml.text("model", among=(_BYTE_LEVEL, _SENTENCEPIECE)) == _SENTENCEPIECE
         for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"):
             ggml.require(key, False)
         ggml.require("metaspace.prepend_scheme", "never")
@@ -60,7 +61,7 @@ class GgufTokenizer:
         return self._ggml.strings("tokens")
 
     def _id(self, name: str, default: int | None = None) -> int | None:
-        """Converters write an id beyond the vocabulary for none."""
+        """The id of a special token. Converters write one beyond the vocabulary for none."""
         if f"{name}_token_id" not in self._ggml:
             return default
         token_id = self._ggml.count(f"{name}_token_id", least=-1, most=1 << 32)

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES
 
-from outrider.checkpoints.gguf.header import Tensor
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.checkpoints.store import Floats, Indices
 from outrider.errors import CheckpointError
 
@@ -31,7 +32,7 @@ class View:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "View":
-        is_plain_vector = len(tensor.shape) == 1 and GGML_QUANT_SIZES[tensor.type][0] == 1
+        is_plain_vector = len(tensor.shape) == 1 and tensor.block_values == 1
         return cls(tensor, 1 if is_plain_vector else tensor.shape[-1], tensor.shape)
 
     def mismatch(self, expected: str) -> CheckpointError:
@@ -52,7 +53,7 @@ class View:
         return self
 
     def pick(self, order: Order, *shape: int) -> "View":
-        """The same shape, unless one is given."""
+        """The rows that `order` picks, in the same shape unless one is given."""
         return replace(self, rows=lambda rows: self.rows(order(rows)), shape=shape or self.shape)
 
     def cut(self, first: int, count: int) -> "View":
@@ -77,7 +78,7 @@ class View:
         """The order of a row's blocks, if the columns were moved, and only in whole blocks."""
         if self.columns is None:
             return None
-        size = GGML_QUANT_SIZES[self.tensor.type][0]
+        size = self.tensor.block_values
         columns = self.columns(np.arange(self.width)).reshape(-1, size)
         blocks = columns[:, 0] // size
         return blocks if np.array_equal(columns, blocks[:, None] * size + np.arange(size)) else None
@@ -104,12 +105,14 @@ class Joined:
 
 
 def of_each(group: int, first: int, count: int) -> Order:
-    """`count` rows, from the `first` on, of each `group` rows."""
+    """The order that picks `count` rows, from the `first` on, of each `group` rows."""
     return lambda rows: rows // count * group + first + rows % count
 
 
 def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
-    """From `first` on, the checkpoint's indices run over [..., outer, inner, run], and the file's over
+    """The order that swaps two axes.
+
+    From `first` on, the checkpoint's indices run over [..., outer, inner, run], and the file's over
     [..., inner, outer, run].
     """
 
@@ -123,7 +126,7 @@ def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
 
 
 class Views(Mapping[str, View | Joined]):
-    """Gathers the views of a file, and refuses a tensor that none of them uses."""
+    """A file's tensors under a checkpoint's names. A mapping fills it, and must use every stored tensor."""
 
     def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[Tensor], Floats]) -> None:
         self._tensors, self._read = tensors, read
@@ -152,13 +155,14 @@ class Views(Mapping[str, View | Joined]):
         self._views[name] = view
 
     def add_stack(self, name: str, view: View) -> None:
-        """The name has `{}` in place of the expert's number, which is the view's first index."""
+        """Adds a layer's experts. The name has `{}` in place of an expert's number, the view's first index."""
         self._stacks[name] = view
 
     def is_stored(self, stored: str) -> bool:
         return stored in self._tensors
 
     def take(self, stored: str) -> View:
+        """A view of a whole stored tensor, which then counts as used."""
         if stored not in self._tensors:
             path = next(iter(self._tensors.values())).path
             raise CheckpointError(f"Tensor {stored!r} is missing from {path}.")
@@ -166,11 +170,12 @@ class Views(Mapping[str, View | Joined]):
         return View.of(self._tensors[stored])
 
     def rename(self, prefix: str, stored_prefix: str, names: Mapping[str, str], suffix: str = ".weight") -> None:
+        """Adds tensors that the converter only renamed. `names` go from the checkpoint's to the file's."""
         for name, stored in names.items():
             self[prefix + name + suffix] = self.take(stored_prefix + stored + suffix)
 
     def read_vector(self, stored: str, length: int) -> list[float]:
-        """For the few tensors that are part of the config."""
+        """The values of a stored vector, for the few that are part of the config."""
         values: list[float] = self._read(self.take(stored).expect_rows(length).reshape(length).tensor).tolist()
         return values
 
@@ -181,3 +186,7 @@ class Views(Mapping[str, View | Joined]):
                 f"{tensor.path} has the tensor {tensor.name!r}, which belongs to a feature that Outrider does not "
                 "implement for this architecture."
             )
+
+
+# Undoes the converter for one architecture: given the keys under its name, fills the views and returns config.json.
+GgufMapping = Callable[[Metadata, Views], dict[str, Any]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from outrider.checkpoints.values import is_positive
 from outrider.circuit import ops
 from outrider.models.config import Config
-from outrider.models.decoder import ATTENTION, RECURRENT
-from outrider.models.feed_forward import SILU, Experts
+from outrider.models.layers.decoder import ATTENTION, RECURRENT
+from outrider.models.layers.feed_forward import SILU, Experts
 
 
 @dataclass(frozen=True)

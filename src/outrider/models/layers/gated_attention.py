@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from outrider.circuit import CircuitBuilder, Value, Weights
-from outrider.models.decoder import of_each_head
+from outrider.models.layers.decoder import of_each_head
 
 
 @dataclass(frozen=True)
 class GatedAttention:
+    """The sizes of a gated attention block."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -30,5 +32,5 @@ class GatedAttention:
 
 
 def norm(c: CircuitBuilder, x: Value, w: Weights, eps: float, group: int | None = None) -> Value:
-    """This family's scales by one plus its weight."""
+    """An RMS norm that scales by one plus its weight."""
     return c.rms_norm(x, w, eps, group=group, one_plus=True)

@@ -1,4 +1,4 @@
-"""What the families share: the sizes of a decoder, and its two ends."""
+"""The sizes of a decoder, and its two ends: the embedding and the LM head."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class Decoder:
+    """The settings that every family has."""
+
     vocab_size: int
     width: int
     layers: int
@@ -24,7 +26,7 @@ class Decoder:
 
     @property
     def aliases(self) -> tuple[tuple[str, str], ...]:
-        """Of two tied tensors, a checkpoint may store either."""
+        """The other name of a tied embedding: a checkpoint may store it as the LM head."""
         return ((_EMBEDDING, _LM_HEAD),) if self.tied else ()
 
     def embed(self, c: CircuitBuilder) -> Value:
@@ -37,7 +39,8 @@ class Decoder:
         return Weight(name, (self.vocab_size, self.width), role=Role.VOCABULARY)
 
 
-def read_decoder(config: Config, *, tied: bool, head_dim: int | None = None) -> Decoder:
+def read_decoder(config: Config, *, tied: bool | None = None, head_dim: int | None = None) -> Decoder:
+    """Reads the common settings. `tied` overrides the config; `head_dim` is the family's default."""
     config.refuse("dual_chunk_attention_config", "dual chunk attention", unless={})
     config.refuse("is_causal", "attention to later tokens", unless=True)
     config.refuse("use_bidirectional_attention", "attention to later tokens")
@@ -54,7 +57,7 @@ def read_decoder(config: Config, *, tied: bool, head_dim: int | None = None) -> 
         head_dim=config.count("head_dim", head_dim or width // heads, most=4096),
         eps=config.number("rms_norm_eps", 1e-6),
         attention_bias=config.flag("attention_bias", False),
-        tied=tied,
+        tied=config.flag("tie_word_embeddings", False) if tied is None else tied,
     )
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from math import gcd
 
 from outrider.circuit import DRAFT, Circuit, CircuitBuilder, Graph, Value, Weight, Weights, ops
-from outrider.models.feed_forward import mlp
-from outrider.models.gated_attention import GatedAttention, norm
+from outrider.models.layers.feed_forward import mlp
+from outrider.models.layers.gated_attention import GatedAttention, norm
 
 HEAD = Weights("mtp")
 _MOST_KV_HEADS = 9
@@ -17,7 +17,7 @@ _SLOWEST_TURN = 1 / 64  # radians per token
 
 @dataclass(frozen=True)
 class HeadShape:
-    """All of a dense head but its width, which is the target's."""
+    """The settings of a dense head. Its width is the target's."""
 
     attention: GatedAttention
     rope_frequencies: tuple[float, ...]
@@ -26,7 +26,10 @@ class HeadShape:
 
     @classmethod
     def for_width(cls, width: int) -> "HeadShape":
-        """Every frequency is fast enough to be seen in full in short texts, so that long ones bring no new angles."""
+        """The shape of a new head for a target of this width.
+
+        Every frequency is fast enough to be seen in full in short texts, so that long ones bring no new angles.
+        """
         head_dim = 64 if width <= 1024 else 128
         heads = max(1, width // head_dim)
         kv_heads = max(gcd(heads, count) for count in range(1, _MOST_KV_HEADS + 1))
@@ -35,7 +38,7 @@ class HeadShape:
 
     @classmethod
     def of(cls, draft: Graph) -> "HeadShape | None":
-        """None for a head with experts."""
+        """The shape of an existing head, or None if it has experts."""
         values = {type(value.op): value for value in draft.values}
         if ops.Experts in values:
             return None
@@ -80,6 +83,6 @@ def is_of_head(tensor: str) -> bool:
 
 
 def head_weights(circuit: Circuit) -> list[Weight]:
-    """Without the embedding, which is the target's."""
+    """The head's own weights: all but the embedding, which is the target's."""
     assert circuit.draft
     return [weight for weight in circuit.draft.weights if is_of_head(weight.name)]

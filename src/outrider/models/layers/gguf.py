@@ -1,19 +1,78 @@
-"""What the architectures share: the sizes of a decoder, its two ends, attention, RoPE and experts."""
+"""The GGUF mappings of the shared blocks.
+
+A `map_` function adds a block's tensors to the views, under a checkpoint's names, and returns its keys of config.json.
+An `add_` function only adds tensors, those of one layer.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import Order, Views, of_each
+from outrider.checkpoints.gguf.views import Order, Views, of_each, swapped
 
 MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 SHARED_MLP = {name: f"{stored}_shexp" for name, stored in MLP.items()}
 LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 QK_NORMS = {"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
+SOFTMAX_GATING, SIGMOID_GATING = 1, 2  # values of expert_gating_func
 
 
-def read_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
+def map_transformer(
+    meta: Metadata,
+    views: Views,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    qk_norm: bool = False,
+    turns_neighbours: bool = False,
+) -> dict[str, Any]:
+    """All of a pre-norm transformer but its feed-forward blocks.
+
+    A checkpoint's RoPE pairs the two halves of a head. `turns_neighbours` says that the converter moved each pair's
+    rows of q and k next to each other.
+    """
+    config = map_decoder(meta, views)
+    config |= map_attention_settings(meta, views, config)
+    dim = config["head_dim"]
+    sizes = (config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim)
+    order = swapped(2, dim // 2) if turns_neighbours else np.asarray
+    for layer, block in layer_prefixes(meta):
+        module = f"{layer}self_attn."
+        views.rename(layer, block, LAYER_NORMS)
+        add_attention(views, module, block, sizes, bias=qkv_bias, order=order)
+        if output_bias:
+            views.rename(module, block, {"o_proj": "attn_output"}, ".bias")
+        if qk_norm:
+            views.rename(module, block, QK_NORMS)
+    return config
+
+
+def map_mlps(meta: Metadata, views: Views, *, bias: bool = False) -> dict[str, Any]:
+    """A gated MLP in every layer."""
+    meta.require("expert_count", 0)
+    meta.require("expert_used_count", 0)
+    for layer, block in layer_prefixes(meta):
+        for suffix in (".weight", ".bias") if bias else (".weight",):
+            views.rename(f"{layer}mlp.", block, MLP, suffix)
+    return {"intermediate_size": meta.count("feed_forward_length")}
+
+
+def map_softmax_moes(meta: Metadata, views: Views, layers: list[tuple[str, str]]) -> dict[str, Any]:
+    """A softmax router and its experts in each of these layers."""
+    meta.require("expert_gating_func", SOFTMAX_GATING)
+    count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
+    for layer, block in layers:
+        add_experts(views, f"{layer}mlp.", block, tuple(MLP), (count, width, meta.count("embedding_length")))
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": meta.count("expert_used_count", most=count),
+        "moe_intermediate_size": width,
+    }
+
+
+def map_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
+    """The common sizes, the embedding, the final norm and the LM head."""
     meta.require("attention.causal", True)
     meta.require("pooling_type", 0)
     meta.require("tensor_data_layout", "Meta AI original pth")
@@ -32,8 +91,10 @@ def read_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
     }
 
 
-def read_attention(meta: Metadata, views: Views, config: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
-    """Grouped-query attention with RoPE, which may turn only a part of each head if `partial`."""
+def map_attention_settings(
+    meta: Metadata, views: Views, config: dict[str, Any], *, partial: bool = False
+) -> dict[str, Any]:
+    """The sizes of grouped-query attention, and its RoPE, which may turn only a part of each head if `partial`."""
     heads = config["num_attention_heads"]
     head_dim = meta.count("attention.key_length", config["hidden_size"] // heads, most=4096)
     if head_dim % 2:
@@ -82,7 +143,7 @@ def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, A
 
 
 def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: float, context: int) -> dict[str, Any]:
-    """A stretch for each pair is what longrope has within its original context."""
+    """RoPE with a stored stretch for each pair, which is what longrope has within its original context."""
     return {
         "rope_type": "longrope",
         "short_factor": [factor * stretch for stretch in views.read_vector(stored, turned // 2)],
@@ -94,7 +155,10 @@ def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: f
 def add_attention(
     views: Views, module: str, block: str, sizes: tuple[int, int], *, bias: bool = False, order: Order = np.asarray
 ) -> None:
-    """`sizes` are the rows of q, and those of k or v. `order` is that of q and k. A converter may join the three."""
+    """The four projections of attention. A converter may have joined q, k and v.
+
+    `sizes` are the rows of q, and those of k or v. `order` is that of the rows of q and k.
+    """
     q_rows, kv_rows = sizes
     cuts = {"q": (0, q_rows), "k": (q_rows, kv_rows), "v": (q_rows + kv_rows, kv_rows)}
     views.rename(module, block, {"o_proj": "attn_output"})
@@ -108,7 +172,7 @@ def add_attention(
 
 
 def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], shape: tuple[int, int, int]) -> None:
-    """`names` are those of gate, up and down; `shape` is that of the stacked gates."""
+    """A router and its experts. `names` are those of gate, up and down; `shape` is that of the stacked gates."""
     count, width, inputs = shape
     if views.is_stored(f"{block}ffn_gate_up_exps.weight"):
         both = views.take(f"{block}ffn_gate_up_exps.weight").expect(count, 2 * width, inputs)
@@ -121,6 +185,6 @@ def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], s
     views.rename(module, block, {"gate": "ffn_gate_inp"})
 
 
-def layer_prefixes(count: int) -> list[tuple[str, str]]:
-    """In the checkpoint, and in the file."""
-    return [(f"model.layers.{index}.", f"blk.{index}.") for index in range(count)]
+def layer_prefixes(meta: Metadata) -> list[tuple[str, str]]:
+    """What each layer's tensors start with, in the checkpoint and in the file."""
+    return [(f"model.layers.{index}.", f"blk.{index}.") for index in range(meta.count("block_count", most=1024))]

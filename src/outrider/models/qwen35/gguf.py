@@ -1,24 +1,24 @@
-"""The Qwen architectures with Gated DeltaNet layers, and their MTP heads."""
+"""The GGUF mappings of Qwen3.5 and Qwen3-Next, with their MTP heads."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from gguf.constants import ExpertGatingFuncType
 
-from outrider.checkpoints.gguf.decoder import (
+from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.views import View, Views, of_each, swapped
+from outrider.checkpoints.store import Indices
+from outrider.models.layers.gguf import (
     MLP,
     QK_NORMS,
     SHARED_MLP,
     add_attention,
-    add_experts,
-    read_attention,
-    read_decoder,
+    layer_prefixes,
+    map_attention_settings,
+    map_decoder,
+    map_softmax_moes,
 )
-from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import View, Views, of_each, swapped
-from outrider.checkpoints.store import Indices
 
 _LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
@@ -48,43 +48,38 @@ class _Delta:
 _AddDelta = Callable[[Views, str, str, _Delta], None]
 
 
-def qwen35(meta: Metadata, views: Views) -> dict[str, Any]:
-    config = _read_hybrid(meta, views, _add_tiled_delta, lambda mlp, block: views.rename(mlp, block, MLP))
+def map_dense(meta: Metadata, views: Views) -> dict[str, Any]:
+    config, layers = _map_hybrid(meta, views, _add_tiled_delta)
+    for layer, block in layers:
+        views.rename(f"{layer}mlp.", block, MLP)
     return config | {"model_type": "qwen3_5_text", "intermediate_size": meta.count("feed_forward_length")}
 
 
-def qwen35_moe(meta: Metadata, views: Views) -> dict[str, Any]:
-    return _read_moe(meta, views, _add_tiled_delta) | {"model_type": "qwen3_5_moe_text"}
+def map_moe(meta: Metadata, views: Views) -> dict[str, Any]:
+    return _map_with_experts(meta, views, _add_tiled_delta) | {"model_type": "qwen3_5_moe_text"}
 
 
-def qwen3_next(meta: Metadata, views: Views) -> dict[str, Any]:
+def map_next(meta: Metadata, views: Views) -> dict[str, Any]:
     # The checkpoint's one matrix for q, k, v and z is two in the file, which may be of two types.
-    return _read_moe(meta, views, _add_grouped_delta) | {"model_type": "qwen3_next", "separate_projections": True}
+    config = _map_with_experts(meta, views, _add_grouped_delta)
+    return config | {"model_type": "qwen3_next", "separate_projections": True}
 
 
-def _read_moe(meta: Metadata, views: Views, add_delta: _AddDelta) -> dict[str, Any]:
-    meta.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX.value)
-    count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
-    inputs, dense_width = meta.count("embedding_length"), meta.count("feed_forward_length", 0, least=0)
-
-    def add_mlp(module: str, block: str) -> None:
-        add_experts(views, module, block, tuple(MLP), (count, width, inputs))
-        views.rename(f"{module}shared_expert.", block, SHARED_MLP)
-        views[f"{module}shared_expert_gate.weight"] = views.take(f"{block}ffn_gate_inp_shexp.weight").reshape(1, inputs)
-
-    return _read_hybrid(meta, views, add_delta, add_mlp) | {
-        "num_experts": count,
-        "num_experts_per_tok": meta.count("expert_used_count", most=count),
-        "moe_intermediate_size": width,
-        "shared_expert_intermediate_size": meta.count("expert_shared_feed_forward_length", dense_width),
-    }
+def _map_with_experts(meta: Metadata, views: Views, add_delta: _AddDelta) -> dict[str, Any]:
+    config, layers = _map_hybrid(meta, views, add_delta)
+    config |= map_softmax_moes(meta, views, layers)
+    for layer, block in layers:
+        views.rename(f"{layer}mlp.shared_expert.", block, SHARED_MLP)
+        gate = views.take(f"{block}ffn_gate_inp_shexp.weight")
+        views[f"{layer}mlp.shared_expert_gate.weight"] = gate.reshape(1, config["hidden_size"])
+    dense_width = meta.count("feed_forward_length", 0, least=0)
+    return config | {"shared_expert_intermediate_size": meta.count("expert_shared_feed_forward_length", dense_width)}
 
 
-def _read_hybrid(
-    meta: Metadata, views: Views, add_delta: _AddDelta, add_mlp: Callable[[str, str], None]
-) -> dict[str, Any]:
-    config = read_decoder(meta, views)
-    config |= read_attention(meta, views, config, partial=True)
+def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """All but the feed-forward blocks. It also gives the prefixes of the layers, the MTP head's among them."""
+    config = map_decoder(meta, views)
+    config |= map_attention_settings(meta, views, config, partial=True)
     meta.get("rope.dimension_sections")  # for text, the sections act as one
     blocks = config["num_hidden_layers"]
     num_heads = meta.count("nextn_predict_layers", 0, least=0, most=min(1, blocks - 1))
@@ -93,24 +88,21 @@ def _read_hybrid(
     dim = config["head_dim"]
     sizes = (2 * config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim)
 
-    def add_layer(layer: str, block: str, *, is_delta: bool) -> None:
+    _add_norms(views, "model.", "", {"norm": "output_norm"})
+    prefixes = layer_prefixes(meta)[:layers]
+    has_head = bool(num_heads) and views.is_stored(f"blk.{layers}.nextn.eh_proj.weight")
+    if has_head:
+        prefixes.append(("mtp.layers.0.", f"blk.{layers}."))
+        views.rename("mtp.", f"blk.{layers}.nextn.", {"fc": "eh_proj"})
+        _add_norms(views, "mtp.", f"blk.{layers}.nextn.", _HEAD_NORMS)
+    for index, (layer, block) in enumerate(prefixes):
         _add_norms(views, layer, block, _LAYER_NORMS)
-        add_mlp(f"{layer}mlp.", block)
-        if is_delta:
+        if index < layers and is_delta[index]:
             add_delta(views, f"{layer}linear_attn.", block, delta)
         else:
             add_attention(views, f"{layer}self_attn.", block, sizes)
             _add_norms(views, f"{layer}self_attn.", block, QK_NORMS)
-
-    _add_norms(views, "model.", "", {"norm": "output_norm"})
-    for index in range(layers):
-        add_layer(f"model.layers.{index}.", f"blk.{index}.", is_delta=is_delta[index])
-    has_head = bool(num_heads) and views.is_stored(f"blk.{layers}.nextn.eh_proj.weight")
-    if has_head:
-        add_layer("mtp.layers.0.", f"blk.{layers}.", is_delta=False)
-        views.rename("mtp.", f"blk.{layers}.nextn.", {"fc": "eh_proj"})
-        _add_norms(views, "mtp.", f"blk.{layers}.nextn.", _HEAD_NORMS)
-    return config | {
+    config |= {
         "num_hidden_layers": layers,
         "mtp_num_hidden_layers": int(has_head),
         "layer_types": ["linear_attention" if flag else "full_attention" for flag in is_delta],
@@ -120,6 +112,7 @@ def _read_hybrid(
         "linear_value_head_dim": delta.value_dim,
         "linear_conv_kernel_dim": delta.taps,
     }
+    return config, prefixes
 
 
 def _read_layer_kinds(meta: Metadata, blocks: int) -> list[bool]:
@@ -144,7 +137,7 @@ def _add_norms(views: Views, module: str, block: str, names: Mapping[str, str]) 
 
 
 def _add_tiled_delta(views: Views, module: str, block: str, s: _Delta) -> None:
-    """The checkpoint keeps the value heads of a key head together. The file deals them out in turn."""
+    """A delta layer whose file deals out the value heads in turn. The checkpoint keeps a key head's together."""
     gates = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
     _add_delta(views, module, block, s, _take_qkv_and_z(views, block, s) + gates, dealt=s.value_heads // s.key_heads)
 
@@ -180,7 +173,7 @@ def _take_qkv_and_z(views: Views, block: str, s: _Delta) -> list[View]:
 
 
 def _take_interleaved(views: Views, block: str, s: _Delta) -> list[View]:
-    """The first converter kept the checkpoint's matrix, which has q, k, v and z for one key head after another."""
+    """qkv and z from the first converter's one matrix, which has q, k, v and z for one key head after another."""
     whole = views.take(f"{block}ssm_in.weight").expect_rows(s.channels + s.values)
     key, value = s.key_dim, s.values // s.key_heads
     cuts = ((0, key), (key, key), (2 * key, value), (2 * key + value, value))
@@ -193,7 +186,7 @@ def _take_interleaved(views: Views, block: str, s: _Delta) -> list[View]:
 
 
 def _take_pair(views: Views, block: str, joined: str, rows: Mapping[str, int]) -> list[View]:
-    """Newer converters join two matrices that have the same input."""
+    """Two matrices that have the same input, which newer converters join."""
     if not views.is_stored(f"{block}{joined}.weight"):
         return [views.take(f"{block}{stored}.weight").expect_rows(count) for stored, count in rows.items()]
     first, second = rows.values()

@@ -6,11 +6,11 @@ Kimi K3 is the same with more settings on: attention residuals, experts in a nar
 from dataclasses import replace
 
 from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weight, Weights, ops
-from outrider.models import kimi_config
 from outrider.models.config import Config
-from outrider.models.decoder import ATTENTION, MODEL, Decoder, of_each_head, read_decoder, unnest
-from outrider.models.feed_forward import mlp, router
-from outrider.models.kimi_config import Kda, Mla, Moe
+from outrider.models.kimi import settings
+from outrider.models.kimi.settings import Kda, Mla, Moe
+from outrider.models.layers.decoder import ATTENTION, MODEL, Decoder, of_each_head, read_decoder, unnest
+from outrider.models.layers.feed_forward import mlp, router
 
 _L2_EPS = _LATENT_EPS = 1e-6
 
@@ -18,10 +18,10 @@ _L2_EPS = _LATENT_EPS = 1e-6
 def build(outer: Config) -> Circuit:
     config, tied = unnest(outer)
     d = replace(read_decoder(config, tied=tied), eps=config.number("rms_norm_eps", 1e-5))
-    kda, mla = kimi_config.read_kda(config), kimi_config.read_mla(config)
-    activation = kimi_config.read_activation(config, "situ" if outer.get("model_type") == "kimi_k3" else "silu")
-    kinds, sparse = kimi_config.read_layer_kinds(config, d.layers), kimi_config.read_sparse_layers(config, d.layers)
-    block_layers = kimi_config.read_block_layers(config)
+    kda, mla = settings.read_kda(config), settings.read_mla(config)
+    activation = settings.read_activation(config, "situ" if outer.get("model_type") == "kimi_k3" else "silu")
+    kinds, sparse = settings.read_layer_kinds(config, d.layers), settings.read_sparse_layers(config, d.layers)
+    block_layers = settings.read_block_layers(config)
 
     c = CircuitBuilder()
     blocks: list[Value] = []  # with attention residuals: the embedding, then the sum of each finished block's outputs
@@ -41,7 +41,7 @@ def build(outer: Config) -> Circuit:
             x = c.add(x, y)
         y = c.rms_norm(read(x, w["mlp_res"]), w["post_attention_layernorm"], d.eps)
         if sparse[index]:
-            x = c.add(x, _moe(c, y, w["block_sparse_moe"], d, kimi_config.read_moe(config), activation))
+            x = c.add(x, _moe(c, y, w["block_sparse_moe"], d, settings.read_moe(config), activation))
         else:
             x = c.add(x, mlp(c, y, w["mlp"], config.count("intermediate_size"), activation=activation))
     forward = c.graph(c.rms_norm(read(x, MODEL["output_attn_res"]), MODEL["norm"], d.eps))
@@ -85,7 +85,7 @@ def _kda(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Kda) -> Value:
 
 
 def _mla(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Mla) -> Value:
-    """In absorbed form: the matrices that would expand each latent to keys and values move to the query and output."""
+    """Latent attention, absorbed: the matrices that would expand a latent to keys and values move to q and output."""
     source, q_proj, q_sizes = x, w["q_proj"], (s.key_dim, s.shared_dim)
     if s.query_rank:
         source = c.linear(x, w["q_a_proj"], s.query_rank, bias=d.attention_bias)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights, ops
+from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights
 from outrider.models.config import Config
-from outrider.models.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
-from outrider.models.feed_forward import SILU, Experts, mlp, router
-from outrider.models.gated_attention import GatedAttention, norm
-from outrider.models.mtp import head_graph
-from outrider.models.rope import read_rotary
+from outrider.models.layers.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
+from outrider.models.layers.feed_forward import SILU, SoftmaxMoe, mlp, read_sparse_layers, router
+from outrider.models.layers.gated_attention import GatedAttention, norm
+from outrider.models.layers.mtp import head_graph
+from outrider.models.layers.rope import read_rotary
 
 _L2_EPS = 1e-6
 
@@ -39,7 +39,7 @@ def build_moe(config: Config) -> Circuit:
 
 
 def build_next(config: Config) -> Circuit:
-    """Its checkpoints have an MTP head that their config does not mention."""
+    """Qwen3-Next, whose checkpoints have an MTP head that their config does not mention."""
     is_separate = config.flag("separate_projections", False)  # as a GGUF file has them
     project = _separate_projections if is_separate else _interleaved_projections
     return _build(config, "Qwen3-Next", project, has_experts=True, default_mtp_layers=1)
@@ -50,7 +50,7 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
     d = read_decoder(config, head_dim=256, tied=tied)
     rotary = read_rotary(config, d.head_dim, config.count("max_position_embeddings", 32768), fraction=0.25)
     delta = _read_delta_shape(config)
-    sparse_layers = _read_sparse_layers(config, d.layers) if has_experts else set()
+    sparse_layers = read_sparse_layers(config, d.layers) if has_experts else set()
     config.text("hidden_act", "silu", among=SILU)
     config.text("output_gate_type", "silu", among=SILU)
     config.refuse("attn_output_gate", "this family's attention without its gate", unless=True)
@@ -87,7 +87,7 @@ def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShap
 
 
 def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:
-    """Two tensors, which hold each key head's parts side by side."""
+    """The projections from two tensors, which hold each key head's parts side by side."""
     group = s.value_heads // s.key_heads
     sizes = {"qkvz": (s.key_dim, s.key_dim, group * s.value_dim, group * s.value_dim), "ba": (group, group)}
 
@@ -110,10 +110,7 @@ def _gated_delta(c: CircuitBuilder, projections: list[Value], w: Weights, d: Dec
 
 
 def _moe(c: CircuitBuilder, x: Value, w: Weights, config: Config) -> Value:
-    experts = Experts.read(config, "num_experts", "num_experts_per_tok")
-    choice = ops.Route(experts.chosen, sigmoid=False, normalised=config.flag("norm_topk_prob", True), gain=1.0)
-    routes = c.route(router(c, x, w["gate"], experts.count), choice)
-    routed = c.experts(x, routes, experts.op(w["experts"], ("gate_proj", "up_proj", "down_proj"), x.width, None))
+    routed = SoftmaxMoe.read(config, normalised=True).build(c, x, w)
     shared_width = config.count("shared_expert_intermediate_size")
     return c.add(routed, mlp(c, x, w["shared_expert"], shared_width, gate=router(c, x, w["shared_expert_gate"], 1)))
 
@@ -133,8 +130,3 @@ def _read_layer_kinds(config: Config, layers: int) -> list[str]:
     interval = config.count("full_attention_interval", 4)
     default = [RECURRENT if (index + 1) % interval else ATTENTION for index in range(layers)]
     return config.per_layer("layer_types", default, among=(ATTENTION, RECURRENT))
-
-
-def _read_sparse_layers(config: Config, layers: int) -> set[int]:
-    step = config.count("decoder_sparse_step", 1)
-    return set(range(step - 1, layers, step)) - config.indices("mlp_only_layers", range(layers))

@@ -1,22 +1,22 @@
-"""Kimi Linear and Kimi K3."""
+"""The GGUF mappings of Kimi Linear and Kimi K3."""
 
 from typing import Any
 
 import numpy as np
-from gguf.constants import ExpertGatingFuncType
 
-from outrider.checkpoints.gguf.decoder import (
-    LAYER_NORMS,
-    MLP,
-    SHARED_MLP,
-    add_attention,
-    add_experts,
-    layer_prefixes,
-    read_decoder,
-)
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.views import Joined, Views
 from outrider.checkpoints.store import Floats
+from outrider.models.layers.gguf import (
+    LAYER_NORMS,
+    MLP,
+    SHARED_MLP,
+    SIGMOID_GATING,
+    add_attention,
+    add_experts,
+    layer_prefixes,
+    map_decoder,
+)
 
 _KDA = {"f_a_proj": "ssm_f_a", "f_b_proj": "ssm_f_b", "b_proj": "ssm_beta", "o_norm": "ssm_norm"}
 _LOW_RANK_GATE = {"g_a_proj": "ssm_g_a", "g_b_proj": "ssm_g_b"}
@@ -25,17 +25,17 @@ _LOW_RANK_QUERY = {"q_a_proj": "attn_q_a", "q_a_layernorm": "attn_q_a_norm", "q_
 _LATENT_MOE = {"routed_expert_down_proj": "ffn_routed_down", "routed_expert_up_proj": "ffn_routed_up"}
 
 
-def kimi_linear(meta: Metadata, views: Views) -> dict[str, Any]:
+def map_linear(meta: Metadata, views: Views) -> dict[str, Any]:
     meta.require("expert_weights_norm", True)
-    return _read_kimi(meta, views) | {"model_type": "kimi_linear", "hidden_act": "silu", "moe_renormalize": True}
+    return _map_kimi(meta, views) | {"model_type": "kimi_linear", "hidden_act": "silu", "moe_renormalize": True}
 
 
-def kimi_k3(meta: Metadata, views: Views) -> dict[str, Any]:
-    config = _read_kimi(meta, views)
+def map_k3(meta: Metadata, views: Views) -> dict[str, Any]:
+    config = _map_kimi(meta, views)
     block_layers, width = meta.count("attn_res.block_size", least=0), config["hidden_size"]
     if block_layers:
         _add_residual_scores(views, "model.output_attn_res", "output_res_score", width)
-        for layer, block in layer_prefixes(config["num_hidden_layers"]):
+        for layer, block in layer_prefixes(meta):
             _add_residual_scores(views, f"{layer}self_attention_res", f"{block}attn_res_score", width)
             _add_residual_scores(views, f"{layer}mlp_res", f"{block}ffn_res_score", width)
     return config | {
@@ -48,20 +48,20 @@ def kimi_k3(meta: Metadata, views: Views) -> dict[str, Any]:
     }
 
 
-def _read_kimi(meta: Metadata, views: Views) -> dict[str, Any]:
-    config = read_decoder(meta, views)
-    layers = layer_prefixes(config["num_hidden_layers"])
+def _map_kimi(meta: Metadata, views: Views) -> dict[str, Any]:
+    config = map_decoder(meta, views)
+    layers = layer_prefixes(meta)
     kv_heads = meta.numbers("attention.head_count_kv", len(layers))  # 0 marks a KDA layer
     for layer, block in layers:
         views.rename(layer, block, LAYER_NORMS)
     kda, mla = ([n for n, count in enumerate(kv_heads, 1) if bool(count) is wanted] for wanted in (False, True))
     heads = config["num_attention_heads"]
-    linear = _read_kda(meta, views, [layers[n - 1] for n in kda], heads) | {"kda_layers": kda, "full_attn_layers": mla}
-    config |= _read_mla(meta, views, [layers[n - 1] for n in mla], heads)
-    return config | _read_moe(meta, views, layers, config["hidden_size"]) | {"linear_attn_config": linear}
+    linear = _map_kda(meta, views, [layers[n - 1] for n in kda], heads) | {"kda_layers": kda, "full_attn_layers": mla}
+    config |= _map_mla(meta, views, [layers[n - 1] for n in mla], heads)
+    return config | _map_moe(meta, views, layers, config["hidden_size"]) | {"linear_attn_config": linear}
 
 
-def _read_kda(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads: int) -> dict[str, Any]:
+def _map_kda(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads: int) -> dict[str, Any]:
     head_dim, taps = meta.count("kda.head_dim"), meta.count("ssm.conv_kernel", least=2)
     width, full_rank = heads * head_dim, _any_has(views, layers, "ssm_g")
     for layer, block in layers:
@@ -82,7 +82,7 @@ def _read_kda(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads
     }
 
 
-def _read_mla(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads: int) -> dict[str, Any]:
+def _map_mla(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads: int) -> dict[str, Any]:
     for key in ("attention.key_length", "attention.value_length", "rope.freq_base"):
         meta.get(key)  # the sizes of llama.cpp's cache, and a RoPE that is never applied
     latent, shared = meta.count("attention.kv_lora_rank"), meta.count("rope.dimension_count")
@@ -114,8 +114,8 @@ def _join(transposed_keys: Floats, values: Floats) -> Floats:
     return np.concatenate([transposed_keys.swapaxes(1, 2), values], axis=1)
 
 
-def _read_moe(meta: Metadata, views: Views, layers: list[tuple[str, str]], inputs: int) -> dict[str, Any]:
-    meta.require("expert_gating_func", ExpertGatingFuncType.SIGMOID.value)
+def _map_moe(meta: Metadata, views: Views, layers: list[tuple[str, str]], inputs: int) -> dict[str, Any]:
+    meta.require("expert_gating_func", SIGMOID_GATING)
     count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
     dense, shared = meta.count("leading_dense_block_count", 0, least=0), meta.count("expert_shared_count", least=0)
     latent, has_norm = meta.count("expert_latent_length", 0, least=0), _any_has(views, layers, "ffn_routed_norm")
@@ -145,7 +145,7 @@ def _read_moe(meta: Metadata, views: Views, layers: list[tuple[str, str]], input
 
 
 def _add_residual_scores(views: Views, module: str, stored: str, width: int) -> None:
-    """The file keeps only the product of the norm's scales and the projection."""
+    """The norm and the projection of an attention residual. The file keeps only their product."""
     product = views.take(f"{stored}.weight").expect(width)
     views[f"{module}_proj.weight"] = product.reshape(1, width)
     views[f"{module}_norm.weight"] = product.then(np.ones_like)

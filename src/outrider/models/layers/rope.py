@@ -15,13 +15,15 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rotary:
+    """RoPE as a config sets it: radians per token for each pair, a gain, and the context that it allows."""
+
     frequencies: tuple[float, ...]
     gain: float
     max_context: int
 
 
 def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: float | None = None) -> Rotary:
-    """`fraction` is for a family that turns part of a head: the share, unless the config says otherwise."""
+    """Reads RoPE's settings. A family that turns only part of a head gives its default share as `fraction`."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     # Older configs keep some of these at the top level.
     outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL)}
@@ -79,7 +81,7 @@ def _llama3(rope: Config, frequencies: NDArray[np.float32], original: int) -> ND
 
 
 def _yarn_kept(rope: Config, dims: int, theta: float, original: int) -> NDArray[np.float32]:
-    """Per pair: 1 where it turns so often that it is left alone, 0 where it is slowed in full."""
+    """How much of its frequency each pair keeps: 1 where it turns often, 0 where it is slowed in full."""
     if theta <= 1:
         raise rope.bad("rope_theta", "above 1")
 

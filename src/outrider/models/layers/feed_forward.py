@@ -1,0 +1,106 @@
+"""Feed-forward blocks: a gated MLP, and routed experts."""
+
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from outrider.circuit import CircuitBuilder, Role, Value, Weight, Weights, ops
+from outrider.models.config import Config
+
+SILU = ("silu", "swish")
+
+
+class FeedForward(Protocol):
+    """The block that follows attention in a layer."""
+
+    def build(self, c: CircuitBuilder, x: Value, w: Weights) -> Value: ...
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A SwiGLU block."""
+
+    width: int
+    bias: bool = False
+
+    @classmethod
+    def read(cls, config: Config, *, bias: bool = False) -> Self:
+        return cls(config.count("intermediate_size"), bias)
+
+    def build(self, c: CircuitBuilder, x: Value, w: Weights) -> Value:
+        return mlp(c, x, w, self.width, bias=self.bias)
+
+
+def mlp(
+    c: CircuitBuilder,
+    x: Value,
+    w: Weights,
+    width: int,
+    *,
+    bias: bool = False,
+    activation: ops.Situ | None = None,
+    gate: Value | None = None,
+) -> Value:
+    """A gated MLP, with SiLU unless another activation is given. The sigmoid of `gate`, one column, scales it."""
+    y = c.glu(c.linear(x, w["gate_proj"], width, bias=bias), c.linear(x, w["up_proj"], width, bias=bias), activation)
+    if gate:
+        y = c.sigmoid_gate(c.repeat(gate, width), y)
+    return c.linear(y, w["down_proj"], x.width, bias=bias)
+
+
+def router(c: CircuitBuilder, x: Value, w: Weights, outputs: int) -> Value:
+    return c.project(x, Weight(f"{w.path}.weight", (outputs, x.width), role=Role.ROUTER))
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The sizes of a layer's routed experts."""
+
+    count: int
+    chosen: int
+    width: int
+
+    @classmethod
+    def read(cls, config: Config, count_key: str, chosen_key: str) -> "Experts":
+        count = config.count(count_key, most=1 << 16)
+        return cls(count, config.count(chosen_key, most=count), config.count("moe_intermediate_size", most=1 << 18))
+
+    def op(self, w: Weights, names: tuple[str, str, str], inputs: int, activation: ops.Situ | None) -> ops.Experts:
+        """The op that runs them, from each expert's gate, up and down under `names`, or from two fused tensors."""
+
+        def stack(name: str, shape: tuple[int, int], fused: str, fused_rows: int, first_row: int) -> Weight:
+            rows = (range(first_row, first_row + shape[0]),) if fused_rows > shape[0] else None
+            whole = Weight(f"{w.path}.{fused}", (self.count, fused_rows, shape[1]), rows=rows, stack_size=self.count)
+            return Weight(f"{w.path}.{{}}.{name}.weight", shape, stack_size=self.count).or_stored_as(whole)
+
+        gate, up, down = names
+        return ops.Experts(
+            stack(gate, (self.width, inputs), "gate_up_proj", 2 * self.width, 0),
+            stack(up, (self.width, inputs), "gate_up_proj", 2 * self.width, self.width),
+            stack(down, (inputs, self.width), "down_proj", inputs, 0),
+            activation,
+        )
+
+
+@dataclass(frozen=True)
+class SoftmaxMoe:
+    """SwiGLU experts, chosen and weighted by a softmax of their router's scores."""
+
+    experts: Experts
+    normalised: bool  # the weights of the chosen ones sum to 1
+
+    @classmethod
+    def read(cls, config: Config, *, normalised: bool) -> Self:
+        """Reads the block's settings. `normalised` is the family's default for norm_topk_prob."""
+        experts = Experts.read(config, config.spelling("num_experts", "num_local_experts"), "num_experts_per_tok")
+        return cls(experts, config.flag("norm_topk_prob", normalised))
+
+    def build(self, c: CircuitBuilder, x: Value, w: Weights) -> Value:
+        choice = ops.Route(self.experts.chosen, sigmoid=False, normalised=self.normalised, gain=1.0)
+        routes = c.route(router(c, x, w["gate"], self.experts.count), choice)
+        return c.experts(x, routes, self.experts.op(w["experts"], ("gate_proj", "up_proj", "down_proj"), x.width, None))
+
+
+def read_sparse_layers(config: Config, layers: int) -> set[int]:
+    """The layers that have experts, by decoder_sparse_step and mlp_only_layers."""
+    step = config.count("decoder_sparse_step", 1)
+    return set(range(step - 1, layers, step)) - config.indices("mlp_only_layers", range(layers))

@@ -1,0 +1,18 @@
+"""Qwen3.5, dense and with experts, and Qwen3-Next."""
+
+from outrider.checkpoints import TextDefaults
+from outrider.models.family import Family, ModelType
+from outrider.models.qwen35 import gguf, model
+
+_TEXT = TextDefaults(forced_tokenizer_class="Qwen3_5Tokenizer")
+
+FAMILY = Family(
+    model_types={
+        "qwen3_5": ModelType(model.build, _TEXT),
+        "qwen3_5_text": ModelType(model.build, TextDefaults(tokenizer_class="Qwen3_5Tokenizer")),
+        "qwen3_5_moe": ModelType(model.build_moe, _TEXT),
+        "qwen3_5_moe_text": ModelType(model.build_moe, _TEXT),
+        "qwen3_next": ModelType(model.build_next, TextDefaults(tokenizer_class="Qwen2Tokenizer")),
+    },
+    gguf_architectures={"qwen35": gguf.map_dense, "qwen35moe": gguf.map_moe, "qwen3next": gguf.map_next},
+)
