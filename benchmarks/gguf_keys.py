@@ -6,8 +6,8 @@ from typing import Any
 Config = Mapping[str, Any]
 
 ARCHITECTURES = {
-    "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe",
-    "qwen3_next": "qwen3next", "kimi_linear": "kimi-linear", "kimi_k3": "kimi-k3",
+    "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe", "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next", "kimi_linear": "kimi-linear", "kimi_k3": "kimi-k3",
 }  # fmt: skip
 QWEN_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 

@@ -15,7 +15,7 @@ from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs
 
 GREEDY = SamplingParams(temperature=0, max_tokens=120)
-SHORT = SamplingParams(temperature=0, max_tokens=2)
+SHORT = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [
     {

@@ -41,7 +41,8 @@ _HYBRID = _DENSE | {
     "mtp_num_hidden_layers": 1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]},
 }
-_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_MOE = _EXPERTS | {"shared_expert_intermediate_size": 96}
 _KDA = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
 _KIMI = _DENSE | {
     "num_hidden_layers": 3,
@@ -70,6 +71,7 @@ CONFIGS = {
     | {"rope_scaling": _ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     "qwen2": _DENSE | {"model_type": "qwen2"},
     "qwen3-yarn": _DENSE | {"model_type": "qwen3", "head_dim": 32, "rope_scaling": _ORIGINAL | {"rope_type": "yarn"}},
+    "qwen3-moe": _DENSE | _EXPERTS | {"model_type": "qwen3_moe", "head_dim": 32, "norm_topk_prob": True},
     "qwen35": _HYBRID | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
     "qwen35-moe": _HYBRID | _MOE | {"model_type": "qwen3_5_moe_text"},
     "qwen3-next": _HYBRID | _MOE | {"model_type": "qwen3_next", "rope_parameters": None},

@@ -118,6 +118,7 @@ def test_tensor_types(file, code, fault):
         ("llama", "llama.block_count", None),
         ("qwen3-yarn", "qwen3.pooling_type", 3),
         ("qwen3-yarn", "qwen3.rope.scaling.yarn_log_multiplier", 0.1),
+        ("qwen3-moe", "qwen3moe.expert_weights_norm", False),
         ("qwen35", "qwen35.nextn_predict_layers", 2),
         ("qwen35", "qwen35.ssm.time_step_rank", 5),
         ("qwen35-moe", "qwen35moe.expert_gating_func", 2),

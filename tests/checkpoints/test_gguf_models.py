@@ -89,6 +89,12 @@ def test_older_layouts_are_the_same_model(source, tmp_path):
     check("kimi-linear", "blk.1.attn_kv_b.weight", kv_b, ["blk.1.attn_k_b.weight", "blk.1.attn_v_b.weight"])
 
 
+def test_the_width_of_a_shared_expert_that_is_not_there_is_ignored(source, tmp_path):
+    keys, tensors = convert(source("qwen3-moe"))
+    keys["qwen3moe.expert_shared_feed_forward_length"] = 0  # as Qwen3-Coder's files have it
+    assert_same_tensors(write_gguf(tmp_path / "model.gguf", keys, tensors), source("qwen3-moe"))
+
+
 def test_a_split_model_opens_from_any_part_or_its_folder(source, tmp_path):
     keys, tensors = convert(source("qwen35"))
     whole = write_gguf(tmp_path / "whole.gguf", keys, tensors)

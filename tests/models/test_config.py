@@ -87,6 +87,7 @@ def test_a_bad_value_is_named_with_what_it_must_be(tmp_path, family, changes, me
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window attention"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512}}, "dual chunk attention"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "score or label text"),
+        ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 2}, "sliding-window attention"),
         ("qwen3", {"is_causal": False}, "attention to later tokens"),
         ("llama", {"use_bidirectional_attention": True}, "attention to later tokens"),
         ("qwen35", {"attn_output_gate": False}, "attention without its gate"),

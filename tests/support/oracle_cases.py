@@ -48,7 +48,9 @@ _QWEN = {
     "linear_value_head_dim": 22,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1]},
 }
-_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 70, "shared_expert_intermediate_size": 41}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 70}
+_MOE = _EXPERTS | {"shared_expert_intermediate_size": 41}
+_QWEN3_MOE = _LLAMA | _EXPERTS | {"model_type": "qwen3_moe"}
 _QWEN_MOE = _QWEN | _MOE | {"model_type": "qwen3_5_moe_text", "mtp_num_hidden_layers": 1}
 _QWEN_NEXT = _QWEN | _MOE | {"model_type": "qwen3_next", "rope_parameters": None, "rope_theta": 5e4}
 _KIMI = {
@@ -143,6 +145,16 @@ CASES: dict[str, RandomCheckpoint | Stored | Path] = {
     "qwen3-biases-yarn": RandomCheckpoint(
         _LLAMA | {"model_type": "qwen3", "attention_bias": True, "head_dim": 22, "rope_parameters": _YARN}
     ),
+    "qwen3-moe": RandomCheckpoint(
+        _QWEN3_MOE | {"head_dim": 22, "norm_topk_prob": True, "rope_theta": 1e6}, verbatim=True
+    ),
+    "qwen3-moe-fused-tied-mixed": RandomCheckpoint(
+        _QWEN3_MOE
+        | {"tie_word_embeddings": True, "attention_bias": True, "norm_topk_prob": False}
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        fused_experts=True,
+    ),
+    "qwen3-moe-defaults": RandomCheckpoint(_QWEN3_MOE | {"num_hidden_layers": 1}, verbatim=True),
     "llama": RandomCheckpoint(_LLAMA),
     "llama-odd-biases": RandomCheckpoint(
         _LLAMA

@@ -2,7 +2,7 @@
 
 The configs are the defaults of transformers 5.27.1's config classes for Qwen3.5-35B-A3B, Qwen3-Next-80B-A3B and
 Kimi-Linear-48B-A3B, and of mlx-lm 0.32.2's for Kimi K3, completed from the keys of its config.json that public code
-quotes. The three dense models' sizes are retyped, and vouched for by their counts. The counts are the Hub's totals
+quotes. The other models' sizes are retyped, and vouched for by their counts. The counts are the Hub's totals
 for the safetensors files as public repositories quote them, less any vision tower and MTP head.
 """
 
@@ -43,6 +43,13 @@ PUBLISHED = {
         | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
         | {"num_attention_heads": 32, "num_key_value_heads": 8},
         8_190_735_360,
+    ),
+    "Qwen3-30B-A3B": (
+        _QWEN
+        | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128}
+        | {"num_attention_heads": 32, "num_key_value_heads": 4}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        30_532_122_624,
     ),
     "Qwen3.5-0.8B": (
         _QWEN_HYBRID

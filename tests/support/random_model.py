@@ -33,7 +33,8 @@ _HYBRID = {
     "mtp_num_hidden_layers": 1,
     "tie_word_embeddings": True,
 }
-_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 70, "shared_expert_intermediate_size": 41}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 70}
+_MOE = _EXPERTS | {"shared_expert_intermediate_size": 41}
 _KDA = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 38, "short_conv_kernel_size": 4}
 _KIMI = {
     **_COMMON,
@@ -56,6 +57,7 @@ CONFIGS = {
     "qwen35": {**_HYBRID, "model_type": "qwen3_5_text"},
     "qwen2": {**_COMMON, "model_type": "qwen2", "num_hidden_layers": 2},
     "qwen3": {**_COMMON, "model_type": "qwen3", "num_hidden_layers": 2},
+    "qwen3_moe": {**_COMMON, **_EXPERTS, "model_type": "qwen3_moe", "num_hidden_layers": 2},
     "qwen35_moe": {**_HYBRID, **_MOE, "model_type": "qwen3_5_moe_text"},
     "qwen3_next": {**_HYBRID, **_MOE, "model_type": "qwen3_next"},
     "kimi_linear": {**_KIMI, "model_type": "kimi_linear"},
