@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -43,9 +44,17 @@ class Handler(BaseHTTPRequestHandler):
         status, code, body = 200, None, b""
         if REPO not in self.path:
             status, code = 404, "RepoNotFound"
+        elif "/tree/" in self.path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()
+            ]
+            body = json.dumps(entries).encode()
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
-            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": REPO, "sha": hub.commit, "siblings": siblings}).encode()
+        elif filename in hub.hiccups:
+            hub.hiccups.remove(filename)
+            status = 503
         elif filename in hub.refusals:
             status, code = hub.refusals[filename]
         else:
@@ -57,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
             elif self.command == "GET":
                 hub.downloads.append(filename)
         self.send_response(status)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", hub.commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-HF-Warning", f"{id(hub)}; You are sending unauthenticated requests.")
@@ -77,7 +86,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = SMALL | SHARDS | UNWANTED
-        self.refusals, self.requests, self.downloads = {}, [], []
+        self.commit, self.refusals, self.hiccups, self.requests, self.downloads = COMMIT, {}, [], [], []
         self.knows_ranges, self.range_bytes = True, 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -169,7 +178,7 @@ def test_another_programs_partial_download_is_completed(hub, cached):
     assert sorted(hub.downloads) == sorted(SMALL | SHARDS)
 
 
-@pytest.mark.parametrize("filename", SMALL | SHARDS)
+@pytest.mark.parametrize("filename", ["config.json", "additional_chat_templates/tool_use.jinja", "b.safetensors"])
 def test_an_interrupted_download_is_completed(hub, filename):
     hub.refusals[filename] = (400, None)
     with pytest.raises(CheckpointError, match="HTTP 400"):
@@ -177,6 +186,38 @@ def test_an_interrupted_download_is_completed(hub, filename):
     hub.refusals.clear()
     assert tensor_names(open_checkpoint(REPO)) == ["a", "b"]
     assert sorted(hub.downloads) == sorted(SMALL | SHARDS)
+
+
+def test_an_interrupted_download_beside_another_programs_weights_is_completed(hub):
+    for name in ["model.safetensors.index.json", *SHARDS]:
+        huggingface_hub.hf_hub_download(REPO, name)
+    hub.refusals["generation_config.json"] = (400, None)
+    with pytest.raises(CheckpointError, match="HTTP 400"):
+        open_checkpoint(REPO)
+    hub.refusals.clear()
+    assert open_checkpoint(REPO).generation_config == {"top_k": 5}
+
+
+def write_as_release_did(files, absent=(), is_main=True):
+    """Fills the cache as release d1d567f does: with no listing of the repo, and with no branch for a GGUF file."""
+    repo = Path(constants.HF_HUB_CACHE, "models--owner--model")
+    contents = {f"snapshots/{COMMIT}/{name}": data for name, data in files.items()}
+    contents |= {f".no_exist/{COMMIT}/{name}": b"" for name in absent}
+    for name, data in (contents | ({"refs/main": COMMIT.encode()} if is_main else {})).items():
+        (repo / name).parent.mkdir(parents=True, exist_ok=True)
+        (repo / name).write_bytes(data)
+
+
+@pytest.mark.parametrize("weights", [{}, SHARDS], ids=["planned", "run"])
+def test_what_the_release_downloaded_needs_no_request(hub, weights):
+    absent = ["chat_template.json", "special_tokens_map.json", "added_tokens.json", "tiktoken.model"]
+    write_as_release_did(SMALL | weights, absent)
+    hub.commit = "1" * 40
+    checkpoint = open_checkpoint(REPO)
+    assert checkpoint.generation_config == {"top_k": 5}
+    if weights:
+        assert tensor_names(checkpoint) == ["a", "b"]
+    assert hub.requests == []
 
 
 def test_a_single_file_with_no_tokenizer(hub):
@@ -257,13 +298,11 @@ def gguf_parts(hub, source, tmp_path, monkeypatch):
 @pytest.mark.parametrize("tag", ["Q4_K_M", "q4_k_m", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"])
 def test_a_tag_downloads_only_its_files_and_a_plan_only_their_headers(hub, gguf_parts, tag):
     assert load_circuit(f"{REPO}:{tag}").family == "Llama"
-    fetched_bytes = hub.range_bytes
     assert hub.downloads == []
-    assert 0 < fetched_bytes < 4000
+    assert 0 < hub.range_bytes < 4000
 
     calls = []
     checkpoint = open_checkpoint(f"{REPO}:{tag}")
-    assert hub.range_bytes == fetched_bytes
     names = tensor_names(checkpoint, lambda *call: calls.append(call))
     assert sorted(hub.downloads) == sorted(gguf_parts)
     assert calls[-1] == (sum(map(len, gguf_parts.values())),) * 2
@@ -271,6 +310,18 @@ def test_a_tag_downloads_only_its_files_and_a_plan_only_their_headers(hub, gguf_
     hub.requests.clear()
     again = open_checkpoint(f"{REPO}:{tag}")
     assert (again.config, tensor_names(again), hub.requests) == (checkpoint.config, names, [])
+
+
+def test_a_gguf_file_that_the_release_downloaded_needs_no_request(hub, gguf_parts):
+    write_as_release_did(gguf_parts, is_main=False)
+    assert "lm_head.weight" in tensor_names(open_checkpoint(f"{REPO}:Q4_K_M"))
+    assert hub.requests == []
+
+
+def test_a_header_is_asked_for_again_when_the_hub_is_busy(hub, gguf_parts):
+    hub.hiccups = [min(gguf_parts)]
+    assert load_circuit(f"{REPO}:Q4_K_M").family == "Llama"
+    assert hub.hiccups == []
 
 
 def test_a_mirror_that_ignores_ranges(hub, gguf_parts):

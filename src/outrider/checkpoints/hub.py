@@ -1,4 +1,7 @@
-"""Downloads what the cache lacks of a Hugging Face repo, and nothing else."""
+"""Downloads what the cache lacks of a Hugging Face repo, and nothing else.
+
+huggingface_hub does the writing, with its locks and retries. This module chooses the files and explains failures.
+"""
 
 import logging
 import warnings
@@ -8,24 +11,25 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-import huggingface_hub  # loads its HTTP client on first use, so a cached model never pays for it
-from huggingface_hub import constants
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from outrider.checkpoints.gguf.names import choice_error, model_files
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
-from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
+from outrider.checkpoints.snapshot import ESSENTIAL_FILES, SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
 
 
 def fetch_small_files(repo_id: str) -> Snapshot:
     """A snapshot with the repo's configs, tokenizer, templates and shard index."""
-    cache = Path(constants.HF_HUB_CACHE)
-    cached = Snapshot.find(cache, repo_id)
-    if cached is not None and cached.is_ready():
-        return cached
+    with hub_call(repo_id):
+        cached = Snapshot.find(repo_id)
+        if cached is not None and cached.has_small_files():
+            return cached
     try:
-        commit, repo_files = list_repo(repo_id, "main")
+        _, repo_files = list_repo(repo_id, "main")
     except CheckpointError:
         if cached is None:
             raise
@@ -36,11 +40,8 @@ def fetch_small_files(repo_id: str) -> Snapshot:
         raise choice_error(repo_id, "has no safetensors checkpoint", repo_files)
     if "config.json" not in repo_files:
         raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
-    snapshot = Snapshot(cache, repo_id, commit)
     with hub_call(repo_id):
-        _download_small_files(snapshot, repo_files)
-        snapshot.record_as_main(repo_files)
-    return snapshot
+        return _download_small_files(repo_id, "main")
 
 
 def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | None) -> None:
@@ -49,7 +50,7 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
         return
     _, repo_files = list_repo(snapshot.repo_id, snapshot.commit)
     with hub_call(snapshot.repo_id):
-        _download_small_files(snapshot, repo_files)  # the Hub may have been out of reach when it was opened
+        _download_small_files(snapshot.repo_id, snapshot.commit)  # the Hub may have been out of reach at opening
         names = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
         if not names:
             raise no_weights_error(snapshot.repo_id, repo_files)
@@ -62,6 +63,8 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
 def download_missing(
     snapshot: Snapshot, names: Collection[str], on_download: Callable[[int, int], None] | None
 ) -> None:
+    """Downloads those of the files that the snapshot lacks, and reports the bytes of all as one count."""
+    download = partial(huggingface_hub.hf_hub_download, snapshot.repo_id, revision=snapshot.commit)
     sizes = {name: _size_bytes(snapshot, name) for name in names if not snapshot.has(name)}
     total_bytes = sum(sizes.values())
 
@@ -72,21 +75,17 @@ def download_missing(
     done_bytes = 0
     report(0, 0)
     for name, size_bytes in sizes.items():
-        _download(snapshot, name, partial(report, done_bytes))
+        download(name, tqdm_class=silent_bar_class(partial(report, done_bytes)))
         report(done_bytes, size_bytes)
         done_bytes += size_bytes
 
 
 def download_range(snapshot: Snapshot, filename: str, offset: int, count: int) -> bytes:
-    """Fewer than `count` bytes only at the end of the file."""
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
+    """A piece of a file, which is not cached: `count` bytes, or fewer at the end of the file."""
     url = huggingface_hub.hf_hub_url(snapshot.repo_id, filename, revision=snapshot.commit)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with huggingface_hub.get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=timeout
-    ) as response:
+    with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
         if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return b""
         huggingface_hub.hf_raise_for_status(response)
@@ -109,26 +108,17 @@ def list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
     return info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename))
 
 
-def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
-    templates = [n for n in repo_files if n.startswith("additional_chat_templates/") and n.endswith(".jinja")]
-    for name in (*templates, *SMALL_FILES):
-        if name in repo_files and not snapshot.has(name):
-            _download(snapshot, name, None)
+def _download_small_files(repo_id: str, revision: str) -> Snapshot:
+    download = partial(huggingface_hub.snapshot_download, repo_id, tqdm_class=silent_bar_class())
+    # The essential files come last, because `Snapshot.has_small_files` takes them to vouch for the others.
+    commit = Path(download(revision=revision, allow_patterns=SMALL_FILES, ignore_patterns=ESSENTIAL_FILES)).name
+    download(revision=commit, allow_patterns=ESSENTIAL_FILES)
+    return Snapshot.of(repo_id, commit)
 
 
 def _size_bytes(snapshot: Snapshot, filename: str) -> int:
-    url = huggingface_hub.hf_hub_url(snapshot.repo_id, filename, revision=snapshot.commit)
-    return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
-
-
-def _download(snapshot: Snapshot, filename: str, on_bytes: Callable[[int], None] | None) -> None:
-    huggingface_hub.hf_hub_download(
-        snapshot.repo_id,
-        filename,
-        revision=snapshot.commit,
-        cache_dir=snapshot.cache,
-        tqdm_class=silent_bar_class(on_bytes),
-    )
+    file = huggingface_hub.hf_hub_download(snapshot.repo_id, filename, revision=snapshot.commit, dry_run=True)
+    return file.file_size or 0
 
 
 @contextmanager
@@ -149,8 +139,6 @@ def hub_call(repo_id: str) -> Iterator[None]:
 
 
 def _explain(repo_id: str, error: BaseException) -> str:
-    from huggingface_hub import errors
-
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__  # the hub's wrapper hides why it had to look in the cache
     if isinstance(error, errors.GatedRepoError):

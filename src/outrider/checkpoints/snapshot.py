@@ -1,60 +1,62 @@
-"""What the Hugging Face cache holds of a repo. Nothing here touches the network.
+"""Says what the Hugging Face cache holds of a repo. Nothing here touches the network.
 
-The cache is shared with transformers, and a file appears in it only once it is whole.
+huggingface_hub keeps that cache, which transformers and other programs fill too.
 """
 
-import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import huggingface_hub  # loads a part on its first use, and a whole model in the cache never needs the API client
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
 from outrider.checkpoints.shards import INDEX_FILE, shard_names
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 
-# In the order of download. The files that `is_ready` relies on come last, so they vouch for the others.
-SMALL_FILES = (
+ESSENTIAL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+SMALL_FILES = [  # all that a checkpoint needs but its weights
+    *ESSENTIAL_FILES,
     INDEX_FILE,
-    "generation_config.json",
+    TIKTOKEN_FILE,
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "generation_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
-    TIKTOKEN_FILE,
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "config.json",
-)
-_ESSENTIAL_FILES = SMALL_FILES[-3:]
+    "additional_chat_templates/*.jinja",
+]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One commit of one repo."""
+    """The cached files of one commit of one repo."""
 
-    cache: Path
     repo_id: str
-    commit: str
+    folder: Path
 
     @classmethod
-    def find(cls, cache: Path, repo_id: str) -> Self | None:
+    def of(cls, repo_id: str, commit: str) -> Self:
+        """The snapshot of a commit, whose folder need not exist yet."""
+        return cls(repo_id, _snapshots_folder(repo_id) / commit)
+
+    @classmethod
+    def find(cls, repo_id: str) -> Self | None:
         """The commit that the cache knows as the main branch, if at least its config is there."""
-        try:
-            commit = (_repo_folder(cache, repo_id) / "refs" / "main").read_text(encoding="ascii").strip()
-        except (OSError, UnicodeDecodeError):
-            return None
-        snapshot = cls(cache, repo_id, commit)
-        return snapshot if commit.isalnum() and snapshot.has("config.json") else None
+        config = try_to_load_from_cache(repo_id, "config.json")
+        return cls(repo_id, Path(config).parent) if isinstance(config, str) else None
 
     @classmethod
-    def all(cls, cache: Path, repo_id: str) -> list[Self]:
+    def all(cls, repo_id: str) -> list[Self]:
         """Every commit that the cache has files of, the last one changed first."""
-        folders = [path for path in _repo_folder(cache, repo_id).glob("snapshots/*") if path.is_dir()]
-        return [cls(cache, repo_id, path.name) for path in sorted(folders, key=lambda path: -path.stat().st_mtime)]
+        folders = [path for path in _snapshots_folder(repo_id).glob("*") if path.is_dir()]
+        return [cls(repo_id, path) for path in sorted(folders, key=lambda path: -path.stat().st_mtime)]
 
     @property
-    def folder(self) -> Path:
-        return _repo_folder(self.cache, self.repo_id) / "snapshots" / self.commit
+    def commit(self) -> str:
+        return self.folder.name
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
@@ -62,37 +64,29 @@ class Snapshot:
     def filenames(self) -> list[str]:
         return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
 
-    def ranges_folder(self, filename: str) -> Path:
-        """For pieces of a file that is not downloaded yet."""
-        return _repo_folder(self.cache, self.repo_id) / ".outrider_ranges_v1" / self.commit / filename
-
     def has_weights(self) -> bool:
         names = shard_names(self.folder)
         return bool(names) and all(map(self.has, names))
 
-    def is_ready(self) -> bool:
+    def has_small_files(self) -> bool:
         """Whether the Hub has no small file to add."""
-        # Other programs leave no record of the optional files that a repo lacks. Once they have fetched both
-        # the weights and the tokenizer, they have fetched those that it has.
-        needed = _ESSENTIAL_FILES if self.has_weights() else SMALL_FILES
-        return all(self.has(name) or self._absence_marker(name).exists() for name in needed)
+        if self.has_weights():  # a program that fetched these and the tokenizer fetched the optional files that matter
+            return self._is_complete(ESSENTIAL_FILES)
+        return self._is_complete(SMALL_FILES)
 
-    def record_as_main(self, repo_files: Collection[str]) -> None:
-        """Lets `find` and `is_ready` answer without the network from now on."""
-        for name in SMALL_FILES:
-            if name not in repo_files:
-                marker = self._absence_marker(name)
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
-        repo_folder = _repo_folder(self.cache, self.repo_id)
-        (repo_folder / "refs").mkdir(exist_ok=True)
-        staged = repo_folder / f"main.{os.getpid()}.{id(self)}"  # so that no reader sees half a commit id
-        staged.write_text(self.commit, encoding="ascii")
-        staged.replace(repo_folder / "refs" / "main")
-
-    def _absence_marker(self, filename: str) -> Path:
-        return _repo_folder(self.cache, self.repo_id) / ".no_exist" / self.commit / filename
+    def _is_complete(self, patterns: list[str]) -> bool:
+        """Whether every file of the repo that matches a pattern is here."""
+        # hf_hub_download leaves a mark for each name that the repo lacks; snapshot_download leaves the repo's listing.
+        names = (name for name in patterns if "*" not in name)
+        if all(try_to_load_from_cache(self.repo_id, name, revision=self.commit) for name in names):
+            return True
+        try:
+            listed = [file.path for file in huggingface_hub.get_cached_repo_tree(self.repo_id, revision=self.commit)]
+        except CachedRepoTreeNotFoundError:
+            return False
+        return all(map(self.has, filter_repo_objects(listed, allow_patterns=patterns)))
 
 
-def _repo_folder(cache: Path, repo_id: str) -> Path:
-    return cache / f"models--{repo_id.replace('/', '--')}"
+def _snapshots_folder(repo_id: str) -> Path:
+    # Not by scan_cache_dir, which reads every repo and skips all of one that has a dangling branch or link.
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"), "snapshots")
