@@ -1,4 +1,4 @@
-"""A model's files."""
+"""An opened model: its config, its small files and the way to its weights."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ FetchWeights = Callable[[OnDownload | None], None]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model whose small files are all in `folder`. Its weights may still be on the Hub."""
+    """An opened model. Its config and tokenizer files are in `folder`; its weights may still be on the Hub."""
 
     name: str
     folder: Path
@@ -55,11 +55,11 @@ class Checkpoint:
         return None
 
     def block_type(self, name: str) -> str | None:
-        """The answer of `TensorStore.block_type`, before any weights are here."""
+        """A tensor's type of block, as `TensorStore.block_type` gives it. Needs no weights."""
         return None
 
     def column_order(self, name: str) -> Indices | None:
-        """The answer of `TensorStore.column_order`, before any weights are here."""
+        """A tensor's order of columns, as `TensorStore.column_order` gives it. Needs no weights."""
         return None
 
     def open_tensors(self, aliases: Aliases = (), on_download: OnDownload | None = None) -> TensorStore:

@@ -50,6 +50,7 @@ class OpenFiles:
 
 
 def widen_floats(target: NDArray[np.float32], source: NDArray[Any], dtype: str) -> None:
+    """Converts stored floats to f32, into `target`."""
     if dtype == "BF16":  # the high half of a float32
         bits = target.view(np.uint32)
         bits[:] = source

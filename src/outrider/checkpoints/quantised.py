@@ -32,7 +32,7 @@ _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Scaled:
+class QuantisedTensor:
     """A matrix, or a stack of them, stored as codes and a scale for each block."""
 
     name: str
@@ -66,13 +66,15 @@ class Scaled:
 
 @dataclass(frozen=True, eq=False)
 class Quantisation:
+    """A form of quantised safetensors: its blocks, its codes' values and its tensors' names."""
+
     block: tuple[int, int]  # rows and columns
     values: Floats  # [256, values in a byte]
     code_dtype: str
     code_suffix: str  # after the weight's name
     scale_suffix: str
 
-    def find(self, entries: Mapping[str, TensorEntry]) -> Iterator[Scaled]:
+    def find(self, entries: Mapping[str, TensorEntry]) -> Iterator[QuantisedTensor]:
         """The quantised weights. A checkpoint keeps others as floats."""
         for codes in entries.values():
             if codes.dtype != self.code_dtype or not codes.name.endswith(self.code_suffix) or len(codes.shape) < 2:
@@ -88,11 +90,11 @@ class Quantisation:
                     f"Tensor {scales.name!r} in {scales.path} is {scales.dtype} of shape {list(scales.shape)}, "
                     f"but quantization_config calls for scales of shape {expected}."
                 )
-            yield Scaled(name, shape, codes, scales, self)
+            yield QuantisedTensor(name, shape, codes, scales, self)
 
 
 def read_quantisation(model: str, config: Mapping[str, Any]) -> Quantisation | None:
-    """How a config says that its weights are quantised, or None. It refuses a form that is not read here.
+    """The quantisation that a config declares, or None. Raises CheckpointError for a form that is not read here.
 
     How activations were quantised does not matter: they stay wider here.
     """

@@ -26,7 +26,7 @@ _ITEM_BYTES = {
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """Where one tensor lies. Offsets are in bytes from the start of the file."""
+    """A stored tensor's place, type and shape. Offsets are in bytes from the start of the file."""
 
     name: str
     path: Path

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_floats
-from outrider.checkpoints.quantised import Quantisation, Scaled
+from outrider.checkpoints.quantised import Quantisation, QuantisedTensor
 from outrider.checkpoints.safetensors_header import TensorEntry, read_header
 from outrider.checkpoints.shards import INDEX_FILE, no_weights_error, shard_names
 from outrider.checkpoints.store import Aliases, Floats, TensorStore, check_rows
@@ -18,6 +18,8 @@ _CHUNK_VALUES = 1 << 16  # a chunk stays in the L2 cache from its read to the en
 
 
 class SafetensorsStore(TensorStore):
+    """The tensors of one or several safetensors files."""
+
     def __init__(
         self, folder: Path, aliases: Aliases = (), quantisation: Quantisation | None = None, files: Sequence[str] = ()
     ) -> None:
@@ -31,10 +33,10 @@ class SafetensorsStore(TensorStore):
         try:
             for name in names:
                 self._add_shard(folder / name)
-            self._tensors: dict[str, TensorEntry | Scaled] = {**self._entries}
-            for scaled in quantisation.find(self._entries) if quantisation else ():
-                del self._tensors[scaled.codes.name], self._tensors[scaled.scales.name]
-                self._tensors[scaled.name] = scaled
+            self._tensors: dict[str, TensorEntry | QuantisedTensor] = {**self._entries}
+            for tensor in quantisation.find(self._entries) if quantisation else ():
+                del self._tensors[tensor.codes.name], self._tensors[tensor.scales.name]
+                self._tensors[tensor.name] = tensor
         except BaseException:
             self.close()
             raise
@@ -55,7 +57,7 @@ class SafetensorsStore(TensorStore):
         entry = self._find(name)
         if rows is not None:
             check_rows(name, entry.shape, rows)
-        if isinstance(entry, Scaled):
+        if isinstance(entry, QuantisedTensor):
             return entry.read(range(entry.shape[0]) if rows is None else rows, self._read_bytes)
         stored = np.dtype(FLOAT_TYPES[entry.dtype])
         shape, offset = entry.shape, entry.start
@@ -93,7 +95,7 @@ class SafetensorsStore(TensorStore):
             if first is not entry:
                 raise CheckpointError(f"Tensor {entry.name!r} is stored twice, in {first.path} and in {path}.")
 
-    def _find(self, name: str) -> TensorEntry | Scaled:
+    def _find(self, name: str) -> TensorEntry | QuantisedTensor:
         entry = self._tensors.get(self._resolve(name))
         if entry is None:
             raise CheckpointError(f"Tensor {name!r} is missing from the weights in {self._folder}.")

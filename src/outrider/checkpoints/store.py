@@ -1,4 +1,4 @@
-"""What a backend reads weights through, whatever the format of their files."""
+"""The interface through which a backend reads weights, whatever the format of their files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ Indices = NDArray[np.intp]
 
 
 class TensorStore(ABC):
-    """Tensors with the names and conventions of transformers. Several threads may read at once.
+    """A model's tensors, with the names and conventions of transformers. Several threads may read at once.
 
     A tensor that is not stored under a name with an alias's first prefix is sought under its second.
     """
@@ -73,5 +73,6 @@ class TensorStore(ABC):
 
 
 def check_rows(name: str, shape: tuple[int, ...], rows: range) -> None:
+    """Raises ValueError unless `rows` is a step-1 range within the first axis."""
     if not shape or rows.step != 1 or not 0 <= rows.start <= rows.stop <= shape[0]:
         raise ValueError(f"Cannot read {rows} of tensor {name!r}, which has shape {list(shape)}.")

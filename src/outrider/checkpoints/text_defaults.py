@@ -1,4 +1,4 @@
-"""What a checkpoint's files leave unsaid about its tokenizer and chat template."""
+"""Defaults for a checkpoint's tokenizer and chat template, where its files have none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -9,11 +9,15 @@ LARGEST_COUNT = 1 << 26
 
 
 class CheckedValues(ABC):
-    @abstractmethod
-    def get(self, key: str, default: object = None) -> Any: ...
+    """Settings by key, read with checks of their types."""
 
     @abstractmethod
-    def bad(self, key: str, expected: str) -> CheckpointError: ...
+    def get(self, key: str, default: object = None) -> Any:
+        """The value, unchecked."""
+
+    @abstractmethod
+    def bad(self, key: str, expected: str) -> CheckpointError:
+        """The error for a value that is not what `expected` describes."""
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

@@ -34,6 +34,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
 
 
 def build_circuit(checkpoint: Checkpoint) -> Circuit:
+    """The circuit that a checkpoint's config describes, built by the family of its `model_type`."""
     config = Config(checkpoint.config, checkpoint.name)
     model_type = config.text("model_type")
     if model_type not in _MODEL_TYPES:

@@ -63,8 +63,8 @@ class Config(CheckedValues):
             raise self.bad(key, f"a list with {' or '.join(among)} for each of the {len(default)} layers")
         return kinds
 
-    def spelling(self, *keys: str) -> str:
-        """The first that is present of several names for one setting."""
+    def first_present(self, *keys: str) -> str:
+        """The name that the config uses, of several for one setting. With none present, it is the first."""
         return next((key for key in keys if self.get(key) is not None), keys[0])
 
     def refuse(self, key: str, feature: str, *, unless: object = False) -> None:

@@ -1,4 +1,4 @@
-"""How a family describes itself to the registry."""
+"""The description of a family, which its folder gives the registry."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from outrider.models.config import Config
 
 @dataclass(frozen=True)
 class ModelType:
-    """What one value of `model_type` in config.json stands for."""
+    """One value of `model_type` in config.json: the builder of its circuit, and its tokenizer's defaults."""
 
     build: Callable[[Config], Circuit]
     text_defaults: TextDefaults = field(default_factory=TextDefaults)
@@ -18,7 +18,7 @@ class ModelType:
 
 @dataclass(frozen=True)
 class Family:
-    """Related models, by the names that their files give them."""
+    """A group of related architectures, keyed by the names that their files give them."""
 
     model_types: Mapping[str, ModelType]  # by model_type in config.json
     gguf_architectures: Mapping[str, GgufMapping]  # by general.architecture

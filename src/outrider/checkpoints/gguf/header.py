@@ -29,6 +29,8 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 
 @dataclass(frozen=True)
 class Header:
+    """The header of one GGUF file: its metadata, and its tensors in the order of their offsets."""
+
     path: Path
     metadata: dict[str, Any]
     tensors: list[Tensor]
@@ -69,6 +71,8 @@ def read_header(path: Path, read: ReadBytes) -> Header:
 
 
 class _Cursor:
+    """A reader of a header, which fetches more of the file as it goes."""
+
     def __init__(self, path: Path, read: ReadBytes) -> None:
         self.path, self._read = path, read
         self.data = bytearray(read(path, 0, min(_FIRST_BYTES, _CHUNK_BYTES)))

@@ -1,4 +1,4 @@
-"""Reads GGUF metadata with checked types, and refuses what nobody read."""
+"""Reads GGUF metadata with checked types, and refuses the keys that no mapping read."""
 
 import struct
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class Strings:
 
 
 class Metadata(CheckedValues):
-    """The keys under one prefix. A key with no default must be there."""
+    """The metadata under one prefix. It notes which keys were read. A key with no default must be there."""
 
     def __init__(self, model: str, values: Mapping[str, Any], prefix: str = "") -> None:
         self.model, self._values, self._prefix = model, values, prefix

@@ -8,7 +8,7 @@ from outrider.errors import CheckpointError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![^-._/])(?:UD-)?(?:[IT]?Q\d|B?F\d\d|(?:MX|NV)?FP\d)[A-Z\d_]*(?=[-.])", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
+_AUXILIARY_FILE = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
 
 
 def part_names(filename: str) -> list[str]:
@@ -21,7 +21,7 @@ def part_names(filename: str) -> list[str]:
 
 def model_files(filenames: Collection[str]) -> list[str]:
     """The first file of each model. Vision projectors, lone draft heads and importance matrices are no models."""
-    found = (name for name in filenames if name.lower().endswith(".gguf") and not _COMPANION.search(name))
+    found = (name for name in filenames if name.lower().endswith(".gguf") and not _AUXILIARY_FILE.search(name))
     return sorted({_PART.sub(r"-00001-of-\2", name) for name in found})
 
 
@@ -33,6 +33,7 @@ def matching(tag: str, filenames: Collection[str]) -> list[str]:
 
 
 def choice_error(repo_id: str, fault: str, filenames: Collection[str]) -> CheckpointError:
+    """The error for a repo in which no one model was named. It lists the repo's tags."""
     models = model_files(filenames)
     if not models:
         return CheckpointError(f"The repo {repo_id} has no GGUF model. Give its id with no colon.")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from outrider.checkpoints.gguf.header import Header
 from outrider.checkpoints.gguf.tensor import Tensor
-from outrider.checkpoints.gguf.views import BLOCK_TYPES, Joined, View, Views
+from outrider.checkpoints.gguf.views import BLOCK_TYPES, JoinedView, View, Views
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore, check_rows
 from outrider.errors import CheckpointError
@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 class GgufStore(TensorStore):
+    """The tensors of a GGUF model, read through its family's views."""
+
     def __init__(self, model: str, headers: Sequence[Header], views: Views, aliases: Aliases) -> None:
         super().__init__(aliases)
         self._model, self._views = model, views
@@ -80,7 +82,7 @@ class GgufStore(TensorStore):
     def column_order(self, name: str) -> Indices | None:
         return self._find(name).column_order if name in self else None
 
-    def _find(self, name: str) -> View | Joined:
+    def _find(self, name: str) -> View | JoinedView:
         view = self._views.get(self._resolve(name))
         if view is None:
             raise CheckpointError(f"Tensor {name!r} is missing from {self._model}.")
@@ -92,9 +94,9 @@ class GgufStore(TensorStore):
         values = widen(self._read_bytes(view, rows), view.tensor.type)
         if view.columns is not None:
             values = values.take(view.columns(np.arange(view.width)), axis=1)
-        if view.undo is not None:
+        if view.transform is not None:
             with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
-                values = view.undo(values)
+                values = view.transform(values)
         return values.reshape(len(rows), *view.shape[1:])
 
     def _read_bytes(self, view: View, rows: range) -> NDArray[np.uint8]:
@@ -119,6 +121,7 @@ def widen(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
 
 
 def check_types(tensors: Collection[Tensor]) -> None:
+    """Raises CheckpointError if a tensor has a type that cannot be dequantised."""
     for kind, tensor in {tensor.type: tensor for tensor in tensors}.items():
         try:
             widen(np.zeros((1, tensor.block_bytes), np.uint8), kind)

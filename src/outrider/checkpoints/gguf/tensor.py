@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # every family imports this module, and a safetensors model m
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where a tensor lies, and how it is stored: in blocks of `block_values` values, which is 1 for floats."""
+    """A stored tensor's place, type and shape. It is in blocks of `block_values` values, which is 1 for floats."""
 
     name: str
     path: Path

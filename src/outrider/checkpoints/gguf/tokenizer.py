@@ -25,7 +25,7 @@ class GgufTokenizer:
         return [self._ggml.count(key, least=0, most=1 << 32) for key in keys if key in self._ggml]
 
     def settings(self) -> dict[str, Any]:
-        """What a chat template needs of tokenizer_config.json."""
+        """The chat templates and special tokens, as tokenizer_config.json would have them."""
         keys = [key for key in self._metadata.names if key.partition(".")[0] == "chat_template"]
         templates = {key.partition(".")[2] or "default": self._metadata.text(key) for key in keys}
         ids = {role: self._id(name) if self.exists else None for role, name in _ROLES.items()}

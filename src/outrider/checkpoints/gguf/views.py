@@ -14,21 +14,21 @@ from outrider.checkpoints.store import Floats, Indices
 from outrider.errors import CheckpointError
 
 BLOCK_TYPES = ("Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
-_EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9]\d{0,8})(\..*)")
+_STACK_MEMBER = re.compile(r"(.*\.)(0|[1-9]\d{0,8})(\..*)")  # the last number in a name
 
 Order = Callable[[Indices], Indices]  # from an index in the checkpoint to its index in the file
 
 
 @dataclass(frozen=True)
 class View:
-    """Rows of `width` values, picked from a stored tensor."""
+    """A checkpoint's tensor, as rows of `width` values picked from one stored tensor."""
 
     tensor: Tensor
     width: int
     shape: tuple[int, ...]
     rows: Order = np.asarray
     columns: Order | None = None
-    undo: Callable[[Floats], Floats] | None = None
+    transform: Callable[[Floats], Floats] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "View":
@@ -64,13 +64,13 @@ class View:
             raise self.mismatch(str(list(shape)))
         return replace(self, shape=shape)
 
-    def then(self, undo: Callable[[Floats], Floats]) -> "View":
-        return replace(self, undo=undo)
+    def transformed(self, transform: Callable[[Floats], Floats]) -> "View":
+        return replace(self, transform=transform)
 
     @property
     def block_type(self) -> str | None:
         kind = self.tensor.type.name
-        is_whole = self.undo is None and len(self.shape) > 1 and self.shape[-1] == self.width
+        is_whole = self.transform is None and len(self.shape) > 1 and self.shape[-1] == self.width
         return kind if is_whole and kind in BLOCK_TYPES else None
 
     @property
@@ -91,8 +91,11 @@ class View:
 
 
 @dataclass(frozen=True)
-class Joined:
-    """A matrix whose rows come in groups. `join` makes them from the same range of the first axis of each part."""
+class JoinedView:
+    """A checkpoint's matrix that the file keeps in several tensors.
+
+    Its rows come in groups. `join` makes them from the same range of the first axis of each part.
+    """
 
     parts: tuple[View, ...]
     shape: tuple[int, int]
@@ -104,12 +107,12 @@ class Joined:
         return self.parts[0].mismatch(expected)
 
 
-def of_each(group: int, first: int, count: int) -> Order:
+def strided(group: int, first: int, count: int) -> Order:
     """The order that picks `count` rows, from the `first` on, of each `group` rows."""
     return lambda rows: rows // count * group + first + rows % count
 
 
-def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
+def transposed(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
     """The order that swaps two axes.
 
     From `first` on, the checkpoint's indices run over [..., outer, inner, run], and the file's over
@@ -125,18 +128,17 @@ def swapped(outer: int, inner: int, run: int = 1, *, first: int = 0) -> Order:
     return order
 
 
-class Views(Mapping[str, View | Joined]):
+class Views(Mapping[str, View | JoinedView]):
     """A file's tensors under a checkpoint's names. A mapping fills it, and must use every stored tensor."""
 
     def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[Tensor], Floats]) -> None:
         self._tensors, self._read = tensors, read
         self._unused = set(tensors)
-        self._views: dict[str, View | Joined] = {}
+        self._views: dict[str, View | JoinedView] = {}
         self._stacks: dict[str, View] = {}  # a view for each expert, made here, would slow the largest models' plans
 
-    def __getitem__(self, name: str) -> View | Joined:
-        match = _EXPERT.fullmatch(name)
-        if match is None:
+    def __getitem__(self, name: str) -> View | JoinedView:
+        if name in self._views or not (match := _STACK_MEMBER.fullmatch(name)):
             return self._views[name]
         stack, member = self._stacks[f"{match[1]}{{}}{match[3]}"], int(match[2])
         if member >= stack.shape[0]:
@@ -151,11 +153,11 @@ class Views(Mapping[str, View | Joined]):
     def __len__(self) -> int:
         return len(self._views) + sum(stack.shape[0] for stack in self._stacks.values())
 
-    def __setitem__(self, name: str, view: View | Joined) -> None:
+    def __setitem__(self, name: str, view: View | JoinedView) -> None:
         self._views[name] = view
 
     def add_stack(self, name: str, view: View) -> None:
-        """Adds a layer's experts. The name has `{}` in place of an expert's number, the view's first index."""
+        """Adds tensors that the file stacks, such as experts. `{}` stands for the last number in their names."""
         self._stacks[name] = view
 
     def is_stored(self, stored: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import Joined, Views
+from outrider.checkpoints.gguf.views import JoinedView, Views
 from outrider.checkpoints.store import Floats
 from outrider.models.layers.gguf import (
     LAYER_NORMS,
@@ -71,7 +71,7 @@ def _map_kda(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads:
         for letter in "qkv":
             conv = views.take(f"{block}ssm_conv1d_{letter}.weight")
             views[f"{module}{letter}_conv1d.weight"] = conv.reshape(width, 1, taps)
-        views[f"{module}A_log"] = views.take(f"{block}ssm_a").reshape(heads).then(lambda rates: np.log(-rates))
+        views[f"{module}A_log"] = views.take(f"{block}ssm_a").reshape(heads).transformed(lambda rates: np.log(-rates))
         views[f"{module}dt_bias"] = views.take(f"{block}ssm_dt.bias")
     return {
         "num_heads": heads,
@@ -87,9 +87,9 @@ def _map_mla(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads:
         meta.get(key)  # the sizes of llama.cpp's cache, and a RoPE that is never applied
     latent, shared = meta.count("attention.kv_lora_rank"), meta.count("rope.dimension_count")
     key_dim = meta.count("attention.key_length_mla", least=shared + 1) - shared
-    value_dim, query_rank = meta.count("attention.value_length_mla"), meta.count("attention.q_lora_rank", 0, least=0)
+    value_dim, q_lora_rank = meta.count("attention.value_length_mla"), meta.count("attention.q_lora_rank", 0, least=0)
     gated = _any_has(views, layers, "attn_gate")
-    names = _MLA | (_LOW_RANK_QUERY if query_rank else {"q_proj": "attn_q"})
+    names = _MLA | (_LOW_RANK_QUERY if q_lora_rank else {"q_proj": "attn_q"})
     for layer, block in layers:
         module = f"{layer}self_attn."
         views.rename(module, block, names | ({"g_proj": "attn_gate"} if gated else {}))
@@ -98,9 +98,10 @@ def _map_mla(meta: Metadata, views: Views, layers: list[tuple[str, str]], heads:
         else:
             keys = views.take(f"{block}attn_k_b.weight").expect(heads, latent, key_dim)
             values = views.take(f"{block}attn_v_b.weight").expect(heads, value_dim, latent)
-            views[f"{module}kv_b_proj.weight"] = Joined((keys, values), (heads * (key_dim + value_dim), latent), _join)
+            shape = (heads * (key_dim + value_dim), latent)
+            views[f"{module}kv_b_proj.weight"] = JoinedView((keys, values), shape, _join)
     return {
-        "q_lora_rank": query_rank or None,
+        "q_lora_rank": q_lora_rank or None,
         "kv_lora_rank": latent,
         "qk_nope_head_dim": key_dim,
         "qk_rope_head_dim": shared,
@@ -148,7 +149,7 @@ def _add_residual_scores(views: Views, module: str, stored: str, width: int) -> 
     """The norm and the projection of an attention residual. The file keeps only their product."""
     product = views.take(f"{stored}.weight").expect(width)
     views[f"{module}_proj.weight"] = product.reshape(1, width)
-    views[f"{module}_norm.weight"] = product.then(np.ones_like)
+    views[f"{module}_norm.weight"] = product.transformed(np.ones_like)
 
 
 def _any_has(views: Views, layers: list[tuple[str, str]], stored: str) -> bool:

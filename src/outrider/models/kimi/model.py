@@ -9,14 +9,14 @@ from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder, Value, We
 from outrider.models.config import Config
 from outrider.models.kimi import settings
 from outrider.models.kimi.settings import Kda, Mla, Moe
-from outrider.models.layers.decoder import ATTENTION, MODEL, Decoder, of_each_head, read_decoder, unnest
+from outrider.models.layers.decoder import ATTENTION, MODEL, Decoder, per_head_rows, read_decoder, read_text_config
 from outrider.models.layers.feed_forward import mlp, router
 
 _L2_EPS = _LATENT_EPS = 1e-6
 
 
 def build(outer: Config) -> Circuit:
-    config, tied = unnest(outer)
+    config, tied = read_text_config(outer)
     d = replace(read_decoder(config, tied=tied), eps=config.number("rms_norm_eps", 1e-5))
     kda, mla = settings.read_kda(config), settings.read_mla(config)
     activation = settings.read_activation(config, "situ" if outer.get("model_type") == "kimi_k3" else "silu")
@@ -50,7 +50,7 @@ def build(outer: Config) -> Circuit:
     dense = [MODEL["layers"][index] for index in range(d.layers) if not sparse[index]]
     renamed = [(f"{w['mlp'].path}.", f"{w['block_sparse_moe'].path}.") for w in dense]
     aliases = (("", "language_model."), *renamed, *d.aliases)
-    max_context = config.count(config.spelling("max_position_embeddings", "model_max_length"), 1 << 20)
+    max_context = config.count(config.first_present("max_position_embeddings", "model_max_length"), 1 << 20)
     return Circuit(
         "Kimi K3" if block_layers else "Kimi Linear",
         max_context,
@@ -63,7 +63,7 @@ def _attend_to_residuals(c: CircuitBuilder, residuals: list[Value], w: Weights, 
     def weight(part: str, *shape: int) -> Weight:
         return Weight(f"{w.path}_{part}.weight", shape).or_stored_as(w.tensor(f"{part}_weight", *shape))
 
-    return c.mix(residuals, weight("norm", d.width), weight("proj", 1, d.width), d.eps)
+    return c.mix(residuals, weight("norm", d.hidden_size), weight("proj", 1, d.hidden_size), d.eps)
 
 
 def _kda(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Kda) -> Value:
@@ -72,29 +72,31 @@ def _kda(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Kda) -> Value:
     def low_rank(name: str) -> Value:
         return c.linear(c.linear(x, w[f"{name}_a_proj"], s.head_dim), w[f"{name}_b_proj"], width)
 
-    q, k, v = (c.causal_conv(c.linear(x, w[f"{name}_proj"], width), w[f"{name}_conv1d"], s.conv_taps) for name in "qkv")
+    q, k, v = (
+        c.causal_conv(c.linear(x, w[f"{name}_proj"], width), w[f"{name}_conv1d"], s.conv_kernel) for name in "qkv"
+    )
     q, k = c.l2_norm(q, s.head_dim, _L2_EPS, gain=s.head_dim**-0.5), c.l2_norm(k, s.head_dim, _L2_EPS)
     padded_a_log = w.tensor("A_log", max(s.heads, s.head_dim), rows=(range(s.heads),))  # as K3 is published
     a_log = w.tensor("A_log", s.heads).or_stored_as(w.tensor("A_log", 1, 1, s.heads, 1), padded_a_log)
-    decay = c.decay(low_rank("f"), a_log, w.tensor("dt_bias", width), s.decay_floor)
+    decay = c.decay(low_rank("f"), a_log, w.tensor("dt_bias", width), s.gate_lower_bound)
     beta = c.sigmoid(c.linear(x, w["b_proj"], s.heads))
     y = c.delta_rule(q, k, v, decay, beta, s.head_dim, layer=w, storage="ssm_h_storage")
     y = c.rms_norm(y, w["o_norm"], d.eps, group=s.head_dim)
     gate = c.linear(x, w["g_proj"], width) if s.full_rank_gate else low_rank("g")
-    return c.linear(c.sigmoid_gate(gate, y), w["o_proj"], d.width)
+    return c.linear(c.sigmoid_gate(gate, y), w["o_proj"], d.hidden_size)
 
 
 def _mla(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Mla) -> Value:
     """Latent attention, absorbed: the matrices that would expand a latent to keys and values move to q and output."""
-    source, q_proj, q_sizes = x, w["q_proj"], (s.key_dim, s.shared_dim)
-    if s.query_rank:
-        source = c.linear(x, w["q_a_proj"], s.query_rank, bias=d.attention_bias)
+    source, q_proj, q_sizes = x, w["q_proj"], (s.key_dim, s.rope_dim)
+    if s.q_lora_rank:
+        source = c.linear(x, w["q_a_proj"], s.q_lora_rank, bias=d.attention_bias)
         source, q_proj = c.rms_norm(source, w["q_a_layernorm"], _LATENT_EPS), w["q_b_proj"]
     q, shared_q = (
-        c.linear(source, q_proj, d.heads * sum(q_sizes), rows=of_each_head(d.heads, q_sizes, part)) for part in (0, 1)
+        c.linear(source, q_proj, d.heads * sum(q_sizes), rows=per_head_rows(d.heads, q_sizes, part)) for part in (0, 1)
     )
-    compressed = c.linear(x, w["kv_a_proj_with_mqa"], s.latent_dim + s.shared_dim, bias=d.attention_bias)
-    latent, shared = c.split(compressed, s.latent_dim, s.shared_dim)
+    compressed = c.linear(x, w["kv_a_proj_with_mqa"], s.latent_dim + s.rope_dim, bias=d.attention_bias)
+    latent, shared = c.split(compressed, s.latent_dim, s.rope_dim)
     latent = c.rms_norm(latent, w["kv_a_layernorm"], _LATENT_EPS)
 
     per_head = s.key_dim + s.value_dim
@@ -104,18 +106,19 @@ def _mla(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Mla) -> Value:
     y = c.head_linear(y, replace(expansion, rows=(range(s.key_dim, per_head),)))
     if s.gated:
         y = c.sigmoid_gate(c.linear(x, w["g_proj"], y.width), y)
-    return c.linear(y, w["o_proj"], d.width, bias=d.attention_bias)
+    return c.linear(y, w["o_proj"], d.hidden_size, bias=d.attention_bias)
 
 
 def _moe(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, s: Moe, activation: ops.Situ | None) -> Value:
-    bias = w["gate"].tensor("e_score_correction_bias", s.experts.count)
-    bias = bias.or_stored_as(w.tensor("e_score_correction_bias", s.experts.count))
-    routes = c.route(router(c, x, w["gate"], s.experts.count), s.choice, bias)
+    bias = w["gate"].tensor("e_score_correction_bias", s.experts.num_experts)
+    bias = bias.or_stored_as(w.tensor("e_score_correction_bias", s.experts.num_experts))
+    routes = c.route(router(c, x, w["gate"], s.experts.num_experts), s.route, bias)
     y = c.linear(x, w["routed_expert_down_proj"], s.latent_dim) if s.latent_dim else x
     y = c.experts(y, routes, s.experts.op(w["experts"], ("w1", "w3", "w2"), y.width, activation))
     if s.latent_dim:
         y = c.rms_norm(y, w["routed_expert_norm"], d.eps) if s.latent_norm else y
-        y = c.linear(y, w["routed_expert_up_proj"], d.width)
+        y = c.linear(y, w["routed_expert_up_proj"], d.hidden_size)
     if s.shared_experts:
-        y = c.add(y, mlp(c, x, w["shared_experts"], s.shared_experts * s.experts.width, activation=activation))
+        shared_width = s.shared_experts * s.experts.intermediate_size
+        y = c.add(y, mlp(c, x, w["shared_experts"], shared_width, activation=activation))
     return y

@@ -11,27 +11,33 @@ from outrider.models.layers.feed_forward import SILU, Experts
 
 @dataclass(frozen=True)
 class Kda:
+    """The settings of Kimi Delta Attention: the delta rule with a decay per channel."""
+
     heads: int
     head_dim: int
-    conv_taps: int
-    decay_floor: float | None  # of its logarithm
+    conv_kernel: int
+    gate_lower_bound: float | None  # of the decay's logarithm
     full_rank_gate: bool
 
 
 @dataclass(frozen=True)
 class Mla:
-    query_rank: int | None
+    """The settings of multi-head latent attention."""
+
+    q_lora_rank: int | None
     latent_dim: int
     key_dim: int  # the part of a key that comes from the latent
-    shared_dim: int  # the part that all heads share
+    rope_dim: int  # the part that all heads share; no RoPE is applied to it here
     value_dim: int
     gated: bool
 
 
 @dataclass(frozen=True)
 class Moe:
+    """The settings of a layer of routed and shared experts."""
+
     experts: Experts
-    choice: ops.Route
+    route: ops.Route
     shared_experts: int
     latent_dim: int | None
     latent_norm: bool
@@ -49,8 +55,8 @@ def read_kda(config: Config) -> Kda:
     return Kda(
         heads=count("num_heads", "linear_num_heads", 32),
         head_dim=count("head_dim", "linear_head_dim", 128),
-        conv_taps=count("short_conv_kernel_size", "linear_conv_kernel_dim", 4, least=2),
-        decay_floor=floor,
+        conv_kernel=count("short_conv_kernel_size", "linear_conv_kernel_dim", 4, least=2),
+        gate_lower_bound=floor,
         full_rank_gate=section.flag("use_full_rank_gate", False),
     )
 
@@ -59,10 +65,10 @@ def read_mla(config: Config) -> Mla:
     config.refuse("mla_use_nope", "latent attention with RoPE", unless=True)
     config.refuse("dsa_config", "sparse attention", unless={})
     return Mla(
-        query_rank=_optional_count(config, "q_lora_rank"),
+        q_lora_rank=_optional_count(config, "q_lora_rank"),
         latent_dim=config.count("kv_lora_rank", 512),
         key_dim=config.count("qk_nope_head_dim", 128),
-        shared_dim=config.count("qk_rope_head_dim", 64),
+        rope_dim=config.count("qk_rope_head_dim", 64),
         value_dim=config.count("v_head_dim", 128),
         gated=config.flag("mla_use_output_gate", False),
     )
@@ -70,26 +76,27 @@ def read_mla(config: Config) -> Mla:
 
 def read_moe(config: Config) -> Moe:
     config.text("moe_router_activation_func", "sigmoid", among=("sigmoid",))
-    groups = config.spelling("num_expert_group", "n_group")
+    groups = config.first_present("num_expert_group", "n_group")
     if config.count(groups, 1) > config.count("topk_group", 1):
         raise config.unsupported(groups, "routing within the best groups of experts")
     experts = Experts.read(
         config,
-        config.spelling("num_experts", "num_local_experts"),
-        config.spelling("num_experts_per_token", "num_experts_per_tok"),
+        config.first_present("num_experts", "num_local_experts"),
+        config.first_present("num_experts_per_token", "num_experts_per_tok"),
     )
-    normalised = config.flag(config.spelling("moe_renormalize", "norm_topk_prob"), True)
+    normalised = config.flag(config.first_present("moe_renormalize", "norm_topk_prob"), True)
     gain = config.number("routed_scaling_factor")
     return Moe(
         experts,
-        ops.Route(experts.chosen, sigmoid=True, normalised=normalised and experts.chosen > 1, gain=gain),
-        shared_experts=config.count(config.spelling("num_shared_experts", "n_shared_experts"), least=0),
+        ops.Route(experts.top_k, sigmoid=True, normalised=normalised and experts.top_k > 1, gain=gain),
+        shared_experts=config.count(config.first_present("num_shared_experts", "n_shared_experts"), least=0),
         latent_dim=_optional_count(config, "routed_expert_hidden_size"),
         latent_norm=config.flag("latent_moe_use_norm", False),
     )
 
 
 def read_activation(config: Config, default: str) -> ops.Situ | None:
+    """The MLPs' activation; None is SiLU."""
     if config.text("hidden_act", default, among=(*SILU, "situ")) != "situ":
         return None
     up_cap = "activation_situ_linear_beta"
@@ -99,10 +106,12 @@ def read_activation(config: Config, default: str) -> ops.Situ | None:
 
 
 def read_block_layers(config: Config) -> int | None:
+    """The number of layers in a block of attention residuals; None if the model has plain residuals."""
     return _optional_count(config, "attn_res_block_size")
 
 
 def read_layer_kinds(config: Config, layers: int) -> list[str]:
+    """ATTENTION or RECURRENT for each layer. The config numbers layers from 1."""
     section, numbers = config.section("linear_attn_config"), range(1, layers + 1)
     recurrent, attention = section.indices("kda_layers", numbers), section.indices("full_attn_layers", numbers)
     if config.get("layer_types") is None and attention != set(numbers) - recurrent:
@@ -112,6 +121,7 @@ def read_layer_kinds(config: Config, layers: int) -> list[str]:
 
 
 def read_sparse_layers(config: Config, layers: int) -> list[bool]:
+    """Whether each layer has experts."""
     first, step = config.count("first_k_dense_replace", 1, least=0), config.count("moe_layer_freq", 1)
     default = ["sparse" if index >= first and index % step == 0 else "dense" for index in range(layers)]
     return [kind == "sparse" for kind in config.per_layer("mlp_layer_types", default, among=("dense", "sparse"))]

@@ -8,7 +8,7 @@ from outrider.models.layers.decoder import Decoder
 
 @dataclass(frozen=True)
 class Attention:
-    """The ways in which a family's attention differs from the plainest. Its sizes are the decoder's."""
+    """A grouped-query attention block with RoPE. The fields are its optional parts; its sizes are the decoder's."""
 
     qkv_bias: bool = False
     output_bias: bool = False
@@ -23,4 +23,4 @@ class Attention:
             k = c.rms_norm(k, w["k_norm"], d.eps, group=d.head_dim)
         q, k = c.rope(q, angles, d.head_dim), c.rope(k, angles, d.head_dim)
         y = c.attention(q, k, v, d.head_dim, layer=w, storage="kv_cache_dtype")
-        return c.linear(y, w["o_proj"], d.width, bias=self.output_bias)
+        return c.linear(y, w["o_proj"], d.hidden_size, bias=self.output_bias)

@@ -12,10 +12,10 @@ _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class Decoder:
-    """The settings that every family has."""
+    """A decoder's sizes and other settings that every family has."""
 
     vocab_size: int
-    width: int
+    hidden_size: int
     layers: int
     heads: int
     kv_heads: int
@@ -33,10 +33,10 @@ class Decoder:
         return c.embed(self._vocabulary(_EMBEDDING))
 
     def lm_head(self, c: CircuitBuilder) -> Graph:
-        return c.graph(c.project(c.hidden(self.width), self._vocabulary(_EMBEDDING if self.tied else _LM_HEAD)))
+        return c.graph(c.project(c.hidden(self.hidden_size), self._vocabulary(_EMBEDDING if self.tied else _LM_HEAD)))
 
     def _vocabulary(self, name: str) -> Weight:
-        return Weight(name, (self.vocab_size, self.width), role=Role.VOCABULARY)
+        return Weight(name, (self.vocab_size, self.hidden_size), role=Role.VOCABULARY)
 
 
 def read_decoder(config: Config, *, tied: bool | None = None, head_dim: int | None = None) -> Decoder:
@@ -50,7 +50,7 @@ def read_decoder(config: Config, *, tied: bool | None = None, head_dim: int | No
     width, heads = config.count("hidden_size"), config.count("num_attention_heads", most=4096)
     return Decoder(
         vocab_size=config.count("vocab_size"),
-        width=width,
+        hidden_size=width,
         layers=layers,
         heads=heads,
         kv_heads=config.divisor("num_key_value_heads", heads, heads),
@@ -61,13 +61,13 @@ def read_decoder(config: Config, *, tied: bool | None = None, head_dim: int | No
     )
 
 
-def unnest(outer: Config) -> tuple[Config, bool]:
+def read_text_config(outer: Config) -> tuple[Config, bool]:
     """The text model's part of a config, which may be a vision model's, and whether its LM head is tied."""
     config = outer.section("text_config") if outer.get("text_config") else outer
     return config, outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
 
 
-def of_each_head(heads: int, sizes: tuple[int, ...], part: int) -> tuple[range, ...]:
+def per_head_rows(heads: int, sizes: tuple[int, ...], part: int) -> tuple[range, ...]:
     """The rows of one part, in a projection that holds each head's parts side by side."""
     starts = range(sum(sizes[:part]), heads * sum(sizes), sum(sizes))
     return tuple(range(start, start + sizes[part]) for start in starts)

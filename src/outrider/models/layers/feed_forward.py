@@ -19,7 +19,7 @@ class FeedForward(Protocol):
 class Mlp:
     """A SwiGLU block."""
 
-    width: int
+    intermediate_size: int
     bias: bool = False
 
     @classmethod
@@ -27,7 +27,7 @@ class Mlp:
         return cls(config.count("intermediate_size"), bias)
 
     def build(self, c: CircuitBuilder, x: Value, w: Weights) -> Value:
-        return mlp(c, x, w, self.width, bias=self.bias)
+        return mlp(c, x, w, self.intermediate_size, bias=self.bias)
 
 
 def mlp(
@@ -48,6 +48,7 @@ def mlp(
 
 
 def router(c: CircuitBuilder, x: Value, w: Weights, outputs: int) -> Value:
+    """A router's logits. Its weight has a role of its own, which keeps it from being quantised."""
     return c.project(x, Weight(f"{w.path}.weight", (outputs, x.width), role=Role.ROUTER))
 
 
@@ -55,28 +56,29 @@ def router(c: CircuitBuilder, x: Value, w: Weights, outputs: int) -> Value:
 class Experts:
     """The sizes of a layer's routed experts."""
 
-    count: int
-    chosen: int
-    width: int
+    num_experts: int
+    top_k: int
+    intermediate_size: int
 
     @classmethod
-    def read(cls, config: Config, count_key: str, chosen_key: str) -> "Experts":
+    def read(cls, config: Config, count_key: str, top_k_key: str) -> "Experts":
         count = config.count(count_key, most=1 << 16)
-        return cls(count, config.count(chosen_key, most=count), config.count("moe_intermediate_size", most=1 << 18))
+        return cls(count, config.count(top_k_key, most=count), config.count("moe_intermediate_size", most=1 << 18))
 
     def op(self, w: Weights, names: tuple[str, str, str], inputs: int, activation: ops.Situ | None) -> ops.Experts:
         """The op that runs them, from each expert's gate, up and down under `names`, or from two fused tensors."""
+        count, width = self.num_experts, self.intermediate_size
 
         def stack(name: str, shape: tuple[int, int], fused: str, fused_rows: int, first_row: int) -> Weight:
             rows = (range(first_row, first_row + shape[0]),) if fused_rows > shape[0] else None
-            whole = Weight(f"{w.path}.{fused}", (self.count, fused_rows, shape[1]), rows=rows, stack_size=self.count)
-            return Weight(f"{w.path}.{{}}.{name}.weight", shape, stack_size=self.count).or_stored_as(whole)
+            whole = Weight(f"{w.path}.{fused}", (count, fused_rows, shape[1]), rows=rows, stack_size=count)
+            return Weight(f"{w.path}.{{}}.{name}.weight", shape, stack_size=count).or_stored_as(whole)
 
         gate, up, down = names
         return ops.Experts(
-            stack(gate, (self.width, inputs), "gate_up_proj", 2 * self.width, 0),
-            stack(up, (self.width, inputs), "gate_up_proj", 2 * self.width, self.width),
-            stack(down, (inputs, self.width), "down_proj", inputs, 0),
+            stack(gate, (width, inputs), "gate_up_proj", 2 * width, 0),
+            stack(up, (width, inputs), "gate_up_proj", 2 * width, width),
+            stack(down, (inputs, width), "down_proj", inputs, 0),
             activation,
         )
 
@@ -91,12 +93,12 @@ class SoftmaxMoe:
     @classmethod
     def read(cls, config: Config, *, normalised: bool) -> Self:
         """Reads the block's settings. `normalised` is the family's default for norm_topk_prob."""
-        experts = Experts.read(config, config.spelling("num_experts", "num_local_experts"), "num_experts_per_tok")
+        experts = Experts.read(config, config.first_present("num_experts", "num_local_experts"), "num_experts_per_tok")
         return cls(experts, config.flag("norm_topk_prob", normalised))
 
     def build(self, c: CircuitBuilder, x: Value, w: Weights) -> Value:
-        choice = ops.Route(self.experts.chosen, sigmoid=False, normalised=self.normalised, gain=1.0)
-        routes = c.route(router(c, x, w["gate"], self.experts.count), choice)
+        choice = ops.Route(self.experts.top_k, sigmoid=False, normalised=self.normalised, gain=1.0)
+        routes = c.route(router(c, x, w["gate"], self.experts.num_experts), choice)
         return c.experts(x, routes, self.experts.op(w["experts"], ("gate_proj", "up_proj", "down_proj"), x.width, None))
 
 

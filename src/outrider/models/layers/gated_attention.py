@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outrider.circuit import CircuitBuilder, Value, Weights
-from outrider.models.layers.decoder import of_each_head
+from outrider.models.layers.decoder import per_head_rows
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class GatedAttention:
         dim, bias = self.head_dim, self.bias
 
         def half_of_q_proj(half: int) -> Value:  # it holds each head's query and gate side by side
-            rows = of_each_head(self.heads, (dim, dim), half)
+            rows = per_head_rows(self.heads, (dim, dim), half)
             return c.linear(x, w["q_proj"], 2 * self.heads * dim, bias=bias, rows=rows)
 
         q = c.rope(norm(c, half_of_q_proj(0), w["q_norm"], self.eps, dim), angles, dim)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import Order, Views, of_each, swapped
+from outrider.checkpoints.gguf.views import Order, Views, strided, transposed
 
 MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 SHARED_MLP = {name: f"{stored}_shexp" for name, stored in MLP.items()}
@@ -25,18 +25,18 @@ def map_transformer(
     qkv_bias: bool = False,
     output_bias: bool = False,
     qk_norm: bool = False,
-    turns_neighbours: bool = False,
+    interleaved_rope: bool = False,
 ) -> dict[str, Any]:
-    """All of a pre-norm transformer but its feed-forward blocks.
+    """Maps all of a pre-norm transformer but its feed-forward blocks.
 
-    A checkpoint's RoPE pairs the two halves of a head. `turns_neighbours` says that the converter moved each pair's
+    A checkpoint's RoPE pairs the two halves of a head. `interleaved_rope` says that the converter moved each pair's
     rows of q and k next to each other.
     """
     config = map_decoder(meta, views)
     config |= map_attention_settings(meta, views, config)
     dim = config["head_dim"]
     sizes = (config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim)
-    order = swapped(2, dim // 2) if turns_neighbours else np.asarray
+    order = transposed(2, dim // 2) if interleaved_rope else np.asarray
     for layer, block in layer_prefixes(meta):
         module = f"{layer}self_attn."
         views.rename(layer, block, LAYER_NORMS)
@@ -49,7 +49,7 @@ def map_transformer(
 
 
 def map_mlps(meta: Metadata, views: Views, *, bias: bool = False) -> dict[str, Any]:
-    """A gated MLP in every layer."""
+    """Maps a gated MLP in every layer."""
     meta.require("expert_count", 0)
     meta.require("expert_used_count", 0)
     for layer, block in layer_prefixes(meta):
@@ -59,7 +59,7 @@ def map_mlps(meta: Metadata, views: Views, *, bias: bool = False) -> dict[str, A
 
 
 def map_softmax_moes(meta: Metadata, views: Views, layers: list[tuple[str, str]]) -> dict[str, Any]:
-    """A softmax router and its experts in each of these layers."""
+    """Maps a softmax router and its experts in each of these layers."""
     meta.require("expert_gating_func", SOFTMAX_GATING)
     count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
     for layer, block in layers:
@@ -72,7 +72,7 @@ def map_softmax_moes(meta: Metadata, views: Views, layers: list[tuple[str, str]]
 
 
 def map_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
-    """The common sizes, the embedding, the final norm and the LM head."""
+    """Maps the common sizes, the embedding, the final norm and the LM head."""
     meta.require("attention.causal", True)
     meta.require("pooling_type", 0)
     meta.require("tensor_data_layout", "Meta AI original pth")
@@ -94,7 +94,7 @@ def map_decoder(meta: Metadata, views: Views) -> dict[str, Any]:
 def map_attention_settings(
     meta: Metadata, views: Views, config: dict[str, Any], *, partial: bool = False
 ) -> dict[str, Any]:
-    """The sizes of grouped-query attention, and its RoPE, which may turn only a part of each head if `partial`."""
+    """Maps the sizes of grouped-query attention, and its RoPE, which may rotate only part of a head if `partial`."""
     heads = config["num_attention_heads"]
     head_dim = meta.count("attention.key_length", config["hidden_size"] // heads, most=4096)
     if head_dim % 2:
@@ -102,10 +102,10 @@ def map_attention_settings(
     meta.require("attention.value_length", head_dim)
     if not partial:
         meta.require("rope.dimension_count", head_dim)
-    turned = meta.count("rope.dimension_count", head_dim, most=head_dim)
-    rope = {"rope_theta": meta.number("rope.freq_base", 10_000.0), **_read_scaling(meta, views, turned, config)}
+    rotary_dim = meta.count("rope.dimension_count", head_dim, most=head_dim)
+    rope = {"rope_theta": meta.number("rope.freq_base", 10_000.0), **_read_scaling(meta, views, rotary_dim, config)}
     if partial:
-        rope["partial_rotary_factor"] = (turned + 0.25) / head_dim  # gives `turned` whichever way the product rounds
+        rope["partial_rotary_factor"] = (rotary_dim + 0.25) / head_dim  # survives the rounding of the product
     return {
         "num_key_value_heads": meta.count("attention.head_count_kv", heads, most=heads),
         "head_dim": head_dim,
@@ -113,7 +113,7 @@ def map_attention_settings(
     }
 
 
-def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, Any]) -> dict[str, Any]:
+def _read_scaling(meta: Metadata, views: Views, rotary_dim: int, config: dict[str, Any]) -> dict[str, Any]:
     kind = meta.text("rope.scaling.type", "linear", among=("none", "linear", "yarn", "longrope"))
     key = "rope.scaling.factor" if "rope.scaling.factor" in meta else "rope.scale_linear"
     factor = 1.0 if not meta.get(key) or kind == "none" else meta.number(key)
@@ -123,9 +123,9 @@ def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, A
 
     if kind == "longrope":
         views.take("rope_factors_long.weight")  # unused: the context ends where these would take over
-        return _stretched(meta, views, "rope_factors_short.weight", turned, factor, original)
+        return _read_rope_factors(meta, views, "rope_factors_short.weight", rotary_dim, factor, original)
     if kind != "yarn" and views.is_stored("rope_freqs.weight"):  # Llama 3's scaling, worked out by the converter
-        return _stretched(meta, views, "rope_freqs.weight", turned, factor, context)
+        return _read_rope_factors(meta, views, "rope_freqs.weight", rotary_dim, factor, context)
     meta.require("rope.scaling.attn_factor", 1.0)
     if kind != "yarn":
         return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
@@ -142,11 +142,13 @@ def _read_scaling(meta: Metadata, views: Views, turned: int, config: dict[str, A
     }
 
 
-def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: float, context: int) -> dict[str, Any]:
-    """RoPE with a stored stretch for each pair, which is what longrope has within its original context."""
+def _read_rope_factors(
+    meta: Metadata, views: Views, stored: str, rotary_dim: int, factor: float, context: int
+) -> dict[str, Any]:
+    """RoPE with a stored divisor for each frequency, which is what longrope has within its original context."""
     return {
         "rope_type": "longrope",
-        "short_factor": [factor * stretch for stretch in views.read_vector(stored, turned // 2)],
+        "short_factor": [factor * value for value in views.read_vector(stored, rotary_dim // 2)],
         "attention_factor": meta.number("rope.scaling.attn_factor", 1.0),
         "original_max_position_embeddings": context,
     }
@@ -155,7 +157,7 @@ def _stretched(meta: Metadata, views: Views, stored: str, turned: int, factor: f
 def add_attention(
     views: Views, module: str, block: str, sizes: tuple[int, int], *, bias: bool = False, order: Order = np.asarray
 ) -> None:
-    """The four projections of attention. A converter may have joined q, k and v.
+    """Adds the four projections of attention. A converter may have joined q, k and v.
 
     `sizes` are the rows of q, and those of k or v. `order` is that of the rows of q and k.
     """
@@ -172,11 +174,11 @@ def add_attention(
 
 
 def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], shape: tuple[int, int, int]) -> None:
-    """A router and its experts. `names` are those of gate, up and down; `shape` is that of the stacked gates."""
+    """Adds a router and its experts. `names` are those of gate, up and down; `shape` is that of the stacked gates."""
     count, width, inputs = shape
     if views.is_stored(f"{block}ffn_gate_up_exps.weight"):
         both = views.take(f"{block}ffn_gate_up_exps.weight").expect(count, 2 * width, inputs)
-        gate, up = (both.pick(of_each(2 * width, first, width), *shape) for first in (0, width))
+        gate, up = (both.pick(strided(2 * width, first, width), *shape) for first in (0, width))
     else:
         gate, up = (views.take(f"{block}ffn_{name}_exps.weight").expect(*shape) for name in ("gate", "up"))
     down = views.take(f"{block}ffn_down_exps.weight").expect(count, inputs, width)
@@ -186,5 +188,5 @@ def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], s
 
 
 def layer_prefixes(meta: Metadata) -> list[tuple[str, str]]:
-    """What each layer's tensors start with, in the checkpoint and in the file."""
+    """The prefix of each layer's tensors, in the checkpoint and in the file."""
     return [(f"model.layers.{index}.", f"blk.{index}.") for index in range(meta.count("block_count", most=1024))]

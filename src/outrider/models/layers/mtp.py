@@ -10,9 +10,9 @@ from outrider.models.layers.feed_forward import mlp
 from outrider.models.layers.gated_attention import GatedAttention, norm
 
 HEAD = Weights("mtp")
-_MOST_KV_HEADS = 9
-_TURNING_PAIRS = 8
-_SLOWEST_TURN = 1 / 64  # radians per token
+_MAX_KV_HEADS = 9
+_ROPE_PAIRS = 8
+_LOWEST_FREQUENCY = 1 / 64  # radians per token
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class HeadShape:
         """
         head_dim = 64 if width <= 1024 else 128
         heads = max(1, width // head_dim)
-        kv_heads = max(gcd(heads, count) for count in range(1, _MOST_KV_HEADS + 1))
-        frequencies = tuple(_SLOWEST_TURN ** (pair / (_TURNING_PAIRS - 1)) for pair in range(_TURNING_PAIRS))
+        kv_heads = max(gcd(heads, count) for count in range(1, _MAX_KV_HEADS + 1))
+        frequencies = tuple(_LOWEST_FREQUENCY ** (pair / (_ROPE_PAIRS - 1)) for pair in range(_ROPE_PAIRS))
         return cls(GatedAttention(heads, kv_heads, head_dim, 1e-6, False), frequencies, 1.0, 2 * width)
 
     @classmethod
@@ -58,6 +58,7 @@ def head_graph(
     attention: GatedAttention,
     feed_forward: Callable[[Value, Weights], Value],
 ) -> Graph:
+    """The graph of an MTP head: the next hidden state, from a token's embedding and the hidden state before it."""
     eps, layer = attention.eps, HEAD["layers"][0]
     token = norm(c, embedded, HEAD["pre_fc_norm_embedding"], eps)
     before = norm(c, c.hidden(embedded.width), HEAD["pre_fc_norm_hidden"], eps)
@@ -70,7 +71,7 @@ def head_graph(
 
 
 def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = ()) -> Circuit:
-    """Any family's circuit, with this head in place of its own."""
+    """A copy of a circuit of any family, with a head of this shape in place of its own."""
     c = CircuitBuilder()
     angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
     draft = head_graph(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))

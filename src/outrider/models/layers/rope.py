@@ -15,15 +15,15 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE as a config sets it: radians per token for each pair, a gain, and the context that it allows."""
+    """RoPE's settings: radians per token for each pair, a scale for cos and sin, and the context that they allow."""
 
     frequencies: tuple[float, ...]
-    gain: float
+    attention_factor: float
     max_context: int
 
 
 def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: float | None = None) -> Rotary:
-    """Reads RoPE's settings. A family that turns only part of a head gives its default share as `fraction`."""
+    """Reads RoPE's settings. A family that rotates only part of a head gives its default share as `fraction`."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     # Older configs keep some of these at the top level.
     outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL)}
@@ -42,7 +42,7 @@ def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: fl
     exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies: NDArray[np.float32] = np.float32(1) / periods
-    gain = 1.0
+    mscale = 1.0
     original = rope.count(_ORIGINAL, max_context, least=2)
 
     # "dynamic" and "longrope" change their frequencies once a sequence passes a length, which would make a token's
@@ -57,20 +57,20 @@ def read_rotary(config: Config, head_dim: int, max_context: int, *, fraction: fl
             frequencies = _llama3(rope, frequencies, original)
         case "yarn":
             factor = rope.number("factor", max_context / original)
-            kept = _yarn_kept(rope, dims, theta, original)
+            kept = _yarn_extrapolation(rope, dims, theta, original)
             frequencies = 1 / (np.float32(factor) * periods) * (1 - kept) + frequencies * kept
-            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+            mscale = rope.number("attention_factor", _yarn_mscale(rope, factor))
             if rope.get(_ORIGINAL):  # Qwen's instructions add the scaling, and leave max_position_embeddings as it was
                 max_context = max(max_context, min(int(original * factor), LARGEST_COUNT))
         case "longrope":
-            stretches = rope.get("short_factor")
-            if not isinstance(stretches, list) or len(stretches) != dims // 2 or not all(map(is_positive, stretches)):
+            factors = rope.get("short_factor")
+            if not isinstance(factors, list) or len(factors) != dims // 2 or not all(map(is_positive, factors)):
                 raise rope.bad("short_factor", f"a list of {dims // 2} positive numbers")
-            frequencies = 1 / (np.array(stretches, np.float32) * periods)
+            frequencies = 1 / (np.array(factors, np.float32) * periods)
             factor = max(1.0, rope.number("factor", max_context / original))
-            gain = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+            mscale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
             max_context = min(max_context, original)
-    return Rotary(tuple(frequencies.tolist()), gain, max_context)
+    return Rotary(tuple(frequencies.tolist()), mscale, max_context)
 
 
 def _llama3(rope: Config, frequencies: NDArray[np.float32], original: int) -> NDArray[np.float32]:
@@ -80,8 +80,8 @@ def _llama3(rope: Config, frequencies: NDArray[np.float32], original: int) -> ND
     return np.asarray((1 - kept) * frequencies / rope.number("factor") + kept * frequencies, np.float32)
 
 
-def _yarn_kept(rope: Config, dims: int, theta: float, original: int) -> NDArray[np.float32]:
-    """How much of its frequency each pair keeps: 1 where it turns often, 0 where it is slowed in full."""
+def _yarn_extrapolation(rope: Config, dims: int, theta: float, original: int) -> NDArray[np.float32]:
+    """The share of its frequency that each pair keeps: 1 where it turns often, 0 where it is fully interpolated."""
     if theta <= 1:
         raise rope.bad("rope_theta", "above 1")
 
@@ -96,7 +96,7 @@ def _yarn_kept(rope: Config, dims: int, theta: float, original: int) -> NDArray[
     return np.asarray(1 - np.clip(ramp, 0, 1), np.float32)
 
 
-def _yarn_gain(rope: Config, factor: float) -> float:
+def _yarn_mscale(rope: Config, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1.0))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))

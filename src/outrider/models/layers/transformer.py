@@ -19,13 +19,13 @@ def build_transformer(
     *,
     default_context: int,
 ) -> Circuit:
-    """A whole model, given a feed-forward block for each layer. `name` is the one that users see."""
+    """The circuit of a whole model, given a feed-forward block for each layer. `name` is the one that users see."""
     rotary = read_rotary(config, d.head_dim, config.count("max_position_embeddings", default_context))
     config.text("hidden_act", "silu", among=SILU)
     config.per_layer("layer_types", [ATTENTION] * d.layers, among=(ATTENTION,))
 
     c = CircuitBuilder()
-    angles = c.rope_angles(rotary.frequencies, rotary.gain)
+    angles = c.rope_angles(rotary.frequencies, rotary.attention_factor)
     x = d.embed(c)
     for index, feed_forward in enumerate(feed_forwards):
         w = MODEL["layers"][index]

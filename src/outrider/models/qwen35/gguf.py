@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.views import View, Views, of_each, swapped
+from outrider.checkpoints.gguf.views import View, Views, strided, transposed
 from outrider.checkpoints.store import Indices
 from outrider.models.layers.gguf import (
     MLP,
@@ -25,12 +25,14 @@ _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", 
 
 
 @dataclass(frozen=True)
-class _Delta:
+class _DeltaSizes:
+    """The sizes of a Gated DeltaNet layer."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    conv_kernel: int
 
     @property
     def keys(self) -> int:
@@ -45,7 +47,7 @@ class _Delta:
         return 2 * self.keys + self.values
 
 
-_AddDelta = Callable[[Views, str, str, _Delta], None]
+_AddDelta = Callable[[Views, str, str, _DeltaSizes], None]
 
 
 def map_dense(meta: Metadata, views: Views) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _map_with_experts(meta: Metadata, views: Views, add_delta: _AddDelta) -> dic
 
 
 def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-    """All but the feed-forward blocks. It also gives the prefixes of the layers, the MTP head's among them."""
+    """Maps all but the feed-forward blocks. Returns the config and the layers' prefixes, the MTP head's included."""
     config = map_decoder(meta, views)
     config |= map_attention_settings(meta, views, config, partial=True)
     meta.get("rope.dimension_sections")  # for text, the sections act as one
@@ -110,7 +112,7 @@ def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dic
         "linear_num_value_heads": delta.value_heads,
         "linear_key_head_dim": delta.key_dim,
         "linear_value_head_dim": delta.value_dim,
-        "linear_conv_kernel_dim": delta.taps,
+        "linear_conv_kernel_dim": delta.conv_kernel,
     }
     return config, prefixes
 
@@ -122,62 +124,62 @@ def _read_layer_kinds(meta: Metadata, blocks: int) -> list[bool]:
     return [(index + 1) % interval != 0 for index in range(blocks)]
 
 
-def _read_delta(meta: Metadata) -> _Delta:
+def _read_delta(meta: Metadata) -> _DeltaSizes:
     key_heads, value_heads = meta.count("ssm.group_count"), meta.count("ssm.time_step_rank")
     values = meta.count("ssm.inner_size")
     if value_heads % key_heads or values % value_heads:
         raise meta.bad("ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size")
-    key_dim, taps = meta.count("ssm.state_size"), meta.count("ssm.conv_kernel", least=2)
-    return _Delta(key_heads, value_heads, key_dim, values // value_heads, taps)
+    key_dim, conv_kernel = meta.count("ssm.state_size"), meta.count("ssm.conv_kernel", least=2)
+    return _DeltaSizes(key_heads, value_heads, key_dim, values // value_heads, conv_kernel)
 
 
 def _add_norms(views: Views, module: str, block: str, names: Mapping[str, str]) -> None:
     for name, stored in names.items():
-        views[f"{module}{name}.weight"] = views.take(f"{block}{stored}.weight").then(lambda scales: scales - 1)
+        views[f"{module}{name}.weight"] = views.take(f"{block}{stored}.weight").transformed(lambda scales: scales - 1)
 
 
-def _add_tiled_delta(views: Views, module: str, block: str, s: _Delta) -> None:
-    """A delta layer whose file deals out the value heads in turn. The checkpoint keeps a key head's together."""
+def _add_tiled_delta(views: Views, module: str, block: str, s: _DeltaSizes) -> None:
+    """Adds a delta layer whose file has the value heads tiled. The checkpoint has them grouped by key head."""
     gates = _take_pair(views, block, "ssm_beta_alpha", {"ssm_beta": s.value_heads, "ssm_alpha": s.value_heads})
-    _add_delta(views, module, block, s, _take_qkv_and_z(views, block, s) + gates, dealt=s.value_heads // s.key_heads)
+    _add_delta(views, module, block, s, _take_qkv_and_z(views, block, s) + gates, tiles=s.value_heads // s.key_heads)
 
 
-def _add_grouped_delta(views: Views, module: str, block: str, s: _Delta) -> None:
+def _add_grouped_delta(views: Views, module: str, block: str, s: _DeltaSizes) -> None:
     group = s.value_heads // s.key_heads
     both = views.take(f"{block}ssm_ba.weight").expect_rows(2 * s.value_heads)
-    gates = [both.pick(of_each(2 * group, first, group), s.value_heads, both.width) for first in (0, group)]
+    gates = [both.pick(strided(2 * group, first, group), s.value_heads, both.width) for first in (0, group)]
     take = _take_interleaved if views.is_stored(f"{block}ssm_in.weight") else _take_qkv_and_z
-    _add_delta(views, module, block, s, take(views, block, s) + gates, dealt=1)
+    _add_delta(views, module, block, s, take(views, block, s) + gates, tiles=1)
 
 
-def _add_delta(views: Views, module: str, block: str, s: _Delta, inputs: list[View], dealt: int) -> None:
+def _add_delta(views: Views, module: str, block: str, s: _DeltaSizes, inputs: list[View], tiles: int) -> None:
     qkv, z, *gates = inputs
-    conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(s.channels).reshape(s.channels, 1, s.taps)
+    conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(s.channels).reshape(s.channels, 1, s.conv_kernel)
     decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
     out = views.take(f"{block}ssm_out.weight").expect(z.width, s.values)
 
-    per_head, per_value = swapped(s.key_heads, dealt), swapped(s.key_heads, dealt, s.value_dim)
-    per_channel = swapped(s.key_heads, dealt, s.value_dim, first=2 * s.keys)
+    per_head, per_value = transposed(s.key_heads, tiles), transposed(s.key_heads, tiles, s.value_dim)
+    per_channel = transposed(s.key_heads, tiles, s.value_dim, first=2 * s.keys)
     views[f"{module}in_proj_qkv.weight"] = qkv.pick(per_channel)
     views[f"{module}conv1d.weight"] = conv.pick(per_channel)
     views[f"{module}in_proj_z.weight"] = z.pick(per_value)
     views[f"{module}in_proj_b.weight"], views[f"{module}in_proj_a.weight"] = (gate.pick(per_head) for gate in gates)
     views[f"{module}dt_bias"] = dt_bias.pick(per_head)
-    views[f"{module}A_log"] = decay.pick(per_head).then(lambda rates: np.log(-rates))
-    views[f"{module}out_proj.weight"] = replace(out, columns=per_value) if min(dealt, s.key_heads) > 1 else out
+    views[f"{module}A_log"] = decay.pick(per_head).transformed(lambda rates: np.log(-rates))
+    views[f"{module}out_proj.weight"] = replace(out, columns=per_value) if min(tiles, s.key_heads) > 1 else out
     views.rename(module, block, {"norm": "ssm_norm"})
 
 
-def _take_qkv_and_z(views: Views, block: str, s: _Delta) -> list[View]:
+def _take_qkv_and_z(views: Views, block: str, s: _DeltaSizes) -> list[View]:
     return _take_pair(views, block, "attn_qkv_gate", {"attn_qkv": s.channels, "attn_gate": s.values})
 
 
-def _take_interleaved(views: Views, block: str, s: _Delta) -> list[View]:
+def _take_interleaved(views: Views, block: str, s: _DeltaSizes) -> list[View]:
     """qkv and z from the first converter's one matrix, which has q, k, v and z for one key head after another."""
     whole = views.take(f"{block}ssm_in.weight").expect_rows(s.channels + s.values)
     key, value = s.key_dim, s.values // s.key_heads
     cuts = ((0, key), (key, key), (2 * key, value), (2 * key + value, value))
-    q, k, v, z = (of_each(2 * (key + value), first, count) for first, count in cuts)
+    q, k, v, z = (strided(2 * (key + value), first, count) for first, count in cuts)
 
     def qkv(rows: Indices) -> Indices:
         return np.select([rows < s.keys, rows < 2 * s.keys], [q(rows), k(rows - s.keys)], v(rows - 2 * s.keys))

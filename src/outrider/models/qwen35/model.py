@@ -9,7 +9,15 @@ from functools import partial
 
 from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights
 from outrider.models.config import Config
-from outrider.models.layers.decoder import ATTENTION, MODEL, RECURRENT, Decoder, of_each_head, read_decoder, unnest
+from outrider.models.layers.decoder import (
+    ATTENTION,
+    MODEL,
+    RECURRENT,
+    Decoder,
+    per_head_rows,
+    read_decoder,
+    read_text_config,
+)
 from outrider.models.layers.feed_forward import SILU, SoftmaxMoe, mlp, read_sparse_layers, router
 from outrider.models.layers.gated_attention import GatedAttention, norm
 from outrider.models.layers.mtp import head_graph
@@ -19,15 +27,17 @@ _L2_EPS = 1e-6
 
 
 @dataclass(frozen=True)
-class _DeltaShape:
+class _DeltaSizes:
+    """The sizes of a Gated DeltaNet layer."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    conv_taps: int
+    conv_kernel: int
 
 
-_Projections = Callable[[CircuitBuilder, Value, Weights, _DeltaShape], list[Value]]  # gives qkv, z, b and a
+_Projections = Callable[[CircuitBuilder, Value, Weights, _DeltaSizes], list[Value]]  # gives qkv, z, b and a
 
 
 def build(config: Config) -> Circuit:
@@ -39,17 +49,17 @@ def build_moe(config: Config) -> Circuit:
 
 
 def build_next(config: Config) -> Circuit:
-    """Qwen3-Next, whose checkpoints have an MTP head that their config does not mention."""
+    """The circuit of Qwen3-Next, whose checkpoints have an MTP head that their config does not mention."""
     is_separate = config.flag("separate_projections", False)  # as a GGUF file has them
     project = _separate_projections if is_separate else _interleaved_projections
     return _build(config, "Qwen3-Next", project, has_experts=True, default_mtp_layers=1)
 
 
 def _build(outer: Config, family: str, project: _Projections, *, has_experts: bool, default_mtp_layers: int) -> Circuit:
-    config, tied = unnest(outer)
+    config, tied = read_text_config(outer)
     d = read_decoder(config, head_dim=256, tied=tied)
     rotary = read_rotary(config, d.head_dim, config.count("max_position_embeddings", 32768), fraction=0.25)
-    delta = _read_delta_shape(config)
+    delta = _read_delta_sizes(config)
     sparse_layers = read_sparse_layers(config, d.layers) if has_experts else set()
     config.text("hidden_act", "silu", among=SILU)
     config.text("output_gate_type", "silu", among=SILU)
@@ -57,7 +67,7 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
     config.refuse("mtp_use_dedicated_embeddings", "an MTP head with an embedding of its own")
 
     c = CircuitBuilder()
-    angles = c.rope_angles(rotary.frequencies, rotary.gain)
+    angles = c.rope_angles(rotary.frequencies, rotary.attention_factor)
     attention = GatedAttention(d.heads, d.kv_heads, d.head_dim, d.eps, d.attention_bias)
 
     def feed_forward(x: Value, w: Weights, is_sparse: bool) -> Value:
@@ -80,33 +90,33 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
     return Circuit(family, rotary.max_context, graphs, aliases)
 
 
-def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:
+def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaSizes) -> list[Value]:
     keys, values = s.key_heads * s.key_dim, s.value_heads * s.value_dim
     widths = {"qkv": 2 * keys + values, "z": values, "b": s.value_heads, "a": s.value_heads}
     return [c.linear(x, w[f"in_proj_{name}"], width) for name, width in widths.items()]
 
 
-def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaShape) -> list[Value]:
+def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaSizes) -> list[Value]:
     """The projections from two tensors, which hold each key head's parts side by side."""
     group = s.value_heads // s.key_heads
     sizes = {"qkvz": (s.key_dim, s.key_dim, group * s.value_dim, group * s.value_dim), "ba": (group, group)}
 
     def take(name: str, letters: str) -> Value:
-        rows = tuple(rows for letter in letters for rows in of_each_head(s.key_heads, sizes[name], name.index(letter)))
+        rows = tuple(rows for letter in letters for rows in per_head_rows(s.key_heads, sizes[name], name.index(letter)))
         return c.linear(x, w[f"in_proj_{name}"], s.key_heads * sum(sizes[name]), rows=rows)
 
     return [take("qkvz", "qkv"), take("qkvz", "z"), take("ba", "b"), take("ba", "a")]
 
 
-def _gated_delta(c: CircuitBuilder, projections: list[Value], w: Weights, d: Decoder, s: _DeltaShape) -> Value:
+def _gated_delta(c: CircuitBuilder, projections: list[Value], w: Weights, d: Decoder, s: _DeltaSizes) -> Value:
     qkv, z, b, a = projections
     keys = s.key_heads * s.key_dim
-    q, k, v = c.split(c.causal_conv(qkv, w["conv1d"], s.conv_taps), keys, keys, z.width)
+    q, k, v = c.split(c.causal_conv(qkv, w["conv1d"], s.conv_kernel), keys, keys, z.width)
     q, k = c.l2_norm(q, s.key_dim, _L2_EPS, gain=s.key_dim**-0.5), c.l2_norm(k, s.key_dim, _L2_EPS)
     decay = c.decay(a, w.tensor("A_log", s.value_heads), w.tensor("dt_bias", s.value_heads))
     y = c.delta_rule(q, k, v, decay, c.sigmoid(b), s.key_dim, layer=w, storage="ssm_h_storage")
     y = c.rms_norm(y, w["norm"], d.eps, group=s.value_dim)  # the one norm that scales by its weight alone
-    return c.linear(c.silu_gate(z, y), w["out_proj"], d.width)
+    return c.linear(c.silu_gate(z, y), w["out_proj"], d.hidden_size)
 
 
 def _moe(c: CircuitBuilder, x: Value, w: Weights, config: Config) -> Value:
@@ -115,14 +125,14 @@ def _moe(c: CircuitBuilder, x: Value, w: Weights, config: Config) -> Value:
     return c.add(routed, mlp(c, x, w["shared_expert"], shared_width, gate=router(c, x, w["shared_expert_gate"], 1)))
 
 
-def _read_delta_shape(config: Config) -> _DeltaShape:
+def _read_delta_sizes(config: Config) -> _DeltaSizes:
     value_heads = config.count("linear_num_value_heads", 32, most=4096)
-    return _DeltaShape(
+    return _DeltaSizes(
         key_heads=config.divisor("linear_num_key_heads", value_heads, 16),
         value_heads=value_heads,
         key_dim=config.count("linear_key_head_dim", 128, most=4096),
         value_dim=config.count("linear_value_head_dim", 128, most=4096),
-        conv_taps=config.count("linear_conv_kernel_dim", 4, least=2),
+        conv_kernel=config.count("linear_conv_kernel_dim", 4, least=2),
     )
 
 
