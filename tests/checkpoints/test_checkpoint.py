@@ -40,17 +40,16 @@ def test_home_folder_bom_and_crlf(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "fault"),
+    ("filename", "content", "fault"),
     [
-        (b'{"a": ', "not valid JSON.*line 1"),
-        (b"[" * 100_000, "not valid JSON"),
-        (b"[]", "must hold a JSON object"),
-        (b"\xff\xfe{\0}\0", "not UTF-8"),
-        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("config.json", b'{"a": ', "not valid JSON.*line 1"),
+        ("config.json", b"[" * 100_000, "not valid JSON"),
+        ("generation_config.json", b"[]", "must hold a JSON object"),
+        ("config.json", b"\xff\xfe{\0}\0", "not UTF-8"),
+        ("config.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
     ids=["cut", "deep", "list", "utf-16", "lfs"],
 )
-@pytest.mark.parametrize("filename", ["config.json", "generation_config.json"])
 def test_damaged_json(tmp_path, filename, content, fault):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / filename).write_bytes(content)

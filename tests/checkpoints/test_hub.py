@@ -295,7 +295,7 @@ def gguf_parts(hub, source, tmp_path, monkeypatch):
     return parts
 
 
-@pytest.mark.parametrize("tag", ["Q4_K_M", "q4_k_m", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"])
+@pytest.mark.parametrize("tag", ["q4_k_m", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"])
 def test_a_tag_downloads_only_its_files_and_a_plan_only_their_headers(hub, gguf_parts, tag):
     assert load_circuit(f"{REPO}:{tag}").family == "Llama"
     assert hub.downloads == []

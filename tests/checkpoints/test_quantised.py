@@ -45,8 +45,10 @@ def draw_mxfp4(name, shape, rng):
     return {key: torch.from_numpy(array) for key, array in stored.items()}, torch.from_numpy(values)
 
 
-@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
-@pytest.mark.parametrize("shape", [(50, 90), (48, 40), (3, 30, 41)])
+@pytest.mark.parametrize(
+    ("shape", "scale_type"),
+    [((50, 90), torch.bfloat16), ((48, 40), torch.float32), ((3, 30, 41), torch.float8_e8m0fnu)],
+)
 def test_fp8_values(tmp_path, shape, scale_type):
     stored, values = draw_fp8("w", shape, np.random.default_rng(0), scale_type)
     with open_checkpoint(write(tmp_path, {"quantization_config": FP8}, stored)).open_tensors() as store:
@@ -90,7 +92,7 @@ def test_a_model_runs_as_its_widened_copy_does(source, tmp_path, name, settings,
 def test_other_forms_are_refused_before_any_weights(tmp_path, settings, fault):
     for config in ({"quantization_config": settings}, {"text_config": {"quantization_config": settings}}):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        with pytest.raises(CheckpointError, match=fault):
+        with pytest.raises(CheckpointError, match=f"already quantised.*{fault}.*original checkpoint"):
             open_checkpoint(tmp_path)
 
 

@@ -26,11 +26,6 @@ def test_an_unknown_architecture_is_named_beside_the_known_ones(tmp_path, load):
         load(write_config(tmp_path, "llama", {"model_type": "mamba"}))
 
 
-def test_a_quantised_checkpoint_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match=r"already quantised.*original checkpoint"):
-        load_circuit(write_config(tmp_path, "llama", {"quantization_config": {"quant_method": "gptq"}}))
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [

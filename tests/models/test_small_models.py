@@ -46,15 +46,25 @@ MEDIAN_BOUNDS = {
     ("kimi-linear", "kv_cache_dtype", "q8"): 0.011,
     ("kimi-linear", "ssm_h_storage", "bf16"): 0.017,
 }
+# These differ from "llama" only in a table of frequencies, which no kernel computes: one kernel set is enough.
+ROPE_CASES = [name for name in CASES if name.startswith("rope-")]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_logits_and_greedy_tokens_match_the_oracle(name, isa, reference):
-    expected = reference(name)
+def assert_matches_the_oracle(expected):
     params = SamplingParams(temperature=0, max_tokens=NUM_GREEDY_TOKENS, ignore_eos=True)
     with LLM(expected.model, **EXACT) as llm:
         np.testing.assert_allclose(llm.logits(expected.tokens), expected.logits, rtol=0, atol=1e-3)
         assert llm.generate(expected.tokens[:NUM_PROMPT_TOKENS], params)[0].token_ids == expected.greedy
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ROPE_CASES])
+def test_logits_and_greedy_tokens_match_the_oracle(name, isa, reference):
+    assert_matches_the_oracle(reference(name))
+
+
+@pytest.mark.parametrize("name", ROPE_CASES)
+def test_each_rope_scaling_matches_the_oracle(name, reference):
+    assert_matches_the_oracle(reference(name))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if getattr(case, "has_head", False)])
