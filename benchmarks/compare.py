@@ -18,7 +18,7 @@ from benchmarks.rows import WORK_NAMES, Bench
 from benchmarks.work_dir import MODELS, WorkDir, default_work_dir
 from benchmarks.works import KV_TYPE
 from outrider import OutriderError
-from outrider.backends.native import choose_isa
+from outrider.backends.native.device import choose_isa
 from outrider.host import usable_cores
 
 log = logging.getLogger("benchmarks")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.work_dir import WorkDir, default_work_dir
-from outrider.backends.native import choose_isa
+from outrider.backends.native.device import choose_isa
 from outrider.host import usable_cores
 
 

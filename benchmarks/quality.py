@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from outrider import LLM, host
-from outrider.backends.native import choose_isa
+from outrider.backends.native.device import choose_isa
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 

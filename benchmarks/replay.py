@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.traces import TRACES, Turn
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS
 from outrider.cache import CacheIndex
 from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, choose_marks
 from outrider.cache.eviction import Costs

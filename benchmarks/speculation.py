@@ -80,16 +80,16 @@ def _seconds(llm: LLM, num_tokens: int) -> float:
 
 
 def _time_guesses(llm: LLM) -> list[tuple[float, int]]:
-    """A list that gets the seconds and the guesses of each call of the engine's proposer, its catching up included."""
-    [proposer], calls = llm._service.engine.speculator.proposers, []
-    propose = proposer.propose
+    """A list that gets the seconds and the guesses of each call of the engine's drafter, its catching up included."""
+    [drafter], calls = llm._service.engine.speculator.drafters, []
+    propose = drafter.propose
 
     def timed(drafts: Sequence[Draft]) -> None:
         began = time.perf_counter()
         propose(drafts)
         calls.append((time.perf_counter() - began, sum(len(draft.tokens) for draft in drafts)))
 
-    proposer.propose = timed
+    drafter.propose = timed
     return calls
 
 

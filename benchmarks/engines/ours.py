@@ -19,7 +19,7 @@ from benchmarks.servers import serve
 from benchmarks.work_dir import WorkDir
 from benchmarks.works import KV_TYPE, MEMORY, PREFILL_CHUNK_TOKENS, Agent, Edits, Steps, Work
 from outrider import LLM, SamplingParams
-from outrider.backends.native import choose_isa
+from outrider.backends.native.device import choose_isa
 from outrider.cli.bench_costs import count_costs, decode_steps
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions

@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 
 from outrider.backends import Chunk
-from outrider.backends.native import BLOCK_TOKENS, SAMPLER_BYTES_PER_TOKEN, Device, Sampler, choose_isa
-from outrider.backends.native._native import Format, Matrix, Program, matrix_bytes, staged_row_bytes
+from outrider.backends.native._native import (
+    BLOCK_TOKENS,
+    SAMPLER_BYTES_PER_TOKEN,
+    Device,
+    Format,
+    Matrix,
+    Program,
+    Sampler,
+    matrix_bytes,
+    staged_row_bytes,
+)
+from outrider.backends.native.device import choose_isa
 
 pytestmark = pytest.mark.kernels
 

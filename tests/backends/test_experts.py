@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from outrider.backends.native import Device
-from outrider.backends.native._native import Format, Function, Matrix, Program, matrix_bytes, staged_row_bytes
+from outrider.backends.native._native import Device, Format, Function, Matrix, Program, matrix_bytes, staged_row_bytes
 
 pytestmark = pytest.mark.kernels
 

@@ -8,11 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from outrider import OutriderError, SamplingParams
+from outrider.circuit import FORWARD
 from outrider.prefixes import common_length
 from tests.support import TINY
 from tests.support.chats import user
 from tests.support.random_model import write_random_model
-from tests.support.stepping import Job, open_service, output_of, run_jobs
+from tests.support.stepping import Job, open_service, output_of, run_jobs, watch_steps
 
 GREEDY = SamplingParams(temperature=0, max_tokens=120)
 SHORT = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
@@ -50,11 +51,8 @@ def cached(service, prompt, params=SHORT):
     return run_jobs(service, [Job(prompt, params)])[0].stats.cached_tokens
 
 
-def count_rows(service):
-    runner, rows = service.engine.runner, []
-    forward = runner.forward
-    runner.forward = lambda chunks: rows.append(sum(len(chunk.tokens) for chunk in chunks)) or forward(chunks)
-    return rows
+def count_rows(batches):
+    return [sum(len(chunk.tokens) for chunk in batch.chunks) for batch in batches if batch.graph == FORWARD]
 
 
 class Chat:
@@ -138,18 +136,18 @@ def test_requests_that_arrive_together_compute_their_prefix_once(random_model, m
         arrivals = (0, 0, 0, 0)
     jobs = [Job([*noise(300), 3 + i, *noise(39, i)], SHORT, arrival) for i, arrival in enumerate(arrivals)]
     with open_service(random_model, speculate="off", prefill_chunk=64, max_seqs=max_seqs) as service:
-        rows = count_rows(service)
+        batches = watch_steps(service)
         assert [result.stats.cached_tokens for result in run_jobs(service, jobs)] == [0, 300, 300, 300]
-    assert sum(rows) == 300 + 4 * 41
+    assert sum(count_rows(batches)) == 300 + 4 * 41
 
 
 def test_a_preempted_sequence_resumes(random_model):
     params = SamplingParams(seed=0, max_tokens=100, ignore_eos=True)
     with open_service(random_model, speculate="off", kv_tokens=256) as service:
-        rows = count_rows(service)
+        batches = watch_steps(service)
         results = run_jobs(service, [Job(noise(90, seed), params) for seed in range(2)])
     assert results[1].stats.preemptions
-    assert sum(rows) == 2 * 189
+    assert sum(count_rows(batches)) == 2 * 189
 
 
 def test_a_cancelled_prompt_is_not_computed_again(random_model):
@@ -162,10 +160,10 @@ def test_a_cancelled_prompt_is_not_computed_again(random_model):
 
 
 def test_a_prompts_snapshot_costs_no_step_of_its_own(tiny):
-    rows = count_rows(tiny)
+    batches = watch_steps(tiny)
     prompt = tiny.prompts.from_chat([user("Count to 5.")])
     cached(tiny, prompt, SamplingParams(max_tokens=1))
-    assert rows == [len(prompt)]
+    assert count_rows(batches) == [len(prompt)]
 
 
 def test_salts_keep_tenants_apart(service):

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import LLM, SamplingParams
+from outrider.backends.native.model import NativeModel
 from outrider.cli import reading
 from outrider.cli.batch import in_order
-from outrider.runner import Runner
 from tests.cli.process import DIRECT, only
 from tests.support import GREETING, TINY
 from tests.support.chats import tool
@@ -69,14 +69,14 @@ def test_each_bad_line_gets_an_error_and_the_rest_run(cli):
 
 
 def test_a_failure_in_a_step_spoils_only_its_own_line(cli, monkeypatch):
-    forward = Runner.forward
+    step = NativeModel.step
 
-    def fail_on_nines(runner, chunks):
+    def fail_on_nines(model, batch):
         if chunks[0].tokens == [9, 9]:
             raise MemoryError("no room")
-        return forward(runner, chunks)
+        return step(model, batch)
 
-    monkeypatch.setattr(Runner, "forward", fail_on_nines)
+    monkeypatch.setattr(NativeModel, "step", fail_on_nines)
     lines = b'{"prompt": [9, 9]}\n{"prompt": [5]}'
     outcome = cli("batch", TINY, "-", "--max-seqs", "1", "--max-tokens", "1", stdin=lines)
     failed, result = outcome.objects

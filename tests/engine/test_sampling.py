@@ -10,7 +10,8 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import chi2_contingency, chisquare
 
 from outrider import LLM, OutriderError, SamplingParams
-from outrider.backends.native import SAMPLER_BYTES_PER_TOKEN, Device, Sampler, choose_isa
+from outrider.backends.native._native import SAMPLER_BYTES_PER_TOKEN, Device, Sampler
+from outrider.backends.native.device import choose_isa
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 

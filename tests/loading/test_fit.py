@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider import LLM, OutriderError, host, load_circuit
-from outrider.backends.native import BLOCK_TOKENS
-from outrider.loading.drafters import choose_drafters
-from outrider.loading.fit import fit_memory
+from outrider import LLM, OutriderError, host
+from outrider.backends import BLOCK_TOKENS
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 
-CIRCUIT = load_circuit(TINY)
+FILES = ModelFiles(TINY)
+CIRCUIT = FILES.circuit
 MIB = 1 << 20
 
 
@@ -39,7 +39,7 @@ def choices(draw):
 
 def fit(**values):
     options = EngineOptions(**values)
-    return fit_memory(CIRCUIT, options, choose_drafters("tiny", CIRCUIT, None, options))
+    return plan_memory(FILES, options)
 
 
 def suggestions(error):

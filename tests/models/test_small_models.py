@@ -7,7 +7,8 @@ import pytest
 from safetensors import safe_open
 
 from outrider import LLM, SamplingParams
-from outrider.backends import Chunk
+from outrider.backends import Batch, Chunk, Logits
+from outrider.circuit import DRAFT
 from tests.support.oracle import NUM_GREEDY_TOKENS, NUM_PROMPT_TOKENS, NUM_TOKENS
 from tests.support.oracle_cases import CASES, RandomCheckpoint
 from tests.support.stepping import open_service
@@ -73,10 +74,12 @@ def test_an_mtp_head_with_experts_matches_the_oracle(name, reference):
     tokens = expected.tokens[: len(expected.draft_logits) + 1]
     with open_service(expected.model, **EXACT, speculate="mtp") as service:
         runner = service.engine.runner
-        hidden = runner.forward([Chunk(tokens, 0, 0, blocks, 0, len(tokens))]).copy()
+        [output] = runner.step(Batch([Chunk(tokens, 0, 0, blocks, 0, len(tokens))]))
+        logits = np.empty_like(expected.draft_logits[:1], np.float32)
         for p in range(1, len(tokens)):
-            y = runner.executables["draft"].run([Chunk([tokens[p]], p, 0, blocks, p, p + 1)], hidden[p - 1 : p])
-            np.testing.assert_allclose(runner.draft_logits(y)[0], expected.draft_logits[p - 1], rtol=0, atol=1e-3)
+            chunk = Chunk([tokens[p]], p, 0, blocks, p, p + 1)
+            runner.step(Batch([chunk], [Logits(logits)], DRAFT, [output.hidden[p - 1 : p]]))
+            np.testing.assert_allclose(logits[0], expected.draft_logits[p - 1], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("name", "option", "value"), BOUNDS)

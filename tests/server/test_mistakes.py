@@ -145,7 +145,7 @@ def test_a_fault_in_the_engine(server, service, monkeypatch, caplog, route):
     def fail(chunks):
         raise ValueError("-".join(["a", "private", "prompt"]))
 
-    monkeypatch.setattr(service.engine.runner, "forward", fail)
+    monkeypatch.setattr(service.engine.runner, "step", fail)
     assert "ValueError" in message_of(server.http.post(route, json=VALID[route]), 500)
     last = events(server.http.post(route, json=VALID[route] | {"stream": True}))[-1]
     assert "ValueError" in last.get("response", last)["error"]["message"]

@@ -134,7 +134,7 @@ def test_slow_tokenizing_delays_no_generation(service, monkeypatch):
 def test_health_and_keep_alives_during_a_long_prefill(server, service, monkeypatch, route, sign):
     monkeypatch.setattr(answers, "KEEP_ALIVE_SECONDS", 0.02)
     body = {"messages": user("Hi"), "max_tokens": 1, "stream": True}
-    prefill = held(monkeypatch, service.engine.runner, "forward")
+    prefill = held(monkeypatch, service.engine.runner, "step")
     with prefill as entered, server.http.stream("POST", route, json=body) as response:
         assert entered.wait(60)
         assert server.http.get("/health").json() == {"status": "ok"}
@@ -188,7 +188,7 @@ def test_users_who_arrive_together_compute_their_system_prompt_once(server, serv
     bodies = [{"messages": [system, *user(f"Say {city}.")], "max_tokens": 1} for city in ("Oslo", "Lima", "Rome")]
     server.wait_until_idle()
     with ThreadPoolExecutor() as pool:
-        with held(monkeypatch, service.engine.runner, "forward") as entered:
+        with held(monkeypatch, service.engine.runner, "step") as entered:
             pool.submit(server.http.post, "/v1/completions", json=SHORT)
             assert entered.wait(60)
             how = {"method": "POST", "url": "/v1/chat/completions"}

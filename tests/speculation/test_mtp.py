@@ -5,7 +5,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from outrider import SamplingParams
-from outrider.backends import Chunk
+from outrider.backends import Chunk, Logits, Sample
+from outrider.circuit import DRAFT
 from outrider.speculation import DraftFixed, MtpProposerState
 from tests.support import FIXTURES, TINY
 from tests.support.stepping import Job, open_service, poison, run_jobs, watch_drafts
@@ -21,7 +22,16 @@ def greedy(max_tokens):
 
 def force(service, tokens):
     """The target picks these tokens, whatever it would have."""
-    service.engine._sampling.pick = lambda sampler, logits, position, mask: [*tokens, 0, 0, 0, 0, 0][position]
+    runner, tokens = service.engine.runner, [*tokens, 0, 0, 0, 0, 0]
+    step = runner.step
+
+    def forced(chunk, wanted):
+        if not isinstance(wanted, Sample):
+            return wanted
+        following = tokens[chunk.start + len(chunk.tokens) - len(wanted.drafts) :]
+        return wanted._replace(masks=((1 << token).to_bytes(256, "little") for token in following))
+
+    runner.step = lambda batch: step(batch._replace(wanted=list(map(forced, batch.chunks, batch.wanted))))
 
 
 @pytest.mark.parametrize("prefill_chunk", [2, 512])
@@ -58,8 +68,17 @@ def test_first_drafts_are_the_oracles(prompt_tokens, prefill_chunk, depth, sits_
 def test_chained_drafts_have_the_oracles_logits(prompt_tokens):
     with open_service(TINY, **EXACT, draft_tokens=4, prefill_chunk=50) as service:
         runner, logits = service.engine.runner, []
-        draft_logits = runner.draft_logits
-        runner.draft_logits = lambda hidden: logits.append(draft_logits(hidden).copy()) or logits[-1]
+        step = runner.step
+
+        def step_with_logits(batch):
+            if batch.graph == DRAFT:  # the second run writes the same K and V again
+                logits.append(np.empty((1, 2048), np.float32))
+                hidden = [part.copy() for part in batch.hidden]
+                step(batch._replace(wanted=[Logits(logits[-1])], hidden=hidden))
+                batch = batch._replace(hidden=hidden)
+            return step(batch)
+
+        runner.step = step_with_logits
         watch_drafts(service, lambda length: length > 128 or 122 < length < 128)
         force(service, TOKENS)
         run_jobs(service, [Job(TOKENS[:prompt_tokens], greedy(133 - prompt_tokens))])
@@ -95,7 +114,7 @@ def test_the_state_follows_the_target():
         for _ in range(10):
             engine.step()
             [sequence] = engine.scheduler.running
-            state = sequence.speculating.contexts[0].state
+            state = sequence.draft_state.contexts[0].state
             assert state.seq_len + state.pending_catchup == sequence.num_fed
             assert (state.last_pair_key, state.last_num_drafted) == (state.seq_len - 1, 0)
         assert len(state.last_drafts) == 3

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from outrider.runner import Capacity
-from outrider.speculation import Proposer
-from outrider.speculation.ngram import NgramIndex, NgramProposer
-from outrider.speculation.proposer import Seat
-from outrider.speculation.speculator import Fed, Speculator
+from outrider.speculation.drafter import Drafter
+from outrider.speculation.drafters.ngram import NgramDrafter, NgramIndex
+from outrider.speculation.proposer import SequenceHandle
+from outrider.speculation.speculator import AcceptedRows, Speculator
 
 VOCAB, LENGTH = 50_000, 1500
 
@@ -24,7 +24,7 @@ class Machine:
     def speed_up(self, proposers, num_seqs=1):
         speculator = Speculator(proposers, VOCAB, None, lambda: self.now)
         outputs = [self.text[:1] for _ in range(num_seqs)]
-        running = [speculator.start(tokens, Seat(slot, [], None)) for slot, tokens in enumerate(outputs)]
+        running = [speculator.start(tokens, SequenceHandle(slot, [], None)) for slot, tokens in enumerate(outputs)]
         while max(map(len, outputs)) < LENGTH:
             speculator.propose([(sequence, 16) for sequence in running])
             num_rows = sum(1 + len(sequence.drafts) for sequence in running)
@@ -36,12 +36,12 @@ class Machine:
                     tokens.append(self.text[len(tokens)])
                     if draft != tokens[-1]:
                         break
-                fed.append(Fed(sequence, start, np.empty((len(tokens) - 1 - start, 0))))
+                fed.append(AcceptedRows(sequence, start, np.empty((len(tokens) - 1 - start, 0))))
             speculator.after_verify(fed)
         return sum(map(len, outputs)) / num_seqs * (1 + self.row_seconds * (num_seqs - 1)) / self.now
 
 
-class Guesser(Proposer):
+class Guesser(Drafter):
     def __init__(self, machine, chance, seconds):
         self.machine, self.chance, self.seconds, self.num_guesses = machine, chance, seconds, 0
 
@@ -80,7 +80,7 @@ def test_a_long_copy_is_left_to_the_ngram_and_the_rest_to_the_head():
     for text in (fresh, fresh[:100] * 16):
         machine = Machine(0.05, text)
         head = Guesser(machine, lambda _: 0.6, 0.08)
-        speed_up = machine.speed_up([NgramProposer(Capacity(LENGTH, 1, 1, 1, 16)), head])
+        speed_up = machine.speed_up([NgramDrafter(Capacity(LENGTH, 1, 1, 1, 16)), head])
         assert speed_up > (1.4 if text is fresh else 4)
         guesses.append(head.num_guesses)
     assert guesses[1] < guesses[0] / 8

@@ -20,7 +20,7 @@ from tests.support.stepping import assert_nothing_is_held, open_service
 def test_auto_uses_what_the_model_has(random_models):
     def names(family, **options):
         with open_service(random_models[family], **options) as service:
-            return service.plan.drafters.names
+            return service.plan.drafter_names
 
     assert names("llama") == ["ngram"]
     assert names("qwen35") == ["ngram", "mtp"]
@@ -37,7 +37,7 @@ def test_a_head_that_only_the_config_has(tmp_path):
     file = write_random_model(tmp_path, "qwen35") / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if not name.startswith("mtp.")}, file)
     with open_service(tmp_path) as service:
-        assert service.plan.drafters.names == ["ngram"]
+        assert service.plan.drafter_names == ["ngram"]
     with pytest.raises(OutriderError, match="has no MTP head"):
         LLM(tmp_path, speculate="mtp")
 

@@ -13,7 +13,7 @@ from outrider import LLM, OutriderError, SamplingParams
 from outrider.circuit.weights import as_ranges
 from outrider.models import load_circuit, open_checkpoint
 from outrider.models.layers.mtp import HeadShape, head_weights
-from outrider.runner.head import scored_tokens
+from outrider.speculation.drafters.mtp_graphs import scored_tokens
 from tests.checkpoints import gguf_cases as cases
 from tests.support import FIXTURES, TINY
 from tests.support.heads import write_head

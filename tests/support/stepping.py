@@ -3,10 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
-
 from outrider import SamplingParams
-from outrider.engine import Request
+from outrider.engine import Outputs, Request
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.service import Generation, Service
@@ -34,7 +32,7 @@ def run_jobs(service, jobs):
         engine.step()
         step += 1
     assert_nothing_is_held(engine)
-    return [r.listener.result() if r.prompt_logits is None else r.prompt_logits for r in requests]
+    return [_outcome(request.listener) for request in requests]
 
 
 def assert_nothing_is_held(engine):
@@ -62,21 +60,33 @@ def output_of(result):
 def poison(service):
     """Fills every pool with NaN, so that reading what was never written shows."""
     for pool in service.engine.runner.pools.values():
-        pool.fill(0xFF)
+        pool[...] = 0xFF
 
 
 def _request(service, job):
     if job.params:
         return service.prepare(job.prompt, job.params)
     params = SamplingParams(seed=0)
-    logits = np.empty((len(job.prompt), service.plan.circuit.vocab_size), np.float32)
-    return Request(job.prompt, params, (), Generation(params, None, streams=False), logits)
+    return Request(job.prompt, params, (), Generation(params, None, streams=False), Outputs(logit_rows=len(job.prompt)))
+
+
+def _outcome(generation):
+    result = generation.result()
+    return result if generation.logits is None else generation.logits
+
+
+def watch_steps(service):
+    """Returns a list that gets each batch that the target runs."""
+    runner, batches = service.engine.runner, []
+    step = runner.step
+    runner.step = lambda batch: batches.append(batch) or step(batch)
+    return batches
 
 
 def watch_drafts(service, sits_out=lambda length: False):
     """Returns a dict that gets each draft, by the tokens before it."""
-    [proposer] = service.engine.speculator.proposers
-    propose, seen = proposer.propose, {}
+    [drafter] = service.engine.speculator.drafters
+    propose, seen = drafter.propose, {}
 
     def watched(drafts):
         drafts = [draft for draft in drafts if not sits_out(len(draft.context.tokens))]
@@ -84,5 +94,5 @@ def watch_drafts(service, sits_out=lambda length: False):
             propose(drafts)
         seen.update((tuple(draft.context.tokens), list(draft.tokens)) for draft in drafts)
 
-    proposer.propose = watched
+    drafter.propose = watched
     return seen

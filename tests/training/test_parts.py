@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from outrider.engine import Outputs
 from outrider.models import load_circuit, open_checkpoint
 from outrider.training.acceptance import Acceptance
 from outrider.training.batches import shuffled_batches
@@ -47,10 +48,10 @@ def test_texts_have_their_own_hidden_states_through_cache_hits_and_preemption(ra
         states = [corpus.hidden(text, range(len(text.tokens))) for text in texts]
     with open_service(model, speculate="off", prefix_cache=False, **formats) as service:
         for text, stored in zip(texts, states, strict=True):
-            seen = []
             request = service.prepare(text.tokens.tolist(), plain_sampling(1, 0))
-            request = replace(request, on_hidden=lambda start, tokens, hidden, seen=seen: seen.append(hidden.copy()))
-            service.start([request])[0].result()
+            [generation] = service.start([replace(request, outputs=Outputs(hidden=True))])
+            generation.result()
+            seen = [generation.hidden.get().hidden for _ in range(generation.hidden.qsize())]
             assert np.array_equal(stored, np.concatenate(seen).astype(np.float16))
 
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS, Bytes
 from outrider.cache.folder import Folder
-from outrider.cache.storage import Storage, pour
+from outrider.cache.storage import Storage
 from outrider.errors import BlobError
-from outrider.runner.part import Memory, Part
+from outrider.runner import ModelState
 from outrider.state.frames import frame, unframe
 
 _VERSION = 1
@@ -63,7 +63,7 @@ class DiskTier:
 
     def __init__(self, path: Path, limit_bytes: int, storage: Storage) -> None:
         self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
-        self._shelves = {part: path / f"v{_VERSION}-{part.fingerprint.hex()}" for part in storage.parts}
+        self._shelves = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
         self._warned: set[str] = set()
         self._writer = ThreadPoolExecutor(1, "outrider-disk")
         self._submit(self._look_around)
@@ -98,15 +98,15 @@ class DiskTier:
         self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], *, target_only: bool
     ) -> Future[None] | None:
         """The blocks must stay as they are until it is done. A `snapshot` is that of the one point."""
-        parts = self._storage.parts[:1] if target_only else self._storage.parts
-        return self._submit(partial(self._save, prefix, points, snapshot, parts))
+        states = self._storage.states[:1] if target_only else self._storage.states
+        return self._submit(partial(self._save, prefix, points, snapshot, states))
 
     def _needs_point(self, length: int) -> bool:
         return bool(self._storage.snapshot_blocks or length % BLOCK_TOKENS)
 
     def _lengths(self, names: _Names, start: int, most: int) -> Iterator[int]:
         """Those beyond `start` that the files offer, the longest first."""
-        shelf = self._shelves[self._storage.parts[0]]
+        shelf = self._shelves[self._storage.states[0]]
         for index in range(most // BLOCK_TOKENS, start // BLOCK_TOKENS - 1, -1):
             has_points = os.access(shelf / names.points_after(index), os.F_OK)
             first = index * BLOCK_TOKENS
@@ -124,25 +124,25 @@ class DiskTier:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _load_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
-        snapshots: list[Memory] = []
+        snapshots: list[Bytes] = []
         num_rows = length % BLOCK_TOKENS
         if not self._load_file(name, prefix.blocks[(length - 1) // BLOCK_TOKENS], num_rows, snapshots):
             return False
-        pour(snapshots, self._storage.slot(slot))
+        self._storage.copy_bytes(snapshots, self._storage.slot(slot))
         return True
 
     def _load_file(
-        self, name: str, block: int, num_rows: int = BLOCK_TOKENS, snapshots: list[Memory] | None = None
+        self, name: str, block: int, num_rows: int = BLOCK_TOKENS, snapshots: list[Bytes] | None = None
     ) -> bool:
-        for part, shelf in self._shelves.items():
+        for state, shelf in self._shelves.items():
             path = shelf / name
             try:
                 _, sections = unframe(path.read_bytes(), _TAG)
                 if not sections or sections[0] != _label(path, shelf):
                     raise BlobError("It was written under another name.")
-                part.write_kv([block], num_rows, sections[1 : 1 + part.num_kv_sections])
+                state.write_kv([block], num_rows, sections[1 : 1 + state.num_kv_sections])
                 if snapshots is not None:
-                    snapshots.append(part.snapshot_from_sections(sections[1 + part.num_kv_sections :]))
+                    snapshots.append(state.snapshot_from_sections(sections[1 + state.num_kv_sections :]))
             except FileNotFoundError:  # another process has pruned it
                 return False
             except (OSError, BlobError) as error:
@@ -152,7 +152,9 @@ class DiskTier:
                 return False
         return True
 
-    def _save(self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], parts: Sequence[Part]) -> None:
+    def _save(
+        self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], states: Sequence[ModelState]
+    ) -> None:
         names, now = _Names(prefix.salt, prefix.tokens), time.time_ns()
         files = [(names.block(index), index, BLOCK_TOKENS) for index in range(len(prefix.tokens) // BLOCK_TOKENS)]
         files += [(names.point(p), (p - 1) // BLOCK_TOKENS, p % BLOCK_TOKENS) for p in points if self._needs_point(p)]
@@ -160,14 +162,14 @@ class DiskTier:
         with self._folder.locked():
             # A file counts as used just before the one that it depends on, so that prefixes are pruned from their ends.
             for depth, (name, index, num_rows) in enumerate(files):
-                for number, part in enumerate(parts):
-                    path, used_at = self._shelves[part] / name, now - 1000 * depth
+                for number, state in enumerate(states):
+                    path, used_at = self._shelves[state] / name, now - 1000 * depth
                     if path.exists():
                         os.utime(path, ns=(used_at, used_at))
                         continue
-                    sections = [_label(path, self._shelves[part]), *part.read_kv([prefix.blocks[index]], num_rows)]
+                    sections = [_label(path, self._shelves[state]), *state.read_kv([prefix.blocks[index]], num_rows)]
                     if num_rows < BLOCK_TOKENS:
-                        sections += part.snapshot_to_sections(snapshots()[number])
+                        sections += state.snapshot_to_sections(snapshots()[number])
                     if not self._folder.write(path, frame(_TAG, sections), used_at, self._limit_bytes):
                         return
 

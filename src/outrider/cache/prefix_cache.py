@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS
 from outrider.cache.disk import DiskTier, Prefix
 from outrider.cache.index import CacheIndex, Hit
-from outrider.cache.storage import Storage, pour
+from outrider.cache.storage import Storage
 from outrider.cache.tree import Node
 from outrider.errors import BlobError, RequestError
-from outrider.runner.part import Part
+from outrider.runner import ModelState
 from outrider.sizes import format_size
 from outrider.state.allocator import Allocator
 from outrider.state.frames import frame, unframe
@@ -36,14 +36,14 @@ class PrefixCache:
             self.index.use(hit.node)
             last = (hit.length - 1) // BLOCK_TOKENS
             if (cached := self.index.tree.block_table(hit.node)[last]) != blocks[last]:
-                self._storage.copy_block(cached, blocks[last])
-            pour(self._storage.pages(hit.node.snapshot), self._storage.slot(slot))
+                self._storage.copy_bytes(self._storage.pages([cached]), self._storage.pages([blocks[last]]))
+            self._storage.copy_bytes(self._storage.pages(hit.node.snapshot), self._storage.slot(slot))
 
     def store(self, prefix: Prefix, slot: int, points: Sequence[int]) -> None:
         """The slot has the state after all these tokens. `points` are where a later process may want to resume."""
         node, is_new = self.index.add(prefix.salt, prefix.tokens, len(prefix.tokens), prefix.blocks)
         if node and is_new:
-            pour(self._storage.slot(slot), self._storage.pages(node.snapshot))
+            self._storage.copy_bytes(self._storage.slot(slot), self._storage.pages(node.snapshot))
         if node:
             self._save(node, prefix, points)
 
@@ -58,14 +58,21 @@ class PrefixCache:
         if not hit.node or hit.length < len(tokens):
             return None
         blocks = self.index.tree.block_table(hit.node)[: -(-len(tokens) // BLOCK_TOKENS)]
-        parts = [
-            frame(_PART_TAG, [part.fingerprint, *part.read_kv(blocks, len(tokens)), *part.snapshot_to_sections(state)])
-            for part, state in zip(self._storage.parts, self._storage.read_snapshot(hit.node.snapshot), strict=True)
+        states = [
+            frame(
+                _PART_TAG,
+                [state.fingerprint, *state.read_kv(blocks, len(tokens)), *state.snapshot_to_sections(snapshot)],
+            )
+            for state, snapshot in zip(
+                self._storage.states, self._storage.read_snapshot(hit.node.snapshot), strict=True
+            )
         ]
-        return frame(_PREFIX_TAG, [np.array(tokens, "<u4").tobytes(), *parts[: 1 if _lacks_drafts(hit.node) else None]])
+        return frame(
+            _PREFIX_TAG, [np.array(tokens, "<u4").tobytes(), *states[: 1 if _lacks_drafts(hit.node) else None]]
+        )
 
     def import_(self, salt: str, blob: bytes) -> int:
-        tokens, parts = self._parse(blob)
+        tokens, states = self._parse(blob)
         num_blocks = -(-len(tokens) // BLOCK_TOKENS)
         if num_blocks + self._storage.snapshot_blocks > self.index.budget_blocks:
             raise self.too_small(len(tokens))
@@ -73,38 +80,37 @@ class PrefixCache:
         blocks = [self.allocator.take() for _ in range(num_blocks)]
         try:
             snapshots = []
-            for part in self._storage.parts:
-                if part in parts:
-                    part.write_kv(blocks, len(tokens), parts[part][: part.num_kv_sections])
-                    snapshots.append(part.snapshot_from_sections(parts[part][part.num_kv_sections :]))
+            for state in self._storage.states:
+                if state in states:
+                    state.write_kv(blocks, len(tokens), states[state][: state.num_kv_sections])
+                    snapshots.append(state.snapshot_from_sections(states[state][state.num_kv_sections :]))
                 else:  # the drafts will be worse, and the tokens the same
-                    snapshots.append(np.zeros(part.snapshot_bytes, np.uint8))
-                    if part.blocks is not None:
-                        part.blocks[blocks] = 0
+                    snapshots.append(np.zeros(state.snapshot_bytes, np.uint8))
+                    self._storage.clear(state, blocks)
             # Blocks that the tree turns out to have already go back before the snapshot takes its own.
             leaf = self.index.tree.insert(salt, tokens, len(tokens), blocks)
         finally:
             self.allocator.release(blocks)
-        leaf.lacks_drafts |= len(parts) < len(self._storage.parts)
+        leaf.lacks_drafts |= len(states) < len(self._storage.states)
         node, is_new = self.index.add(salt, tokens, len(tokens), ())
         if not node:
             raise self.too_small(len(tokens))
         if is_new:
-            pour(snapshots, self._storage.pages(node.snapshot))
+            self._storage.copy_bytes(snapshots, self._storage.pages(node.snapshot))
         self._save(node, Prefix(salt, tokens, ()), [len(tokens)])
         return len(tokens)
 
-    def _parse(self, blob: bytes) -> tuple[list[int], dict[Part, list[memoryview]]]:
+    def _parse(self, blob: bytes) -> tuple[list[int], dict[ModelState, list[memoryview]]]:
         _, sections = unframe(blob, _PREFIX_TAG)
         if not sections or not sections[0] or len(sections[0]) % 4:
             raise BlobError("The blob is damaged: it has no tokens.")
         stored = {bytes(own[0]): own[1:] for section in sections[1:] if (own := unframe(section, _PART_TAG)[1])}
-        if self._storage.parts[0].fingerprint not in stored:
+        if self._storage.states[0].fingerprint not in stored:
             raise BlobError(
                 "The blob comes from another model, or from other weights, kv_cache_dtype, ssm_h_storage or kernels."
             )
-        parts = {part: stored[part.fingerprint] for part in self._storage.parts if part.fingerprint in stored}
-        return np.frombuffer(sections[0], "<u4").tolist(), parts
+        states = {state: stored[state.fingerprint] for state in self._storage.states if state.fingerprint in stored}
+        return np.frombuffer(sections[0], "<u4").tolist(), states
 
     def _save(self, node: Node, prefix: Prefix, points: Sequence[int]) -> None:
         if self.disk:

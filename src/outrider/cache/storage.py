@@ -1,44 +1,49 @@
-"""The bytes behind the cache: copies between slots, blocks and the host."""
+"""The bytes behind the prefix cache: copies between slots, blocks and the host."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.runner.part import Memory, Part
+from outrider.backends import Buffer, Bytes, Memory
+from outrider.runner import ModelState
 
 
 class Storage:
-    """The target's part comes first. A snapshot is each part's slot, end to end, laid over whole blocks."""
+    """The state of a target and its drafters, which share block and slot numbers. The target's comes first.
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
-        self._pools = [part.blocks for part in parts if part.blocks is not None]
+    A snapshot is each one's slot, end to end, laid over whole blocks.
+    """
+
+    def __init__(self, memory: Memory, states: Sequence[ModelState]) -> None:
+        self.states, self._memory = states, memory
+        self._pools = [pool for state in states for pool in state.blocks]
         self.block_bytes = sum(pool.shape[1] for pool in self._pools)
-        self.snapshot_blocks = -(-sum(part.snapshot_bytes for part in parts) // self.block_bytes)
+        self.snapshot_blocks = -(-sum(state.snapshot_bytes for state in states) // self.block_bytes)
 
-    def copy_block(self, source: int, target: int) -> None:
-        for pool in self._pools:
-            pool[target] = pool[source]
+    def slot(self, slot: int) -> list[Buffer]:
+        return [pool[slot] for state in self.states for pool in state.slots]
 
-    def slot(self, slot: int) -> list[Memory]:
-        return [pool[slot] for part in self.parts for pool in part.slots]
-
-    def pages(self, blocks: Sequence[int]) -> list[Memory]:
+    def pages(self, blocks: Sequence[int]) -> list[Buffer]:
         return [pool[block] for block in blocks for pool in self._pools]
 
-    def read_snapshot(self, blocks: Sequence[int]) -> list[Memory]:
-        """A copy for each part."""
-        copies = [np.empty(part.snapshot_bytes, np.uint8) for part in self.parts]
-        pour(self.pages(blocks), copies)
+    def clear(self, state: ModelState, blocks: Sequence[int]) -> None:
+        for pool in state.blocks:
+            zeros = np.zeros(pool.shape[1], np.uint8)
+            for block in blocks:
+                self._memory.copy(zeros, pool[block])
+
+    def read_snapshot(self, blocks: Sequence[int]) -> list[Bytes]:
+        """A copy on the host for each model."""
+        copies = [np.empty(state.snapshot_bytes, np.uint8) for state in self.states]
+        self.copy_bytes(self.pages(blocks), copies)
         return copies
 
-
-def pour(sources: Sequence[Memory], targets: Sequence[Memory]) -> None:
-    """Copies as if each list were one run of bytes, until either ends."""
-    remaining = iter(targets)
-    target: Memory | None = np.empty(0, np.uint8)
-    for source in sources:
-        while len(source) and target is not None:
-            size = min(len(source), len(target))
-            target[:size] = source[:size]
-            source, target = source[size:], target[size:] if size < len(target) else next(remaining, None)
+    def copy_bytes(self, sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
+        """Copies as if each list were one run of bytes, until either ends."""
+        remaining = iter(targets)
+        target = next(remaining, None)
+        for source in sources:
+            while len(source) and target is not None:
+                size = min(len(source), len(target))
+                self._memory.copy(source[:size], target[:size])
+                source, target = source[size:], target[size:] if size < len(target) else next(remaining, None)

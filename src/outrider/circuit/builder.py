@@ -115,11 +115,17 @@ class CircuitBuilder:
         self, q: Value, k: Value, v: Value, decay: Value, beta: Value, key_dim: int, *, layer: Weights, storage: str
     ) -> Value:
         """Consecutive value heads share a key head."""
-        state = RecurrentMatrix(
-            layer.path, beta.width, key_dim, v.width // beta.width, storage, decay.width > beta.width
-        )
+        heads, windows = beta.width, tuple(dict.fromkeys(window for x in (q, k, v) for window in _windows_behind(x)))
+        state = RecurrentMatrix(layer.path, heads, key_dim, v.width // heads, storage, decay.width > heads, windows)
         return self._add(ops.DeltaRule(state), q, k, v, decay, beta, width=v.width)
 
     def _add(self, op: ops.Op, *inputs: Value, width: int | None = None) -> Value:
         self._values.append(Value(op, inputs, inputs[0].width if width is None else width))
         return self._values[-1]
+
+
+def _windows_behind(x: Value) -> list[ConvWindow]:
+    """The windows of the convolutions that lie between a value and the projections that it comes from."""
+    if isinstance(x.op, ops.CausalConv):
+        return [x.op.window]
+    return [] if isinstance(x.op, ops.Linear) else [window for y in x.inputs for window in _windows_behind(y)]

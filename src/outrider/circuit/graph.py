@@ -59,12 +59,9 @@ class Graph:
 
     @cached_property
     def states(self) -> tuple[State, ...]:
-        states: list[State] = []
-        for value in self.values:
-            match value.op:
-                case ops.StoreKv(state) | ops.StoreLatent(state) | ops.CausalConv(window=state) | ops.DeltaRule(state):
-                    states.append(state)
-        return tuple(states)
+        """Those that its ops name, in order of first use."""
+        settings = (setting for value in self.values for setting in vars(value.op).values())
+        return tuple(dict.fromkeys(setting for setting in settings if isinstance(setting, State)))
 
 
 @dataclass(frozen=True, eq=False)

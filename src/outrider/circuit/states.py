@@ -1,10 +1,119 @@
-"""What a layer keeps between steps. `storage` is a key of `StateInputs.formats`."""
+"""The kinds of state: what a layer keeps between steps. The planner, the cache and the blobs read only these classes."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.errors import OptionError
+
+Array = NDArray[Any]
+
+
+class StateDtype(Enum):
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    Q8 = "q8"
+
+
+Formats = Mapping[str, StateDtype]  # by the engine option that chooses it, such as kv_cache_dtype
+
+POOLS = ("kv", "recurrent", "conv")  # the lines of the memory plan that hold states, in its order
+_ELEMENTS = {StateDtype.F32: "<f4", StateDtype.F16: "<f2", StateDtype.BF16: "<u2", StateDtype.Q8: "i1"}
+
+
+class ArraySpec(NamedTuple):
+    """One array of a state: a token's share if the state is paged, else a sequence's. uint16 holds bf16's bits."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, dtype: StateDtype, *shape: int) -> "ArraySpec":
+        return cls(np.dtype(_ELEMENTS[dtype]), shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class State(ABC):
+    """A declaration of one layer's state: its arrays, its row in the verify log, and its blob."""
+
+    pool: ClassVar[str]  # one of POOLS, whose states are all paged, or none
+    is_paged: ClassVar[bool] = False  # it has a row for each token, in blocks; else one value, in a sequence's slot
+    dtypes: ClassVar[tuple[StateDtype, ...]] = (StateDtype.F32,)
+
+    name: str
+    storage: str | None  # the key of its dtype in `Formats`; None if it has only one
+
+    @abstractmethod
+    def arrays(self, dtype: StateDtype) -> list[ArraySpec]: ...
+
+    @property
+    def log_floats(self) -> int:
+        """What a draft row adds to the verify log, from which the slot is brought up to date if the row is accepted."""
+        return 0
+
+    @property
+    @abstractmethod
+    def blob_tag(self) -> bytes: ...
+
+    @property
+    def blob_states(self) -> tuple["State", ...]:
+        """The states that its blob holds, itself the last."""
+        return (self,)
+
+    def to_sections(self, arrays: Sequence[Array]) -> list[Array | None]:
+        """Its blob's sections, from the arrays of `blob_states`."""
+        return list(arrays)
+
+    def from_sections(self, sections: Sequence[Array]) -> list[Array]:
+        """The reverse, from the sections that are not empty. It may raise ValueError if they do not fit."""
+        return list(sections)
+
+    def dtype(self, formats: Formats) -> StateDtype:
+        if self.storage is None:
+            return self.dtypes[0]
+        if self.storage not in formats:
+            raise OptionError(f"formats has no dtype for {self.storage!r}, which this model needs.")
+        if (dtype := formats[self.storage]) not in self.dtypes:
+            raise OptionError(f"{self.storage} must be one of {', '.join(map(str, self.dtypes))}, not {dtype}.")
+        return dtype
+
+    def size_bytes(self, formats: Formats) -> int:
+        """A token's if it is paged, else a sequence's."""
+        return sum(array.size_bytes for array in self.arrays(self.dtype(formats)))
+
+
+class AttentionCache(State):
+    """Two arrays with a row for each token. In q8, each vector has a scale of its own, so none spans tokens."""
+
+    pool = "kv"
+    is_paged = True
+    dtypes = (StateDtype.F32, StateDtype.F16, StateDtype.Q8)
+
+    @property
+    @abstractmethod
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+
+    def arrays(self, dtype: StateDtype) -> list[ArraySpec]:
+        scales = [ArraySpec.of(StateDtype.F32, *shape[:-1]) for shape in self.shapes if dtype is StateDtype.Q8]
+        return [ArraySpec.of(dtype, *shape) for shape in self.shapes] + scales
+
+    def to_sections(self, arrays: Sequence[Array]) -> list[Array | None]:
+        return [*arrays, None, None][:4]
 
 
 @dataclass(frozen=True)
-class KvCache:
+class KvCache(AttentionCache):
     """K and V for every token."""
 
     name: str
@@ -12,20 +121,62 @@ class KvCache:
     head_dim: int
     storage: str
 
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.heads, self.head_dim), (self.heads, self.head_dim)
+
+    @property
+    def blob_tag(self) -> bytes:
+        return b"GQA "
+
 
 @dataclass(frozen=True)
-class LatentCache:
-    """For every token, one row that all heads share: a latent, which is both key and value, then more of the key."""
+class LatentCache(AttentionCache):
+    """MLA's cache: for every token, a latent that is both key and value for all heads, then more of the key."""
 
     name: str
     latent_dim: int
     shared_dim: int
     storage: str
 
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.latent_dim,), (self.shared_dim,)
+
+    @property
+    def blob_tag(self) -> bytes:
+        return b"MLA "
+
 
 @dataclass(frozen=True)
-class RecurrentMatrix:
-    """The delta rule's `h`, [heads, key_dim, value_dim] for each sequence."""
+class ConvWindow(State):
+    """A convolution's last inputs, the oldest first."""
+
+    pool = "conv"
+    storage = None
+
+    name: str
+    channels: int
+    taps: int
+
+    def arrays(self, dtype: StateDtype) -> list[ArraySpec]:
+        return [ArraySpec.of(dtype, self.taps - 1, self.channels)]
+
+    @property
+    def log_floats(self) -> int:
+        return self.channels
+
+    @property
+    def blob_tag(self) -> bytes:
+        return b"CONV"
+
+
+@dataclass(frozen=True)
+class RecurrentMatrix(State):
+    """The delta rule's `h`. Its blob also holds the windows of the convolutions that feed it, side by side."""
+
+    pool = "recurrent"
+    dtypes = (StateDtype.F32, StateDtype.BF16)
 
     name: str
     heads: int
@@ -33,19 +184,30 @@ class RecurrentMatrix:
     value_dim: int
     storage: str
     channel_decay: bool = False  # each key channel decays at its own rate, and not each head
+    windows: tuple[ConvWindow, ...] = ()
+
+    def arrays(self, dtype: StateDtype) -> list[ArraySpec]:
+        return [ArraySpec.of(dtype, self.heads, self.key_dim, self.value_dim)]
 
     @property
-    def decays_per_head(self) -> int:
-        return self.key_dim if self.channel_decay else 1
+    def log_floats(self) -> int:
+        """Each head's key, correction and decay."""
+        return self.heads * (self.key_dim + self.value_dim + (self.key_dim if self.channel_decay else 1))
 
+    @property
+    def blob_tag(self) -> bytes:
+        return b"KDA " if self.channel_decay else b"GDN "
 
-@dataclass(frozen=True)
-class ConvWindow:
-    """A convolution's last inputs, [taps - 1, channels] for each sequence, always in f32."""
+    @property
+    def blob_states(self) -> tuple[State, ...]:
+        return (*self.windows, self)
 
-    name: str
-    channels: int
-    taps: int
+    def to_sections(self, arrays: Sequence[Array]) -> list[Array | None]:
+        *windows, h = arrays
+        return [np.hstack(windows) if windows else None, h]
 
-
-State = KvCache | LatentCache | RecurrentMatrix | ConvWindow
+    def from_sections(self, sections: Sequence[Array]) -> list[Array]:
+        if not self.windows:
+            return list(sections)
+        conv, h = sections
+        return [*np.hsplit(conv, list(accumulate(window.channels for window in self.windows[:-1]))), h]

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from outrider.backends.native import BLOCK_TOKENS, Layout
-from outrider.circuit import Value, Weight, ops
+from outrider.backends import BLOCK_TOKENS
+from outrider.circuit import FORWARD, Value, Weight, ops
 from outrider.runner import RunnerPlan
 
 
@@ -37,14 +37,11 @@ def prefill_steps(length: int, chunk: int) -> list[Step]:
 
 
 def count_costs(plan: RunnerPlan, steps: Iterable[Step]) -> Costs:
-    """Of plain steps on the native backend."""
-    assert isinstance(plan.layout, Layout)
-    weight_bytes = {weight: place.end - place.data.start for weight, place in plan.layout.weights.items()}
+    """The costs of plain steps."""
+    graphs = plan.circuit.forward, plan.circuit.logits
+    weight_bytes = {weight: plan.layout.weight_size_bytes(weight) for graph in graphs for weight in graph.weights}
     state_bytes = {  # of a slot, or of a block
-        name: len(part)
-        for pool in plan.state.items
-        if pool.name in ("kv", "recurrent", "conv")
-        for name, part in pool.parts.items()
+        name: len(part) for pool in plan.state.items if pool.graph == FORWARD for name, part in pool.parts.items()
     }
     costs = Costs()
     for step in steps:

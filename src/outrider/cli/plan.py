@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS
 from outrider.cli import output
 from outrider.cli.flags import Model
 from outrider.cli.wording import explain

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from outrider.backends import Chunk
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS, Batch, Chunk
 from outrider.cache import Hit, PrefixCache
 from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, add_mark, choose_marks
 from outrider.cache.disk import Prefix
@@ -19,8 +18,8 @@ class Caching:
     def __init__(self, cache: PrefixCache, runner: Runner, speculator: Speculator) -> None:
         self.cache = cache
         self._runner, self._speculator = runner, speculator
-        # The MTP head reads the hidden state before its next row. With no snapshot to keep it, that row is run again.
-        self._rerun = int(bool(runner.plan.draft_vocab) and not cache.has_snapshots)
+        # With no snapshot to keep a hit's last hidden state, that row is run again for a drafter that needs it.
+        self._rerun = int(any(drafter.needs_last_hidden for drafter in speculator.drafters) and not cache.has_snapshots)
 
     def find(self, sequence: Sequence) -> tuple[Hit, list[int]]:
         """Also the blocks that it can share, because it will never write to them."""
@@ -78,20 +77,20 @@ class Caching:
         """It is about to lose its slot: it has ended, or been cancelled or preempted."""
         self.cache.renew(sequence.salt, sequence.tokens[: sequence.cached_tokens])
         least = NEAR_TOKENS if self.cache.has_snapshots and sequence.num_stored else 1
-        if sequence.speculating and sequence.num_fed - sequence.num_stored >= least:
+        if sequence.draft_state and sequence.num_fed - sequence.num_stored >= least:
             self._store(sequence, sequence.num_fed, is_point=True)
 
     def _store(self, sequence: Sequence, end: int, *, is_point: bool = False) -> None:
         assert sequence.slot is not None
-        assert sequence.speculating
+        assert sequence.draft_state
         points = [mark for mark in sequence.marks if mark <= end]
         sequence.marks, sequence.num_stored = sequence.marks[len(points) :], end
-        if not sequence.is_sound:
+        if not sequence.is_finite:
             return
         if self.cache.has_snapshots and sequence.num_committed < end:
-            self._runner.forward([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_committed, end)])
+            self._runner.step(Batch([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_committed, end)]))
             sequence.num_committed = end
-        self._speculator.flush(sequence.speculating, end)
+        self._speculator.flush(sequence.draft_state, end)
         points = [end] if self.cache.has_snapshots else points + [end] * is_point
         self.cache.store(Prefix(sequence.salt, sequence.tokens[:end], sequence.blocks), sequence.slot, points)
 

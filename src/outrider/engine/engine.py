@@ -1,33 +1,31 @@
 """One step: schedule, propose, run, accept. Plain decoding is the same step with no drafts."""
 
-import math
 import time
-from collections import deque
-from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import zip_longest
 
-from outrider.backends import Chunk, Floats
-from outrider.backends.native import BLOCK_TOKENS
+import numpy as np
+
+from outrider.backends import BLOCK_TOKENS, Batch, Chunk, ChunkOutput, Floats, Pick
 from outrider.cache import PrefixCache
 from outrider.engine.caching import Caching
-from outrider.engine.request import Request
-from outrider.engine.sampling import Sampling
+from outrider.engine.request import HiddenRows, Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.sequence import Sequence
 from outrider.errors import RequestError
 from outrider.runner import Runner
-from outrider.speculation.proposer import Seat
-from outrider.speculation.speculator import Fed, Speculator
+from outrider.speculation.proposer import SequenceHandle
+from outrider.speculation.speculator import AcceptedRows, Speculator
 
 
 class Engine:
-    """Only one thread may use it at a time."""
+    """Runs requests on one model, a step at a time. Only one thread may use it at a time."""
 
-    def __init__(self, runner: Runner, sampling: Sampling, speculator: Speculator, cache: PrefixCache | None) -> None:
+    def __init__(self, runner: Runner, num_tokens: int, speculator: Speculator, cache: PrefixCache | None) -> None:
+        """Only ids below `num_tokens` are picked: an embedding often has more rows than its tokenizer has tokens."""
         self.runner, self.speculator, self.cache = runner, speculator, cache
         self._caching = Caching(cache, runner, speculator) if cache else None
         self.scheduler = Scheduler(runner.plan.capacity, BLOCK_TOKENS, self._caching)
-        self._sampling = sampling
+        self._num_tokens = num_tokens
 
     @property
     def is_idle(self) -> bool:
@@ -35,14 +33,14 @@ class Engine:
 
     def take_kernel_seconds(self) -> dict[str, float]:
         """The time in each kind of kernel since the last call, if the backend tells. The first starts the clock."""
-        sampling, self._sampling.seconds = self._sampling.seconds, 0.0
-        seconds = self.runner.take_kernel_seconds()
-        return seconds and seconds | {"Sample": sampling}
+        return self.runner.model.take_seconds()
 
     def add(self, request: Request) -> None:
         max_context = self.runner.plan.capacity.max_context
         max_length = min(len(request.prompt) + (request.params.max_tokens or max_context), max_context)
-        self.scheduler.add(Sequence(request, self._sampling.new_sampler(request), list(request.prompt), max_length))
+        sampler = self.runner.model.new_sampler(request.params, request.prompt, self._num_tokens)
+        logits = _empty_logits(request.outputs.logit_rows, self.runner.plan.circuit.vocab_size)
+        self.scheduler.add(Sequence(request, sampler, list(request.prompt), max_length, logits))
 
     def fail_all(self, error: Exception, *, waiting_too: bool) -> None:
         for sequence in [*self.scheduler.running, *(self.scheduler.waiting if waiting_too else ())]:
@@ -57,96 +55,72 @@ class Engine:
         sequences = [sequence for sequence, _ in batch]
         self._propose(sequences, began)
         chunks = [sequence.chunk(num_tokens) for sequence, num_tokens in batch]
-        hidden = self.runner.forward(chunks)
-
-        ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
-        counts = [sequence.num_logit_rows(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
-        rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
-        logits = self.runner.logits(hidden, rows)
+        wanted = [sequence.wanted(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
         kept = {}
-        for sequence, chunk, end, count in zip(sequences, chunks, ends, counts, strict=True):
-            own_logits = islice(logits, count)
-            self._accept(sequence, chunk, own_logits)
-            deque(own_logits, maxlen=0)  # skips the rows after a rejection
-            if sequence.speculating and not sequence.error:
-                own_hidden = hidden[end - len(chunk.tokens) :][: sequence.num_fed - chunk.start]
-                kept[sequence] = Fed(sequence.speculating, chunk.start, own_hidden)
-                if on_hidden := sequence.request.on_hidden:
-                    on_hidden(chunk.start, chunk.tokens[: len(own_hidden)], own_hidden)
+        for sequence, chunk, output in zip(sequences, chunks, self.runner.step(Batch(chunks, wanted)), strict=True):
+            self._accept(sequence, chunk, output)
+            if sequence.draft_state and not sequence.error:
+                hidden = output.hidden[: sequence.num_fed - chunk.start]
+                kept[sequence] = AcceptedRows(sequence.draft_state, chunk.start, hidden)
+                listener = sequence.request.listener
+                if sequence.request.outputs.hidden:
+                    copy = self.runner.memory.read(hidden).copy()
+                    listener.add_hidden(HiddenRows(chunk.start, chunk.tokens[: len(hidden)], copy))
                 if not sequence.finish_reason:
-                    sequence.request.listener.flush()  # ahead of a snapshot, which may take a while
+                    listener.flush()  # ahead of a snapshot, which may take a while
         self._commit(kept)
         for sequence in sequences:
             self._report(sequence)
 
-    def _commit(self, kept: dict[Sequence, Fed]) -> None:
+    def _commit(self, kept: dict[Sequence, AcceptedRows]) -> None:
         """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""
-        parts = {sequence: fed.split(sequence.commit_at or sequence.num_fed) for sequence, fed in kept.items()}
+        parts = {sequence: rows.split(sequence.commit_at or sequence.num_fed) for sequence, rows in kept.items()}
         self.speculator.after_verify([first for first, _ in parts.values()])
         if not self._caching:
             return
         for sequence, (_, rest) in parts.items():
-            sequence.is_sound, sequence.commit_at = math.isfinite(kept[sequence].hidden[-1, 0]), None
+            sequence.commit_at = None
             self._caching.after_step(sequence, rest.start)
             if len(rest.hidden):
-                self.speculator.tell_proposers([rest])
+                self.speculator.tell_drafters([rest])
 
     def _propose(self, sequences: list[Sequence], now: float) -> None:
         limits = []
         for sequence in sequences:
-            if sequence.speculating is None:
+            if sequence.draft_state is None:
                 assert sequence.slot is not None
                 sequence.first_step_at = sequence.first_step_at or now
-                seat = Seat(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
-                sequence.speculating = self.speculator.start(sequence.tokens, seat, sequence.request.constraint)
+                handle = SequenceHandle(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
+                sequence.draft_state = self.speculator.start(sequence.tokens, handle, sequence.request.constraint)
             if sequence.is_decoding:
-                limits.append((sequence.speculating, self.scheduler.make_room_for_drafts(sequence)))
+                limits.append((sequence.draft_state, self.scheduler.make_room_for_drafts(sequence)))
         self.speculator.propose(limits)
 
-    def _accept(self, sequence: Sequence, chunk: Chunk, logits: Iterator[Floats]) -> None:
+    def _accept(self, sequence: Sequence, chunk: Chunk, output: ChunkOutput) -> None:
         """A draft is accepted exactly when it is the token that would have been picked anyway."""
-        drafts = sequence.drafts
+        drafts, sequence.is_finite = sequence.drafts, output.is_finite
         sequence.num_fed, sequence.num_committed = chunk.start + len(chunk.tokens) - len(drafts), chunk.commit_to
-        if (wanted := sequence.request.prompt_logits) is not None:
-            for row, values in enumerate(logits, max(chunk.start - sequence.first_logit_position, 0)):
-                wanted[row] = values
-            sequence.finish_reason = None if sequence.num_unfed else "length"
-        elif not sequence.num_unfed:
-            num_accepted = 0
-            for draft, row_logits in zip([*drafts, None], logits, strict=True):
-                is_accepted = self._emit(sequence, row_logits, draft) == draft
-                num_accepted += is_accepted
-                if not is_accepted or sequence.finish_reason:
-                    break
-            sequence.num_fed = len(sequence.tokens) - 1
-            sequence.count_drafts(len(drafts), num_accepted)
-
-    def _emit(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
-        """Returns -1 if the request fails here."""
-        try:
-            return self._pick(sequence, logits, draft)
-        except RequestError as error:
-            sequence.error = error.with_traceback(None)  # which would keep the logits' memory alive
-            return -1
-
-    def _pick(self, sequence: Sequence, logits: Floats, draft: int | None) -> int:
-        """Picks the next token, and notes whether the output ends there."""
-        request, constraint = sequence.request, sequence.request.constraint
-        token = self._sampling.pick(
-            sequence.sampler, logits, len(sequence.tokens), constraint.mask() if constraint else None
-        )
-        sequence.tokens.append(token)
-        sequence.first_token_at = sequence.first_token_at or time.perf_counter()
-        count = request.params.logprobs
-        logprobs = None if count is None else self._sampling.logprobs(sequence.sampler, logits, token, count)
-        is_end = token in request.end_tokens
-        if request.listener.add(token, logprobs, is_end=is_end, was_drafted=token == draft) or is_end:
-            sequence.finish_reason = "stop"
-        elif len(sequence.tokens) >= sequence.max_length:
+        if sequence.num_unfed:
+            return
+        if sequence.logits is not None:
+            sequence.request.listener.add_logits(sequence.logits)
             sequence.finish_reason = "length"
-        elif constraint:
-            constraint.advance(token)
-        return token
+            return
+        num_accepted = 0
+        for draft, pick in zip_longest([*drafts, None], output.picks):
+            if pick is None:
+                sequence.error = sequence.mask_error or _no_token(sequence)
+                break
+            num_accepted += pick.token == draft
+            _emit(sequence, pick, was_drafted=pick.token == draft)
+            if sequence.finish_reason:
+                break
+            if pick.token != draft:
+                if constraint := sequence.request.constraint:  # the step has moved it past the accepted drafts
+                    constraint.advance(pick.token)
+                break
+        sequence.num_fed = len(sequence.tokens) - 1
+        sequence.count_drafts(len(drafts), num_accepted)
 
     def _report(self, sequence: Sequence) -> None:
         if not sequence.error and not sequence.finish_reason:
@@ -161,3 +135,30 @@ class Engine:
             sequence.error = error
         if sequence.error:
             listener.fail(sequence.error)
+
+
+def _emit(sequence: Sequence, pick: Pick, *, was_drafted: bool) -> None:
+    """Hands a token on, and notes whether the output ends there."""
+    request, token = sequence.request, pick.token
+    sequence.tokens.append(token)
+    sequence.first_token_at = sequence.first_token_at or time.perf_counter()
+    is_end = token in request.end_tokens
+    if request.listener.add(token, pick.logprobs, is_end=is_end, was_drafted=was_drafted) or is_end:
+        sequence.finish_reason = "stop"
+    elif len(sequence.tokens) >= sequence.max_length:
+        sequence.finish_reason = "length"
+
+
+def _no_token(sequence: Sequence) -> RequestError:
+    return RequestError(
+        f"No token can be picked for position {len(sequence.tokens)}: its logits are not finite. The weights may be "
+        "damaged, K or V may have overflowed (try kv_cache_dtype f32), or logit_bias may ban every token"
+        f"{' that the grammar allows' if sequence.request.constraint else ''}."
+    )
+
+
+def _empty_logits(num_rows: int, vocab_size: int) -> Floats | None:
+    try:
+        return np.empty((num_rows, vocab_size), np.float32) if num_rows else None
+    except MemoryError:
+        raise RequestError(f"There is no memory for {num_rows} rows of {vocab_size} logits.") from None

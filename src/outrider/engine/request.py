@@ -1,27 +1,49 @@
 """What the engine is asked for, and how it answers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from outrider.backends import Floats
+from outrider.backends import Floats, Logprobs
 from outrider.results import Stats
 from outrider.sampling import SamplingParams
 from outrider.speculation.constraint import Constraint
 
 
-class Logprobs(NamedTuple):
-    chosen: float
-    top: list[tuple[int, float]]
+@dataclass(frozen=True)
+class Outputs:
+    """What a request wants back. By default, tokens."""
+
+    logit_rows: int = 0  # the logits of this many of the prompt's last rows, in place of tokens
+    hidden: bool = False  # the hidden state of each token that is computed, and not taken from the cache
+
+
+class HiddenRows(NamedTuple):
+    """The hidden states of the tokens that one step fed and kept. After a preemption, positions may come again."""
+
+    start: int
+    tokens: Sequence[int]
+    hidden: Floats
 
 
 class Listener(Protocol):
-    """Called on the engine's thread, so it must be quick. The last call is `finish` or `fail`, unless cancelled."""
+    """Takes a request's outputs, on the engine's thread, so it must be quick.
+
+    The last call is `finish` or `fail`, unless it is cancelled.
+    """
 
     cancelled: bool  # any thread may set it; the request then ends before its next step
 
     def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool, was_drafted: bool) -> bool:
         """Takes the next token. True ends the output there."""
+        ...
+
+    def add_logits(self, logits: Floats) -> None:
+        """Takes [rows, vocab], once, if `Outputs` asks for them."""
+        ...
+
+    def add_hidden(self, rows: HiddenRows) -> None:
+        """Takes a step's hidden states, if `Outputs` asks for them."""
         ...
 
     def flush(self) -> None:
@@ -35,15 +57,12 @@ class Listener(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """It has been checked: the prompt fits the context and the vocabulary, and `params` is complete."""
+    """One prompt to run. It has been checked: the prompt fits the context and the vocabulary, and `params` is complete."""
 
     prompt: list[int]
     params: SamplingParams
     end_tokens: Collection[int]
     listener: Listener
-    # If given, [rows, vocab] to fill with the logits of the prompt's last rows, in place of generating.
-    prompt_logits: Floats | None = None
+    outputs: Outputs = Outputs()
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
     constraint: Constraint | None = None
-    # Gets each step's first position, the tokens that it fed and kept, and their hidden states, good during the call.
-    on_hidden: Callable[[int, Sequence[int], Floats], None] | None = None

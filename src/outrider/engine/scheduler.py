@@ -130,4 +130,4 @@ class Scheduler:
         self.running.remove(sequence)
         self.slots.release([sequence.slot])
         self._shrink(sequence, 0)
-        sequence.slot, sequence.speculating, sequence.num_fed, sequence.num_committed = None, None, 0, 0
+        sequence.slot, sequence.draft_state, sequence.num_fed, sequence.num_committed = None, None, 0, 0

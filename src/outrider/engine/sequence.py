@@ -1,35 +1,41 @@
 """A request on its way through the engine."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from outrider.backends import Chunk
-from outrider.backends.native import Sampler
+from outrider.backends import Chunk, Floats, Logits, Sample, Sampler, Wanted
 from outrider.engine.request import Request
+from outrider.errors import RequestError
 from outrider.results import Stats
-from outrider.speculation.speculator import Speculating
+from outrider.speculation.constraint import Constraint
+from outrider.speculation.speculator import DraftState
 
 
 @dataclass(eq=False)
 class Sequence:
+    """A request's tokens so far, and where its state is."""
+
     request: Request
     sampler: Sampler
     tokens: list[int]  # the prompt, then the output
     max_length: int  # it ends at this many tokens
+    logits: Floats | None = None  # of the prompt's last rows, if they are wanted in place of tokens
 
     slot: int | None = None  # None while it waits
     blocks: list[int] = field(default_factory=list)
     num_fed: int = 0  # the tokens that its state has seen
     num_committed: int = 0  # those of them that are in its slot; the rest wait in the verify pool
-    speculating: Speculating | None = None  # from its first step in this slot
+    draft_state: DraftState | None = None  # from its first step in this slot
 
     marks: list[int] = field(default_factory=list)  # where ahead the prefix cache wants its state, in order
     commit_at: int | None = None  # a mark inside its next chunk
     num_stored: int = 0  # where the cache last gave or took its state
-    is_sound: bool = True  # False once its state is not finite
+    is_finite: bool = True  # False once its state is not finite
 
     cached_tokens: int = 0
     finish_reason: str | None = None
     error: Exception | None = None
+    mask_error: RequestError | None = None  # it counts only if the output reaches that row
     preemptions: int = 0
     drafted_by_depth: list[int] = field(default_factory=list)
     accepted_by_depth: list[int] = field(default_factory=list)
@@ -46,7 +52,7 @@ class Sequence:
 
     @property
     def drafts(self) -> list[int]:
-        return self.speculating.drafts if self.speculating else []
+        return self.draft_state.drafts if self.draft_state else []
 
     @property
     def is_cancelled(self) -> bool:
@@ -58,8 +64,7 @@ class Sequence:
 
     @property
     def first_logit_position(self) -> int:
-        wanted = self.request.prompt_logits
-        return len(self.tokens) - (1 if wanted is None else len(wanted))
+        return len(self.tokens) - (1 if self.logits is None else len(self.logits))
 
     def chunk(self, num_tokens: int) -> Chunk:
         """Its next tokens, which are there to stay, and then its drafts, which may yet be dropped."""
@@ -68,9 +73,26 @@ class Sequence:
         tokens, commit_to = self.tokens[self.num_fed : end] + self.drafts, self.commit_at or end
         return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_committed, commit_to)
 
-    def num_logit_rows(self, chunk: Chunk) -> int:
-        """How many of the chunk's last rows need logits."""
-        return max(0, len(chunk.tokens) - max(self.first_logit_position - chunk.start, 0))
+    def wanted(self, chunk: Chunk) -> Wanted:
+        """What the step is to make of the chunk's rows."""
+        first = self.first_logit_position
+        if (end := chunk.start + len(chunk.tokens)) <= first:
+            return None
+        if self.logits is not None:
+            return Logits(self.logits[max(chunk.start - first, 0) : end - first])
+        drafts, constraint = chunk.tokens[first + 1 - chunk.start :], self.request.constraint
+        masks = self._masks(constraint, drafts) if constraint else None
+        return Sample(self.sampler, drafts, masks, self.request.params.logprobs)
+
+    def _masks(self, constraint: Constraint, drafts: Iterable[int]) -> Iterator[bytes | None]:
+        """The constraint moves past a draft only when the step asks for the mask after it, and so has accepted it."""
+        try:
+            yield constraint.mask()
+            for draft in drafts:
+                constraint.advance(draft)
+                yield constraint.mask()
+        except RequestError as error:
+            self.mask_error = error.with_traceback(None)  # which would keep the logits' memory alive
 
     def count_drafts(self, num_drafted: int, num_accepted: int) -> None:
         for counts, depth in ((self.drafted_by_depth, num_drafted), (self.accepted_by_depth, num_accepted)):

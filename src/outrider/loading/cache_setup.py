@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS
 from outrider.cache import CacheIndex, DiskTier, PrefixCache, Storage
 from outrider.cache.eviction import Costs, doubling_tokens
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
-from outrider.runner import Runner
-from outrider.runner.part import Part
+from outrider.runner import ModelState, Runner
+from outrider.speculation.drafter import Drafter
 from outrider.state.allocator import Allocator
 
 
@@ -19,13 +19,14 @@ def check_cache_dir(options: EngineOptions) -> None:
         raise OptionError(f"cache_dir must be a folder, but {os.fspath(path)!r} is a file.")
 
 
-def open_cache(options: EngineOptions, runners: Sequence[Runner]) -> PrefixCache | None:
-    """The target's runner comes first."""
-    plan = runners[0].plan
+def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafter]) -> PrefixCache | None:
+    plan = runner.plan
     if not plan.capacity.cache_blocks:
         return None
-    parts = [Part(runner) for runner in runners]
-    storage = Storage([*parts, Part(runners[0], target=parts[0])] if plan.draft_vocab else parts)
+    target = ModelState(runner)
+    storage = Storage(
+        runner.memory, [target, *(state for drafter in drafters for state in drafter.cached_states(target))]
+    )
     allocator = Allocator(plan.capacity.kv_blocks + plan.capacity.cache_blocks)
     costs = Costs(storage.snapshot_blocks, doubling_tokens(plan.circuit))
     index = CacheIndex(allocator, BLOCK_TOKENS, plan.capacity.cache_blocks, costs, options.cache_alpha)

@@ -1,47 +1,45 @@
-"""Who drafts, as the options and the checkpoints decide."""
+"""The files that drafters bring: a trained head, or a draft model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outrider.checkpoints import Checkpoint, TensorStore
-from outrider.circuit import Circuit
-from outrider.errors import CheckpointError, OptionError
+from outrider.checkpoints import TensorStore
+from outrider.circuit import DRAFT, Circuit
+from outrider.errors import CheckpointError
+from outrider.loading.model_files import ModelFiles
+from outrider.loading.trained_head import TrainedHead
 from outrider.models.layers.mtp import head_weights
 from outrider.options import EngineOptions
-from outrider.speculation import Proposer
-from outrider.text import Tokenizer
-
-_DRAFT_VOCAB = 32768
+from outrider.speculation.drafter import DraftCheckpoint, DrafterSpec, Setup
+from outrider.speculation.drafters import choose_drafters
 
 
 @dataclass(frozen=True)
-class Drafters:
-    ngram: bool = False
-    head_vocab: int | None = None  # the rows that the MTP head scores, if it runs
-    model: Circuit | None = None
-    custom: Proposer | None = None
+class DrafterFiles:
+    """What the options name, opened but not loaded."""
 
-    @property
-    def names(self) -> list[str]:
-        used = {"ngram": self.ngram, "mtp": self.head_vocab, "draft model": self.model, "own proposer": self.custom}
-        return [name for name, drafter in used.items() if drafter not in (None, False)]
+    circuit: Circuit  # the target's, with any trained head attached
+    head: TrainedHead | None
+    model: ModelFiles | None
 
+    @classmethod
+    def open(cls, target: ModelFiles, options: EngineOptions) -> "DrafterFiles":
+        if not options.draft_depth:
+            return cls(target.circuit, None, None)
+        head = TrainedHead.read(options.draft_head) if options.draft_head else None
+        circuit = head.attach(target.name, target.circuit) if head else target.circuit
+        return cls(circuit, head, target.draft_model(options.draft_model) if options.draft_model else None)
 
-def choose_drafters(name: str, circuit: Circuit, draft_model: Circuit | None, options: EngineOptions) -> Drafters:
-    """With `auto`, a draft model that was given takes the head's place."""
-    mode = options.speculate
-    if mode == "mtp" and not (circuit.draft or options.draft_head):
-        raise OptionError(f"speculate is mtp, but {name} has no MTP head. Give it a draft_head, or use auto.")
-    if mode == "off" or options.draft_depth == 0:
-        return Drafters()
-    uses_head = mode == "mtp" or (mode == "auto" and circuit.draft and not draft_model)
-    if options.draft_vocab and not uses_head:
-        reason = "another drafter was chosen" if circuit.draft else f"{name} has none"
-        raise OptionError(f"draft_vocab is a setting of the MTP head, but {reason}.")
-    if isinstance(mode, Proposer):
-        return Drafters(custom=mode)
-    wanted_vocab = options.draft_vocab or len(circuit.draft_vocabulary) or _DRAFT_VOCAB
-    head_vocab = min(wanted_vocab, circuit.vocab_size) if uses_head else None
-    return Drafters(ngram=mode in ("auto", "ngram"), head_vocab=head_vocab, model=draft_model)
+    def without_head(self) -> "DrafterFiles":
+        return replace(self, circuit=self.circuit.without(DRAFT))
+
+    def choose(self, name: str, options: EngineOptions) -> tuple[DrafterSpec, ...]:
+        model = DraftCheckpoint(self.model.checkpoint, self.model.circuit) if self.model else None
+        setup = Setup(name, self.circuit, options.speculate, options.draft_vocab, model, bool(self.head))
+        if options.draft_depth:
+            return choose_drafters(setup)
+        if not options.draft_head:  # nothing drafts, but a drafter that the model lacks is still a mistake
+            choose_drafters(replace(setup, draft_vocab=None))
+        return ()
 
 
 def has_head_tensors(circuit: Circuit, store: TensorStore) -> bool:
@@ -49,10 +47,11 @@ def has_head_tensors(circuit: Circuit, store: TensorStore) -> bool:
     return any(weight.name in store for weight in head_weights(circuit))
 
 
-def check_vocabulary(draft: Checkpoint, draft_rows: int, tokenizer: Tokenizer | None, target_rows: int) -> None:
-    """Embeddings may be padded differently, as long as the tokenizers agree."""
-    if tokenizer and draft.has_tokenizer:
-        ours, theirs = tokenizer.vocabulary(), Tokenizer.load(draft).vocabulary()
+def check_vocabulary(draft: ModelFiles, target: ModelFiles) -> None:
+    """Refuses a draft model with other tokens. Embeddings may be padded differently, if the tokenizers agree."""
+    draft_rows, target_rows = draft.circuit.vocab_size, target.circuit.vocab_size
+    if target.tokenizer and draft.tokenizer:
+        ours, theirs = target.tokenizer.vocabulary(), draft.tokenizer.vocabulary()
         if ours == theirs:
             return
         num_unlike = len(ours.items() - theirs.items())

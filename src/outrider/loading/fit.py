@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from outrider import host
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS
+from outrider.backends.registry import BACKENDS
 from outrider.circuit import Circuit
 from outrider.errors import OptionError
-from outrider.loading.drafters import Drafters
 from outrider.loading.memory_plan import MemoryPlan
-from outrider.loading.torch_device import open_torch
 from outrider.options import EngineOptions
 from outrider.runner import Capacity
 from outrider.sizes import format_size
+from outrider.speculation.drafter import DrafterSpec
 
 # The defaults of max_seqs, prefill_chunk and max_draft_tokens, and what they shrink to.
 _WIDTHS = ((8, 512, 16), (4, 256, 16), (2, 128, 16), (1, 64, 8), (1, 16, 4))
@@ -22,17 +22,23 @@ _LEAST_MARGIN_BYTES = 256 << 20
 _MOST_DEFAULT_CACHE_BYTES = 4 << 30
 
 
-def fit_memory(circuit: Circuit, options: EngineOptions, drafters: Drafters) -> MemoryPlan:
+def fit_memory(circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...]) -> MemoryPlan:
     _check_context(circuit, options)
     budget = options.memory
     if budget is None:
-        available = host.available_memory_bytes() if options.is_on_cpu else open_torch(options).available_bytes()
+        available = _available_bytes(options)
         budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
     plan = _best_plan(circuit, options, drafters, budget)
     if plan.total_bytes > budget:
         raise _too_small(plan)
     _check_cache(plan)
     return plan
+
+
+def _available_bytes(options: EngineOptions) -> int:
+    if options.is_on_cpu:
+        return host.available_memory_bytes()
+    return BACKENDS[options.backend].open(options.device, options.threads).memory.available_bytes()
 
 
 def _check_cache(plan: MemoryPlan) -> None:
@@ -59,12 +65,14 @@ def _check_context(circuit: Circuit, options: EngineOptions) -> None:
         )
 
 
-def _best_plan(circuit: Circuit, options: EngineOptions, drafters: Drafters, budget_bytes: int) -> MemoryPlan:
+def _best_plan(
+    circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...], budget_bytes: int
+) -> MemoryPlan:
     """If nothing fits, the smallest plan that the options allow."""
     context = options.max_context or min(circuit.max_context, options.kv_tokens or circuit.max_context)
     attempts = [(drafters, *width) for width in _WIDTHS]
-    if options.speculate == "auto" and drafters.head_vocab and not options.draft_head:
-        attempts.append((replace(drafters, head_vocab=None), *_WIDTHS[-1]))
+    if any(drafter.is_optional for drafter in drafters):
+        attempts.append((tuple(drafter for drafter in drafters if not drafter.is_optional), *_WIDTHS[-1]))
     plans = []
     for used, default_seqs, default_chunk, default_depth in attempts:
         max_seqs = options.max_seqs or default_seqs
@@ -137,15 +145,15 @@ def _what_fits(plan: MemoryPlan) -> Iterator[str]:
             yield f"cache_memory={cache_bytes}" if cache_bytes else "prefix_cache=False"
     given = [name for name in ("max_context", "kv_tokens", "max_seqs", "prefill_chunk") if getattr(options, name)]
     free = replace(options, max_context=None, kv_tokens=None, max_seqs=None, prefill_chunk=None)
-    for weights in dict.fromkeys([options.weights, *(["bf16"] if options.backend == "torch" else ["q8", "q4"])]):
+    for weights in dict.fromkeys([options.weights, *BACKENDS[options.backend].small_weights]):
         other = _best_plan(plan.circuit, replace(free, weights=weights), plan.drafters, plan.budget_bytes)
         if other.total_bytes <= plan.budget_bytes:
             values = vars(other.capacity) | {"kv_tokens": other.capacity.kv_blocks * BLOCK_TOKENS}
             changes = [f"{name}={values[name]}" for name in given if values[name] < getattr(options, name)]
             yield " and ".join([f"weights={weights}"] * (weights != options.weights) + changes)
             return
-    if plan.drafters.names:
-        plain = _best_plan(plan.circuit, replace(options, speculate="off"), Drafters(), plan.budget_bytes)
+    if plan.drafters:
+        plain = _best_plan(plan.circuit, replace(options, speculate="off"), (), plan.budget_bytes)
         if plain.total_bytes <= plan.budget_bytes:
             yield "speculate=off"
 

@@ -5,29 +5,26 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from outrider.backends import Backend
-from outrider.backends.native import Device, NativeBackend, open_device
+from outrider.backends.registry import BACKENDS
 from outrider.checkpoints import TensorStore
-from outrider.circuit import DRAFT, Circuit
-from outrider.engine import Engine, Sampling
+from outrider.engine import Engine
 from outrider.loading.cache_setup import check_cache_dir, open_cache
-from outrider.loading.drafters import check_vocabulary, choose_drafters, has_head_tensors
+from outrider.loading.drafters import DrafterFiles, check_vocabulary, has_head_tensors
 from outrider.loading.fit import fit_memory
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
-from outrider.loading.torch_device import open_torch
-from outrider.loading.trained_head import StoreWithHead, Target, TrainedHead
+from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
-from outrider.speculation import Proposer
-from outrider.speculation.draft_model import DraftModelProposer
-from outrider.speculation.mtp import MtpProposer
-from outrider.speculation.ngram import NgramProposer
+from outrider.speculation.drafter import Parts
 from outrider.speculation.speculator import Speculator
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """An engine that is ready for its first request."""
+
     plan: MemoryPlan
     backend: Backend
     engine: Engine
@@ -35,71 +32,59 @@ class Loaded:
 
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
-    circuit, _ = _target_circuit(files, options)
-    draft_model = options.draft_model if options.uses_draft_model else None
-    draft_circuit = files.draft_model(draft_model).circuit if draft_model else None
-    return fit_memory(circuit, options, choose_drafters(files.name, circuit, draft_circuit, options))
+    return _fit(files, DrafterFiles.open(files, options), options)
 
 
-def load(files: ModelFiles, options: EngineOptions, isa: str, threads: int, progress: Progress) -> Loaded:
+def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
+    """Downloads and reads the weights, and builds the engine around them."""
     check_cache_dir(options)
-    torch_backend = open_torch(options) if options.backend == "torch" else None
-    with ExitStack() as opened:
+    backend = BACKENDS[options.backend].open(options.device, options.threads)
+    drafting = DrafterFiles.open(files, options)
+    if drafting.model:
+        check_vocabulary(drafting.model, files)
+    plan = _fit(files, drafting, options)
+    with ExitStack() as stores:
         with progress.bar("Downloading", in_bytes=True) as on_download:
-            checkpoint = files.checkpoint
-            circuit, head = _target_circuit(files, options)
-            draft, draft_circuit = None, None
-            if options.uses_draft_model and options.draft_model:
-                draft = files.draft_model(options.draft_model).checkpoint
-                draft_circuit = files.draft_model(options.draft_model).circuit
-                check_vocabulary(draft, draft_circuit.vocab_size, files.tokenizer, circuit.vocab_size)
-            plan = fit_memory(circuit, options, choose_drafters(checkpoint.name, circuit, draft_circuit, options))
-            stores = [opened.enter_context(checkpoint.open_tensors(circuit.aliases, on_download))]
-            if head:
-                head.check_target(Target.of(checkpoint.name, circuit, stores[0]))
-                stores[0] = StoreWithHead(stores[0], opened.enter_context(head.open_tensors(circuit)))
-            if draft and draft_circuit:
-                stores.append(opened.enter_context(draft.open_tensors(draft_circuit.aliases, on_download)))
-        if plan.drafters.head_vocab and not has_head_tensors(circuit, stores[0]):
-            circuit = circuit.without(DRAFT)
-            plan = fit_memory(circuit, options, choose_drafters(checkpoint.name, circuit, draft_circuit, options))
-        device = open_device(isa, 1 if torch_backend else threads)  # the sampler is native on every backend
-        backend: Backend = torch_backend or NativeBackend(device)
+            store = stores.enter_context(files.checkpoint.open_tensors(files.circuit.aliases, on_download))
+            if head := drafting.head:
+                head.check_target(Target.of(files.name, drafting.circuit, store))
+                store = StoreWithHead(store, stores.enter_context(head.open_tensors(drafting.circuit)))
+            own_stores = {
+                spec.label: stores.enter_context(model.checkpoint.open_tensors(model.circuit.aliases, on_download))
+                for spec in plan.drafters
+                if (model := spec.own_model)
+            }
+        if plan.target.circuit.draft and not has_head_tensors(drafting.circuit, store):
+            plan = _fit(files, drafting.without_head(), options)
         with progress.bar("Loading", in_bytes=True) as update:
-            runners = _read_weights(backend, plan, stores, update)
-    return Loaded(plan, backend, _assemble(device, plan, runners, files))
+            target, own = _read_weights(backend, plan, store, own_stores, update)
+    return Loaded(plan, backend, _assemble(files, plan, target, own))
 
 
-def _target_circuit(files: ModelFiles, options: EngineOptions) -> tuple[Circuit, TrainedHead | None]:
-    circuit = files.circuit
-    if not options.draft_head or not options.draft_depth:
-        return circuit, None
-    head = TrainedHead.read(options.draft_head)
-    return head.attach(files.name, circuit), head
+def _fit(files: ModelFiles, drafting: DrafterFiles, options: EngineOptions) -> MemoryPlan:
+    return fit_memory(drafting.circuit, options, drafting.choose(files.name, options))
 
 
-def _read_weights(backend: Backend, plan: MemoryPlan, stores: list[TensorStore], update: Update) -> list[Runner]:
-    plans = [plan.target, *filter(None, [plan.draft_model])]
-    on_loaded = _counter(update, sum(runner.layout.weights_bytes for runner in plans))
-    return [Runner(backend, runner, store, on_loaded) for runner, store in zip(plans, stores, strict=True)]
+def _read_weights(
+    backend: Backend, plan: MemoryPlan, store: TensorStore, own_stores: dict[str, TensorStore], update: Update
+) -> tuple[Runner, dict[str, Runner]]:
+    """The target's runner, and by their labels, those of the drafters that have a model."""
+    on_loaded = _counter(
+        update, sum(model.layout.weights_bytes for model in (plan.target, *plan.draft_models.values()))
+    )
+    target = Runner(backend, plan.target, store, on_loaded)
+    return target, {
+        label: Runner(backend, own, own_stores[label], on_loaded) for label, own in plan.draft_models.items()
+    }
 
 
-def _assemble(device: Device, plan: MemoryPlan, runners: list[Runner], files: ModelFiles) -> Engine:
+def _assemble(files: ModelFiles, plan: MemoryPlan, target: Runner, own: dict[str, Runner]) -> Engine:
     tokenizer, vocab_size = files.tokenizer, plan.circuit.vocab_size
     num_tokens = min(tokenizer.size, vocab_size) if tokenizer else vocab_size
-    sampling = Sampling(device, vocab_size, num_tokens)
-    proposers: list[Proposer] = []
-    if plan.drafters.ngram:
-        proposers.append(NgramProposer(plan.capacity))
-    if plan.drafters.head_vocab:
-        added_tokens = tokenizer.added_token_ids if tokenizer else []
-        proposers.append(MtpProposer(runners[0], num_tokens, added_tokens, sampling.scratch))
-    if plan.drafters.model:
-        proposers.append(DraftModelProposer(runners[1], sampling.scratch))
-    if plan.drafters.custom is not None:
-        proposers.append(plan.drafters.custom)
-    speculator = Speculator(proposers, vocab_size, plan.options.draft_tokens)
-    return Engine(runners[0], sampling, speculator, open_cache(plan.options, runners))
+    added_tokens = tokenizer.added_token_ids if tokenizer else []
+    drafters = [spec.build(Parts(target, own.get(spec.label), num_tokens, added_tokens)) for spec in plan.drafters]
+    speculator = Speculator(drafters, vocab_size, plan.options.draft_tokens)
+    return Engine(target, num_tokens, speculator, open_cache(plan.options, target, drafters))
 
 
 def _counter(update: Update, total: int) -> Callable[[int], None]:

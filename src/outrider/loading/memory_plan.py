@@ -3,53 +3,57 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from outrider.circuit import Circuit
-from outrider.engine import Sampling
+from outrider.circuit import Circuit, Graph
 from outrider.errors import ContextError
-from outrider.loading.drafters import Drafters
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
-from outrider.speculation import DraftFixed
-from outrider.speculation.ngram import NgramProposer
+from outrider.speculation.drafter import DrafterSpec
 from outrider.state import StateDtype
 from outrider.state.plan import PlanItem
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The memory of a model, its drafters and its prefix cache, at one capacity."""
+
     circuit: Circuit
     options: EngineOptions
-    drafters: Drafters
+    drafters: tuple[DrafterSpec, ...]
     capacity: Capacity
     budget_bytes: int
 
     @cached_property
     def target(self) -> RunnerPlan:
-        return self._plan(self.circuit, self.drafters.head_vocab)
+        graphs: dict[str, tuple[Graph, int]] = {}
+        for drafter in self.drafters:
+            graphs |= drafter.target_graphs(self.circuit, self.capacity)
+        return self._plan(self.circuit, graphs)
 
     @cached_property
-    def draft_model(self) -> RunnerPlan | None:
-        return self._plan(self.drafters.model, None) if self.drafters.model else None
+    def draft_models(self) -> dict[str, RunnerPlan]:
+        """By the label of each drafter that has a model of its own."""
+        return {spec.label: self._plan(spec.own_model.circuit, {}) for spec in self.drafters if spec.own_model}
+
+    @property
+    def drafter_names(self) -> list[str]:
+        return [drafter.label for drafter in self.drafters]
 
     @property
     def block_bytes(self) -> int:
-        return self.target.block_bytes + (self.draft_model.block_bytes if self.draft_model else 0)
+        return sum(plan.block_bytes for plan in (self.target, *self.draft_models.values()))
 
     @property
     def items(self) -> tuple[PlanItem, ...]:
-        items = list(self.target.items)
-        if self.drafters.head_vocab:
-            items.append(DraftFixed.plan(self.target))
-        if self.drafters.ngram:
-            items.append(NgramProposer.plan(self.capacity))
-        if self.draft_model:
-            items += [PlanItem(f"draft_model_{item.name}", item.bytes, item.detail) for item in self.draft_model.items]
+        items = [*self.target.items, *(item for spec in self.drafters for item in spec.plan(self.target))]
+        for label, plan in self.draft_models.items():
+            items += [
+                PlanItem(f"{label.replace(' ', '_')}_{item.name}", item.bytes, item.detail) for item in plan.items
+            ]
         cache_blocks = self.capacity.cache_blocks
         items.append(
             PlanItem("prefix_cache", cache_blocks * self.block_bytes, f"{cache_blocks:,} blocks, for KV and snapshots")
         )
-        vocab_size = self.circuit.vocab_size
-        items.append(PlanItem("sampler", Sampling.scratch_bytes(vocab_size), f"{vocab_size:,} tokens"))
+        items.append(PlanItem("sampler", self.target.layout.sampler_bytes, f"{self.circuit.vocab_size:,} tokens"))
         return tuple(item for item in items if item.bytes)
 
     @property
@@ -65,6 +69,6 @@ class MemoryPlan:
         fix = f"Shorten it, or raise {limit} (the model allows {most})." if context < most else "Shorten it."
         raise ContextError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
 
-    def _plan(self, circuit: Circuit, draft_vocab: int | None) -> RunnerPlan:
+    def _plan(self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]]) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
-        return plan_runner(circuit, self.options.backend, self.options.precision, formats, self.capacity, draft_vocab)
+        return plan_runner(circuit, self.options.backend, self.options.precision, formats, self.capacity, more_graphs)

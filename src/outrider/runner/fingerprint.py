@@ -1,4 +1,4 @@
-"""Names all that decides the bits of a graph's state."""
+"""A fingerprint: a hash of all that decides the bits of a graph's state. Stored state is filed under it."""
 
 import hashlib
 from dataclasses import fields, is_dataclass
@@ -14,11 +14,9 @@ _ARITHMETIC_VERSION = 1
 
 
 def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> bytes:
-    """It reads all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
-    layout = runner.plan.layout
-    formats = sorted(
-        {layout.workload.formats[s.storage].value + s.storage for s in graph.states if hasattr(s, "storage")}
-    )
+    """Reads all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
+    dtypes = runner.plan.layout.workload.formats
+    formats = sorted({dtypes[state.storage].value + state.storage for state in graph.states if state.storage})
     digest = hashlib.blake2b(
         f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
     )

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from outrider.engine import Logprobs, check_not_forked
+from outrider.backends import Floats
+from outrider.engine import HiddenRows, Logprobs, check_not_forked
 from outrider.errors import RequestError
 from outrider.results import Piece, Result, Stats
 from outrider.sampling import SamplingParams
@@ -32,6 +33,8 @@ class Generation:
         self.cancelled = False
         self.stop_string: str | None = None  # at the end, the one that was met
         self.reasoning_tokens = 0  # at the end, how many of the output's tokens were reasoning
+        self.logits: Floats | None = None  # at the end, if the request asks for them
+        self.hidden: SimpleQueue[HiddenRows] = SimpleQueue()  # likewise, step by step
         self._on_news: Callable[[], object] | None = None
         self._drafted: list[bool] = []
         self._process = os.getpid()
@@ -92,6 +95,12 @@ class Generation:
             return False
         self._reader.push(token)
         return self._reader.has_ended
+
+    def add_logits(self, logits: Floats) -> None:
+        self.logits = logits
+
+    def add_hidden(self, rows: HiddenRows) -> None:
+        self.hidden.put(rows)
 
     def flush(self) -> None:
         if self._streams and self._num_sent[0] < len(self._token_ids):

@@ -4,13 +4,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
-
 from outrider import host
 from outrider.backends import Floats
-from outrider.backends.native import choose_isa
 from outrider.cache import PrefixCache
-from outrider.engine import Engine, EngineThread, Request
+from outrider.engine import Engine, EngineThread, Outputs, Request
 from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
@@ -36,7 +33,7 @@ class Service:
         """A caller that already has the model's `prompts` saves building its tokenizer again."""
         self.prompts = prompts or Prompts(files.checkpoint, files.circuit.vocab_size, files.tokenizer)
         self.threads = options.threads or host.usable_cores()
-        loaded = load(files, options, choose_isa(), self.threads, progress)
+        loaded = load(files, options, progress)
         self.name, self.plan = files.name, loaded.plan
         self._defaults = read_defaults(files.checkpoint.generation_config)
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
@@ -61,7 +58,7 @@ class Service:
             f"{self.name}: {self.plan.circuit.family}, {self.plan.target.weights_format} weights, "
             f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
-            f"speculation {' + '.join(self.plan.drafters.names) or 'off'}, "
+            f"speculation {' + '.join(self.plan.drafter_names) or 'off'}, "
             f"up to {format_size(self.plan.total_bytes)}"
         )
 
@@ -98,19 +95,21 @@ class Service:
     def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
         """Those of the prompt's last `num_rows` tokens."""
         self.plan.check_length(prompt, room_for_output=0)
-        shape = num_rows, self.plan.circuit.vocab_size
-        try:
-            logits = np.empty(shape, np.float32)
-        except MemoryError:
-            raise RequestError(f"There is no memory for {shape[0]} rows of {shape[1]} logits.") from None
         params = SamplingParams(seed=0, cache_salt=salt)
         generation = Generation(params, None, streams=False)
-        self.start([Request(prompt, params, (), generation, logits, boundaries=(len(prompt) - num_rows,))])
+        self.start(
+            [
+                Request(
+                    prompt, params, (), generation, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,)
+                )
+            ]
+        )
         try:
             generation.result()
         finally:
             generation.cancel()
-        return logits
+        assert generation.logits is not None
+        return generation.logits
 
     def export_prefix(self, prompt: list[int], salt: str | None) -> bytes:
         if len(prompt) < 2:

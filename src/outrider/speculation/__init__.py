@@ -8,8 +8,8 @@ from outrider.speculation.classic import (
     SpeculativeDecoder,
     TargetModel,
 )
-from outrider.speculation.draft_fixed import DraftFixed
-from outrider.speculation.mtp import MtpProposerState
+from outrider.speculation.drafters.draft_fixed import DraftFixed
+from outrider.speculation.drafters.mtp import MtpProposerState
 from outrider.speculation.proposer import Context, Draft, Proposer, Verified
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Learns how often one proposer's guesses are right, at each level of its confidence."""
+"""Learns how often one drafter's guesses are right, at each level of its confidence."""
 
 _LEVELS = 10
 _UNRATED_CHANCE = 0.6  # of a guess that comes with no confidence, before any is seen

@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class Constraint(Protocol):
-    """Follows one output, on the engine's thread. A RequestError from `mask` fails that request alone."""
+    """Limits the tokens of one output, on the engine's thread. A RequestError from `mask` fails that request alone."""
 
     def mask(self) -> bytes | None:
         """A bit for each token that may come next, the lowest bit first. None allows all."""

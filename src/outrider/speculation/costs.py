@@ -15,7 +15,7 @@ class StepCosts:
 
     def __init__(self, num_sequences: int) -> None:
         self.plain_seconds = 0.0  # by the last step
-        self.guess_costs: dict[int, float] = {}  # by proposer
+        self.guess_costs: dict[int, float] = {}  # by drafter
         self._slopes = [_FIRST_ROW_COST / (1 + _FIRST_ROW_COST * (num_sequences - 1))] * _SEGMENTS
         self._evidence = 0.0
         self._habit_steps, self._longest_habit_steps = 0, 4  # in a row, all with drafts or all without
@@ -31,8 +31,8 @@ class StepCosts:
     def step_cost(self, num_rows: int) -> float:
         return 1 + sum(self._parts(num_rows)) if num_rows else 1
 
-    def guess_cost(self, proposer: int) -> float:
-        return self.guess_costs.get(proposer, _FIRST_GUESS_COST)
+    def guess_cost(self, drafter: int) -> float:
+        return self.guess_costs.get(drafter, _FIRST_GUESS_COST)
 
     def record_step(self, num_rows: int, seconds: float, before: tuple[int, float] | None) -> None:
         """`before` has the rows and seconds of the previous step, if that was of the same batch."""
@@ -44,10 +44,10 @@ class StepCosts:
             self._learn(num_rows, before[0], seconds / before[1])
         self.plain_seconds = seconds / self.step_cost(num_rows)
 
-    def record_guesses(self, proposer: int, seconds_each: float) -> None:
+    def record_guesses(self, drafter: int, seconds_each: float) -> None:
         cost = seconds_each / self.plain_seconds
-        known = self.guess_costs.setdefault(proposer, cost)
-        self.guess_costs[proposer] += (min(cost, 2 * known) - known) * _LEARNING_RATE
+        known = self.guess_costs.setdefault(drafter, cost)
+        self.guess_costs[drafter] += (min(cost, 2 * known) - known) * _LEARNING_RATE
 
     def _learn(self, num_rows: int, earlier_rows: int, ratio: float) -> None:
         """A normalised gradient step on the logarithms of the slopes. They also move together, as they are alike."""

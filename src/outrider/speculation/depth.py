@@ -12,7 +12,7 @@ from outrider.speculation.costs import StepCosts
 
 _GAIN_MEMORY_STEPS = 12
 _LEAST_WORTH = 0.4
-_PROBE_SHARE = 0.008  # of the time, for trying a proposer that does not pay
+_PROBE_SHARE = 0.008  # of the time, for trying a drafter that does not pay
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
 
 
@@ -20,7 +20,7 @@ _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a g
 class Guesses:
     """The controller's record of one draft."""
 
-    proposer: int
+    drafter: int
     limit: int
     levels: list[int] = field(default_factory=list)
     survivals: list[float] = field(default_factory=list)  # the chance that a guess and all before it are right
@@ -30,41 +30,41 @@ class Guesses:
 class DepthController:
     """With a `fixed_depth` it learns nothing, so the drafts do not depend on timing."""
 
-    def __init__(self, num_proposers: int, fixed_depth: int | None) -> None:
-        self.acceptance = [Acceptance() for _ in range(num_proposers)]
+    def __init__(self, num_drafters: int, fixed_depth: int | None) -> None:
+        self.acceptance = [Acceptance() for _ in range(num_drafters)]
         self._is_fixed = fixed_depth is not None
         self._costs_by_batch: dict[int, StepCosts] = {}
         self._num_sequences = 1
         self._costs = StepCosts(1)
         self._last_step: tuple[int, float] | None = None
         self._recent_tokens = self._recent_cost = 1.0  # per sequence and step
-        self._rested = [0] * num_proposers  # steps; below 0 during a probe
+        self._rested = [0] * num_drafters  # steps; below 0 during a probe
 
     def begin_step(self, num_sequences: int) -> None:
         if num_sequences != self._num_sequences or not self._costs_by_batch:
             self._num_sequences, self._last_step = num_sequences, None
             self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
 
-    def should_ask(self, proposer: int) -> bool:
-        """A proposer that does not pay rests, for longer the more it loses, and is then tried again."""
-        profit = self._profit(proposer, survival=1.0, depth=0)
-        if profit > 0 or self.acceptance[proposer].is_untried:
-            self._rested[proposer] = 0
+    def should_ask(self, drafter: int) -> bool:
+        """A drafter that does not pay rests, for longer the more it loses, and is then tried again."""
+        profit = self._profit(drafter, survival=1.0, depth=0)
+        if profit > 0 or self.acceptance[drafter].is_untried:
+            self._rested[drafter] = 0
             return True
-        self._rested[proposer] += 1
-        if self._rested[proposer] * _PROBE_SHARE > _PROBE_STEPS * -profit:
-            self._rested[proposer] = 1 - _PROBE_STEPS
-            self.acceptance[proposer].doubt()
-        return self._rested[proposer] <= 0
+        self._rested[drafter] += 1
+        if self._rested[drafter] * _PROBE_SHARE > _PROBE_STEPS * -profit:
+            self._rested[drafter] = 1 - _PROBE_STEPS
+            self.acceptance[drafter].doubt()
+        return self._rested[drafter] <= 0
 
     def judge(self, guesses: Guesses, confidence: float | None) -> bool:
         """Records a new guess, and says whether to make another."""
         level = Acceptance.level(confidence)
-        survival = self.acceptance[guesses.proposer].chances[level] * (guesses.survivals or [1.0])[-1]
+        survival = self.acceptance[guesses.drafter].chances[level] * (guesses.survivals or [1.0])[-1]
         guesses.levels.append(level)
         guesses.survivals.append(survival)
         depth = len(guesses.levels)
-        return depth < guesses.limit and self._profit(guesses.proposer, survival, depth) > 0
+        return depth < guesses.limit and self._profit(guesses.drafter, survival, depth) > 0
 
     def choose_rows(self, drafts: Sequence[Guesses]) -> None:
         """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first.
@@ -89,18 +89,18 @@ class DepthController:
         if self._is_fixed:
             return
         for level, guess, token in zip(guesses.levels, tokens, emitted, strict=False):
-            self.acceptance[guesses.proposer].record(level, guess == token)
+            self.acceptance[guesses.drafter].record(level, guess == token)
             if guess != token:
                 break
 
     def record_step(self, num_rows: int, num_emitted: int, seconds: float, guess_seconds: dict[int, float]) -> None:
-        """For a step that only decoded. `guess_seconds` has, by proposer, the time of one guess."""
+        """For a step that only decoded. `guess_seconds` has, by drafter, the time of one guess."""
         if self._is_fixed or seconds <= 0:
             return
         self._costs.record_step(num_rows, seconds, self._last_step)
         self._last_step = num_rows, seconds
-        for proposer, seconds_each in guess_seconds.items():
-            self._costs.record_guesses(proposer, seconds_each)
+        for drafter, seconds_each in guess_seconds.items():
+            self._costs.record_guesses(drafter, seconds_each)
         cost = self._costs.step_cost(num_rows) + num_rows * max(map(self._costs.guess_cost, guess_seconds), default=0)
         self._recent_tokens += (num_emitted / self._num_sequences - self._recent_tokens) / _GAIN_MEMORY_STEPS
         self._recent_cost += (cost - self._recent_cost) / _GAIN_MEMORY_STEPS
@@ -109,13 +109,13 @@ class DepthController:
         """The step also ran a prompt, so its time says nothing."""
         self._last_step = None
 
-    def _profit(self, proposer: int, survival: float, depth: int) -> float:
+    def _profit(self, drafter: int, survival: float, depth: int) -> float:
         """Of one more guess, in tokens."""
         if self._is_fixed:
             return 1
         row_price = self._price(self._costs.row_cost(depth * self._num_sequences))
-        worth = self.acceptance[proposer].worth_of_guess(survival, row_price)
-        return worth - self._price(self._costs.guess_cost(proposer))
+        worth = self.acceptance[drafter].worth_of_guess(survival, row_price)
+        return worth - self._price(self._costs.guess_cost(drafter))
 
     def _price(self, cost: float) -> float:
         return cost * self._num_sequences * max(1.0, self._recent_tokens / self._recent_cost)

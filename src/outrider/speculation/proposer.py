@@ -1,4 +1,4 @@
-"""How a drafter plugs into the engine. A draft can cost time, but it cannot change a token."""
+"""How a user's drafter plugs into the engine. A draft can cost time, but it cannot change a token."""
 
 import numbers
 from abc import ABC, abstractmethod
@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from outrider.backends import Floats
-from outrider.backends.native import Sampler
+from outrider.backends import Floats, Sampler
 from outrider.checks import shown
 from outrider.errors import RequestError
 
 
-class Seat(NamedTuple):
+class SequenceHandle(NamedTuple):
     """Where the engine keeps a sequence. The built-in drafters file their own state under the same numbers."""
 
     slot: int
@@ -26,7 +25,7 @@ class Context:
     """A running sequence, as one proposer sees it. It lasts until the sequence ends or is preempted."""
 
     tokens: Sequence[int]  # the prompt, then the output. The engine adds to it; a proposer only reads it.
-    _seat: Seat
+    _handle: SequenceHandle
     state: Any = None  # from `Proposer.new_state`
 
 
@@ -62,7 +61,10 @@ class Verified(NamedTuple):
 
 
 class Proposer(ABC):
-    """Its methods are called on the engine's thread. An error in one fails the requests that are running."""
+    """The base of a drafter of your own.
+
+    Its methods are called on the engine's thread. An error in one fails the requests that are running.
+    """
 
     def new_state(self, context: Context) -> Any:
         """What to keep for a sequence that starts to run."""
@@ -77,14 +79,6 @@ class Proposer(ABC):
 
         Tokens that come from the prefix cache are never fed, so the first `start` need not be 0.
         """
-
-
-class CachedProposer(Proposer):
-    """One whose state the prefix cache keeps with the target's."""
-
-    @abstractmethod
-    def flush(self, context: Context, end: int) -> None:
-        """Brings its blocks and its slot up to the `end` tokens that it has been told of."""
 
 
 def _is_chance(value: Any) -> bool:

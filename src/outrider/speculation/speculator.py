@@ -1,4 +1,4 @@
-"""The engine's one handle on speculation: asks the proposers, and tells them what happened."""
+"""The engine's one handle on speculation: asks the drafters, and tells them what happened."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from outrider.backends import Floats
+from outrider.backends import Buffer
 from outrider.speculation.constraint import Constraint
 from outrider.speculation.depth import DepthController, Guesses
-from outrider.speculation.ngram import NgramProposer
-from outrider.speculation.proposer import CachedProposer, Context, Draft, Proposer, Seat, Verified
+from outrider.speculation.drafter import Drafter, Outcome
+from outrider.speculation.proposer import Context, Draft, SequenceHandle
 
 
 @dataclass(eq=False)
-class Speculating:
-    """One running sequence."""
+class DraftState:
+    """One running sequence's drafts, and what each drafter keeps for it."""
 
-    contexts: list[Context]  # by proposer
+    contexts: list[Context]  # by drafter
     constraint: Constraint | None = None
-    forced: list[int] = field(default_factory=list)  # in this step; they are sure, so no proposer is asked
+    forced: list[int] = field(default_factory=list)  # in this step; they are sure, so no drafter is asked
     attempts: list[tuple[Guesses, Draft]] = field(default_factory=list)  # in this step; the last is the one in use
 
     @property
@@ -31,88 +31,92 @@ class Speculating:
         return draft.tokens[: guesses.num_verified]
 
 
-class Fed(NamedTuple):
-    sequence: Speculating
-    start: int
-    hidden: Floats  # a row for each fed token that stays
+class AcceptedRows(NamedTuple):
+    """The rows of a step that one sequence keeps."""
 
-    def split(self, position: int) -> tuple["Fed", "Fed"]:
+    sequence: DraftState
+    start: int
+    hidden: Buffer  # a row for each fed token that stays
+
+    def split(self, position: int) -> tuple["AcceptedRows", "AcceptedRows"]:
         sequence, start, hidden = self
-        return Fed(sequence, start, hidden[: position - start]), Fed(sequence, position, hidden[position - start :])
+        return AcceptedRows(sequence, start, hidden[: position - start]), AcceptedRows(
+            sequence, position, hidden[position - start :]
+        )
 
 
 class Speculator:
-    """Proposers come cheapest first. One is asked only where those before it are less sure than it usually is.
+    """Runs the drafters, the cheapest first. One is asked only where those before it are less sure than it usually is.
 
-    With no proposers, this is plain decoding.
+    With no drafters, this is plain decoding.
     """
 
     def __init__(
         self,
-        proposers: Sequence[Proposer],
+        drafters: Sequence[Drafter],
         vocab_size: int,
         fixed_depth: int | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.proposers = proposers
+        self.drafters = drafters
         self._vocab_size, self._clock = vocab_size, clock
-        self._controller = DepthController(len(proposers), fixed_depth)
+        self._controller = DepthController(len(drafters), fixed_depth)
         self._proposed_at = 0.0
         self._num_decoding = 0
         self._guess_seconds: dict[int, float] = {}
         self._were_asked: set[int] = set()
 
-    def start(self, tokens: Sequence[int], seat: Seat, constraint: Constraint | None = None) -> Speculating:
-        contexts = [Context(tokens, seat) for _ in self.proposers]
-        for proposer, context in zip(self.proposers, contexts, strict=True):
-            context.state = proposer.new_state(context)
-        return Speculating(contexts, constraint)
+    def start(self, tokens: Sequence[int], handle: SequenceHandle, constraint: Constraint | None = None) -> DraftState:
+        contexts = [Context(tokens, handle) for _ in self.drafters]
+        for drafter, context in zip(self.drafters, contexts, strict=True):
+            context.state = drafter.new_state(context)
+        return DraftState(contexts, constraint)
 
-    def propose(self, limits: Sequence[tuple[Speculating, int]]) -> None:
+    def propose(self, limits: Sequence[tuple[DraftState, int]]) -> None:
         """Sets the `drafts` of each decoding sequence, to at most its limit."""
         self._num_decoding = len(limits)
         self._guess_seconds = {}
-        if not self.proposers or not limits:
+        if not self.drafters or not limits:
             return
         for sequence, limit in limits:
             if sequence.constraint:
                 sequence.forced = sequence.constraint.forced()[:limit]
         self._controller.begin_step(len(limits))
-        asked = {index for index in range(len(self.proposers)) if self._ask(index, limits)}
-        # After a rest, a proposer's time is mostly catching up.
+        asked = {index for index in range(len(self.drafters)) if self._ask(index, limits)}
+        # After a rest, a drafter's time is mostly catching up.
         self._guess_seconds = {i: seconds for i, seconds in self._guess_seconds.items() if i in self._were_asked}
         self._were_asked = asked
         self._controller.choose_rows([sequence.attempts[-1][0] for sequence, _ in limits if sequence.attempts])
         self._proposed_at = self._clock()
 
-    def after_verify(self, batch: Sequence[Fed]) -> None:
-        if not self.proposers:
+    def after_verify(self, batch: Sequence[AcceptedRows]) -> None:
+        if not self.drafters:
             return
         if self._num_decoding == len(batch) > 0:
-            num_rows, num_emitted = sum(len(fed.sequence.drafts) for fed in batch), sum(len(f.hidden) for f in batch)
+            num_rows, num_emitted = sum(len(rows.sequence.drafts) for rows in batch), sum(len(f.hidden) for f in batch)
             self._controller.record_step(num_rows, num_emitted, self._clock() - self._proposed_at, self._guess_seconds)
         else:
             self._controller.skip_step()
-        self.tell_proposers(batch)
+        self.tell_drafters(batch)
         for sequence, start, _ in batch:
             for guesses, draft in sequence.attempts:
                 self._controller.record_outcome(guesses, draft.tokens, draft.context.tokens[start + 1 :])
             sequence.attempts, sequence.forced = [], []
 
-    def tell_proposers(self, batch: Sequence[Fed]) -> None:
-        for index, proposer in enumerate(self.proposers):
-            proposer.after_verify([_outcome(fed, index) for fed in batch])
+    def tell_drafters(self, batch: Sequence[AcceptedRows]) -> None:
+        for index, drafter in enumerate(self.drafters):
+            if drafter.needs_outcomes:
+                drafter.after_verify([_outcome(rows, index) for rows in batch])
 
-    def flush(self, sequence: Speculating, end: int) -> None:
-        for proposer, context in zip(self.proposers, sequence.contexts, strict=True):
-            if isinstance(proposer, CachedProposer):
-                proposer.flush(context, end)
+    def flush(self, sequence: DraftState, end: int) -> None:
+        for drafter, context in zip(self.drafters, sequence.contexts, strict=True):
+            drafter.flush(context, end)
 
-    def _ask(self, index: int, limits: Sequence[tuple[Speculating, int]]) -> bool:
-        proposer, usual = self.proposers[index], self._controller.acceptance[index].mean
+    def _ask(self, index: int, limits: Sequence[tuple[DraftState, int]]) -> bool:
+        drafter, usual = self.drafters[index], self._controller.acceptance[index].mean
         wanted = [(s, n) for s, n in limits if n and not s.forced and not (s.attempts and _first_chance(s) >= usual)]
         # A lookup costs nothing until it finds a match, so it never rests.
-        if not wanted or not (isinstance(proposer, NgramProposer) or self._controller.should_ask(index)):
+        if not wanted or not (drafter.is_lookup or self._controller.should_ask(index)):
             return False
         records = [Guesses(index, limit) for _, limit in wanted]
         drafts = [
@@ -120,7 +124,7 @@ class Speculator:
             for (sequence, _), guesses in zip(wanted, records, strict=True)
         ]
         began = self._clock()
-        proposer.propose(drafts)
+        drafter.propose(drafts)
         self._guess_seconds[index] = (self._clock() - began) / max(1, sum(len(draft.tokens) for draft in drafts))
         for (sequence, _), guesses, draft in zip(wanted, records, drafts, strict=True):
             if sequence.constraint:
@@ -131,14 +135,14 @@ class Speculator:
         return True
 
 
-def _first_chance(sequence: Speculating) -> float:
+def _first_chance(sequence: DraftState) -> float:
     return sequence.attempts[-1][0].survivals[0]
 
 
-def _outcome(fed: Fed, proposer: int) -> Verified:
-    sequence = fed.sequence
-    context = sequence.contexts[proposer]
-    drafts = sequence.drafts if sequence.attempts and sequence.attempts[-1][0].proposer == proposer else []
-    emitted = context.tokens[fed.start + 1 : fed.start + 1 + len(drafts)]
+def _outcome(rows: AcceptedRows, drafter: int) -> Outcome:
+    sequence = rows.sequence
+    context = sequence.contexts[drafter]
+    drafts = sequence.drafts if sequence.attempts and sequence.attempts[-1][0].drafter == drafter else []
+    emitted = context.tokens[rows.start + 1 : rows.start + 1 + len(drafts)]
     num_accepted = sum(guess == token for guess, token in zip(drafts, emitted, strict=False))
-    return Verified(context, fed.start, fed.hidden, len(drafts), num_accepted)
+    return Outcome(context, rows.start, rows.hidden, len(drafts), num_accepted)

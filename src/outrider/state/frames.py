@@ -7,14 +7,14 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from outrider.errors import BlobError
 
-Bytes = bytes | bytearray | memoryview
+BytesLike = bytes | bytearray | memoryview
 
 _MAGIC, _VERSION = b"OUTR", 1
 _HEADER = struct.Struct("<4sI4sI")  # magic, version, tag, sections
 _NUMBER = struct.Struct("<Q")
 
 
-def frame(tag: bytes, sections: Sequence[Bytes]) -> bytes:
+def frame(tag: bytes, sections: Sequence[BytesLike]) -> bytes:
     pieces = [_HEADER.pack(_MAGIC, _VERSION, tag, len(sections)), *(_NUMBER.pack(len(s)) for s in sections), *sections]
     checksum = xxh3_64()
     for piece in pieces:
@@ -24,7 +24,7 @@ def frame(tag: bytes, sections: Sequence[Bytes]) -> bytes:
 
 def unframe(blob: object, *tags: bytes) -> tuple[bytes, list[memoryview]]:
     """The tag, which is one of those given, and views of the sections. No size is believed before it is checked."""
-    if not isinstance(blob, Bytes):
+    if not isinstance(blob, BytesLike):
         raise BlobError(f"A blob is bytes, not {type(blob).__name__}.")
     view = memoryview(blob)
     view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

@@ -2,16 +2,15 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from outrider.circuit.states import Array
 from outrider.errors import BlobError
-from outrider.state.frames import Bytes, frame, unframe
-
-Array = NDArray[Any]
+from outrider.state.frames import BytesLike, frame, unframe
 
 _DTYPES = tuple(map(np.dtype, ("<f4", "<f2", "<u2", "i1")))  # by their code in a blob; uint16 holds bf16's bits
 _ARRAY_HEADER = struct.Struct("<II4Q")  # dtype, dimensions, and their sizes
@@ -19,7 +18,10 @@ _ARRAY_HEADER = struct.Struct("<II4Q")  # dtype, dimensions, and their sizes
 
 @dataclass(frozen=True, eq=False)
 class LayerCache:
-    """Arrays are float32, float16, uint16 for the bits of bf16, or int8 with float32 scales."""
+    """A layer's blob, with its arrays by name.
+
+    They are float32, float16, uint16 for the bits of bf16, or int8 with float32 scales.
+    """
 
     _TAG: ClassVar[bytes]
 
@@ -38,16 +40,16 @@ class LayerCache:
         return isinstance(other, LayerCache) and self.to_bytes() == other.to_bytes()
 
     def to_bytes(self) -> bytes:
-        return frame(self._TAG, [b"" if array is None else _pack(array) for array in self._arrays])
+        return encode_layer(self._TAG, self._arrays)
 
     @classmethod
-    def from_bytes(cls, blob: Bytes) -> Self:
+    def from_bytes(cls, blob: BytesLike) -> Self:
         """Whichever kind the blob holds. Its arrays are views of the blob."""
         kinds: dict[bytes, Any] = {k._TAG: k for k in (KdaState, GdnState, MlaKv, GqaKv) if issubclass(k, cls)}
-        tag, sections = unframe(blob, *kinds)
+        tag, sections = decode_layer(blob, *kinds)
         if len(sections) != len(fields(kinds[tag])):
             raise BlobError(f"The blob is damaged: a {kinds[tag].__name__} does not have {len(sections)} arrays.")
-        layer: Self = kinds[tag](*(_unpack(section) if section else None for section in sections))
+        layer: Self = kinds[tag](*sections)
         return layer
 
     @property
@@ -57,6 +59,8 @@ class LayerCache:
 
 @dataclass(frozen=True, eq=False)
 class GdnState(LayerCache):
+    """A Gated DeltaNet layer's state."""
+
     _TAG = b"GDN "
     conv: Array  # [taps - 1, channels]: the convolution's last inputs, the oldest first
     recurrent: Array  # [heads, key_dim, value_dim]
@@ -64,6 +68,8 @@ class GdnState(LayerCache):
 
 @dataclass(frozen=True, eq=False)
 class KdaState(LayerCache):
+    """A Kimi Delta Attention layer's state."""
+
     _TAG = b"KDA "
     conv: Array  # [taps - 1, channels]: those of q, k and v, side by side
     recurrent: Array  # [heads, key_dim, value_dim]
@@ -71,6 +77,8 @@ class KdaState(LayerCache):
 
 @dataclass(frozen=True, eq=False)
 class GqaKv(LayerCache):
+    """An attention layer's K and V."""
+
     _TAG = b"GQA "
     k: Array  # [tokens, heads, head_dim]
     v: Array
@@ -80,11 +88,23 @@ class GqaKv(LayerCache):
 
 @dataclass(frozen=True, eq=False)
 class MlaKv(LayerCache):
+    """A latent attention layer's cache."""
+
     _TAG = b"MLA "
     latent: Array  # [tokens, latent_dim]
     shared_key: Array  # [tokens, key_dim]: the part of the key that all heads share
     latent_scales: Array | None = None  # [tokens]
     shared_key_scales: Array | None = None
+
+
+def encode_layer(tag: bytes, arrays: Sequence[Array | None]) -> bytes:
+    return frame(tag, [b"" if array is None else _pack(array) for array in arrays])
+
+
+def decode_layer(blob: BytesLike, *tags: bytes) -> tuple[bytes, list[Array | None]]:
+    """The blob's tag, which is one of those given, and views of its arrays."""
+    tag, sections = unframe(blob, *tags)
+    return tag, [_unpack(section) if section else None for section in sections]
 
 
 def _pack(array: Array) -> bytes:

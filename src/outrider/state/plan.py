@@ -2,28 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 
 from outrider.checks import whole_number
-from outrider.circuit import Circuit, ConvWindow, KvCache, LatentCache, RecurrentMatrix, State
-from outrider.errors import OptionError
+from outrider.circuit import DRAFT, FORWARD, Circuit
+from outrider.circuit.states import POOLS, StateDtype
 
+VERIFY_POOL = "verify"  # each slot's log of the rows that may yet be dropped
+HIDDEN_POOL = "verify_hidden"  # the hidden states that an MTP head has yet to read
 _FLOAT_BYTES = 4
-
-
-class StateDtype(Enum):
-    F32 = "f32"
-    F16 = "f16"
-    BF16 = "bf16"
-    Q8 = "q8"
-
-
-_KV_ELEMENT_BYTES = {StateDtype.F32: 4, StateDtype.F16: 2, StateDtype.Q8: 1}
-_H_ELEMENT_BYTES = {StateDtype.F32: 4, StateDtype.BF16: 2}
 
 
 @dataclass(frozen=True)
 class KvInputs:
+    """The size of a pool of KV blocks."""
+
     blocks: int
     block_size: int  # tokens
 
@@ -34,6 +26,8 @@ class KvInputs:
 
 @dataclass(frozen=True)
 class VerifyInputs:
+    """The size of the verify pool, which logs draft rows until they are accepted."""
+
     slots: int
     max_draft_tokens: int
 
@@ -44,7 +38,10 @@ class VerifyInputs:
 
 @dataclass(frozen=True)
 class StateInputs:
-    """`formats` has a dtype for each key that the circuit names. A part that is None leaves its pools out."""
+    """What to plan for.
+
+    `formats` has a dtype for each key that the circuit names. A part that is None leaves its pools out.
+    """
 
     formats: Mapping[str, StateDtype]
     slots: int
@@ -58,6 +55,8 @@ class StateInputs:
 
 @dataclass(frozen=True)
 class PlanItem:
+    """A line of a memory plan."""
+
     name: str
     bytes: int
     detail: str
@@ -70,10 +69,14 @@ class Pool(PlanItem):
     count: int
     entry_bytes: int
     parts: Mapping[str, range] = field(repr=False)  # each state's bytes within an entry, by its name
+    graph: str | None = field(default=None, repr=False)  # whose states it keeps; None for the verify pools
+    is_paged: bool = field(default=False, repr=False)  # its entries are blocks, and not slots
 
 
 @dataclass(frozen=True)
 class StatePlan:
+    """The pools that hold a model's state."""
+
     items: tuple[Pool, ...]
 
     @property
@@ -82,68 +85,41 @@ class StatePlan:
 
 
 def plan_state(circuit: Circuit, inputs: StateInputs) -> StatePlan:
-    """Reads no weights. A pool that the model has no use for is left out."""
-    states = circuit.forward.states
-    matrices = [state for state in states if isinstance(state, RecurrentMatrix)]
-    windows = [state for state in states if isinstance(state, ConvWindow)]
-    h_bytes = {
-        h.name: h.heads * h.key_dim * h.value_dim * _H_ELEMENT_BYTES[_dtype(h, inputs, _H_ELEMENT_BYTES)]
-        for h in matrices
-    }
-    window_bytes = {window.name: (window.taps - 1) * window.channels * _FLOAT_BYTES for window in windows}
-    pools = [
-        _kv_pool("kv", states, inputs, inputs.kv),
-        _pool("recurrent", inputs.slots, "slot", h_bytes),
-        _pool("conv", inputs.slots, "slot", window_bytes),
-    ]
+    """Sizes a model's pools, and reads no weights. A pool that the model has no use for is left out."""
+    pools = _state_pools(circuit, FORWARD, inputs, inputs.kv)
     if inputs.verify:
-        rows = inputs.verify.max_draft_tokens + 1
-        # A logged row is a head's key, correction and decay, or a convolution's input.
-        row_floats = {h.name: h.heads * (h.key_dim + h.value_dim + h.decays_per_head) for h in matrices}
-        row_floats |= {window.name: window.channels for window in windows}
-        log_bytes = {name: rows * floats * _FLOAT_BYTES for name, floats in row_floats.items()}
-        pools.append(_pool("verify", inputs.verify.slots, "slot", log_bytes))
-        if circuit.draft:
-            # One verify's rows, and the row before them.
-            hidden_bytes = {"hidden": (rows + 1) * circuit.width * _FLOAT_BYTES}
-            pools.append(_pool("verify_hidden", inputs.verify.slots, "slot", hidden_bytes))
+        slots, rows = inputs.verify.slots, inputs.verify.max_draft_tokens + 1
+        logs = {state.name: rows * state.log_floats * _FLOAT_BYTES for state in circuit.forward.states}
+        if logs := {name: size for name, size in logs.items() if size}:
+            pools.append(_pool(VERIFY_POOL, slots, logs))
+        if circuit.draft:  # one verify's rows, and the row before them
+            pools.append(_pool(HIDDEN_POOL, slots, {"hidden": (rows + 1) * circuit.width * _FLOAT_BYTES}))
     if circuit.draft:
-        pools.append(_kv_pool("draft_kv", circuit.draft.states, inputs, inputs.draft_kv))
-    return StatePlan(tuple(pool for pool in pools if pool))
+        pools += _state_pools(circuit, DRAFT, inputs, inputs.draft_kv)
+    return StatePlan(tuple(pools))
 
 
-def _kv_pool(name: str, states: tuple[State, ...], inputs: StateInputs, kv: KvInputs | None) -> Pool | None:
-    token_bytes = {}
-    for cache in states:
-        if isinstance(cache, KvCache | LatentCache):
-            dtype = _dtype(cache, inputs, _KV_ELEMENT_BYTES)
-            scale_bytes = _FLOAT_BYTES if dtype is StateDtype.Q8 else 0  # per token and head, so it never spans tokens
-            if isinstance(cache, KvCache):
-                values, scales = 2 * cache.heads * cache.head_dim, 2 * cache.heads
-            else:
-                values, scales = cache.latent_dim + cache.shared_dim, 2
-            token_bytes[cache.name] = values * _KV_ELEMENT_BYTES[dtype] + scales * scale_bytes
-    if kv is None:
-        return None
-    block_bytes = {layer: size * kv.block_size for layer, size in token_bytes.items()}
-    return _pool(name, kv.blocks, "block", block_bytes, f" of {kv.block_size} tokens")
+def _state_pools(circuit: Circuit, graph: str, inputs: StateInputs, kv: KvInputs | None) -> list[Pool]:
+    pools = []
+    for kind in POOLS:
+        states = [state for state in circuit.graphs[graph].states if state.pool == kind]
+        sizes = {state.name: state.size_bytes(inputs.formats) for state in states}
+        name = kind if graph == FORWARD else f"{graph}_{kind}"
+        if states and not states[0].is_paged:
+            pools.append(_pool(name, inputs.slots, sizes, graph))
+        elif states and kv:
+            block_sizes = {state: size * kv.block_size for state, size in sizes.items()}
+            pools.append(_pool(name, kv.blocks, block_sizes, graph, kv.block_size))
+    return pools
 
 
-def _pool(name: str, count: int, unit: str, sizes: Mapping[str, int], note: str = "") -> Pool | None:
+def _pool(
+    name: str, count: int, sizes: Mapping[str, int], graph: str | None = None, block_size: int | None = None
+) -> Pool:
     parts, end = {}, 0
     for state, size in sizes.items():
         parts[state] = range(end, end + size)
         end += size + -size % _FLOAT_BYTES
-    detail = f"{count:,} {unit}{'' if count == 1 else 's'}{note}"
-    return Pool(name, count * end, detail, count, end, parts) if parts else None
-
-
-def _dtype(
-    state: KvCache | LatentCache | RecurrentMatrix, inputs: StateInputs, allowed: Mapping[StateDtype, int]
-) -> StateDtype:
-    if state.storage not in inputs.formats:
-        raise OptionError(f"formats has no dtype for {state.storage!r}, which this model needs.")
-    dtype = inputs.formats[state.storage]
-    if not isinstance(dtype, StateDtype) or dtype not in allowed:
-        raise OptionError(f"{state.storage} must be one of {', '.join(map(str, allowed))}, not {dtype}.")
-    return dtype
+    plural = "" if count == 1 else "s"
+    detail = f"{count:,} block{plural} of {block_size} tokens" if block_size else f"{count:,} slot{plural}"
+    return Pool(name, count * end, detail, count, end, parts, graph, is_paged=bool(block_size))

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends import Floats
+from outrider.engine import Outputs
 from outrider.errors import OptionError
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
@@ -33,8 +33,11 @@ class _Job:
     prompt: list[int] | None = None  # None while it is being invented
     steps: list[tuple[int, Sequence[int], NDArray[np.float16]]] = field(default_factory=list)
 
-    def record(self, start: int, tokens: Sequence[int], hidden: Floats) -> None:
-        self.steps.append((start, tokens, narrow(hidden)))
+    def record(self, generation: Generation) -> None:
+        """Takes the hidden states of the steps so far."""
+        while not generation.hidden.empty():
+            start, tokens, hidden = generation.hidden.get()
+            self.steps.append((start, tokens, narrow(hidden)))
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -45,7 +48,7 @@ class _Job:
         """A reply starts again where it parts from the cached invention, and so does a request after a preemption."""
         tokens: list[int] = []
         rows: list[NDArray[np.float16]] = []
-        for start, own_tokens, hidden in self.steps[:]:  # a cancelled request may still be in a step
+        for start, own_tokens, hidden in self.steps:
             tokens[start:], rows[start:] = own_tokens, hidden
         return tokens, np.array(rows)
 
@@ -75,12 +78,15 @@ class Writer:
             self._source.choose_first_tokens(lambda tokens: self._service.logits(tokens, 1)[0])
         try:
             while not self.is_full and should_go_on():
-                # A few wait in the queue, so that no seat stays empty.
+                # A few wait in the queue, so that no slot stays empty.
                 while len(self._running) < self._service.plan.capacity.max_seqs + 2:
                     self._begin()
                 with suppress(Empty):
                     self._news.get(timeout=_POLL_SECONDS)
-                for generation in [generation for generation in self._running if generation.has_ended]:
+                ended = [generation for generation in self._running if generation.has_ended]
+                for generation, job in self._running.items():
+                    job.record(generation)
+                for generation in ended:
                     job, result = self._running.pop(generation), generation.result()
                     if job.prompt is None and isinstance(self._source, InventedPrompts):
                         self._reply(job, self._source.complete(job.index, result))
@@ -89,7 +95,8 @@ class Writer:
         finally:
             for generation in self._running:
                 generation.cancel()
-        for job in self._running.values():
+        for generation, job in self._running.items():
+            job.record(generation)
             self._keep(job)
 
     def _begin(self) -> None:
@@ -113,7 +120,7 @@ class Writer:
         params = plain_sampling(max_tokens, temperature, (self._seed << 32) + job.index, min_p)
         # With a salt of its own, a request can hit only rows that this job has recorded.
         request = self._service.prepare(prompt, replace(params, cache_salt=str(job.index)))
-        [generation] = self._service.start([replace(request, on_hidden=job.record)])
+        [generation] = self._service.start([replace(request, outputs=Outputs(hidden=True))])
         self._running[generation] = job
         generation.watch(lambda: self._news.put(None))
 

@@ -14,8 +14,8 @@ def choose_isa() -> str:
     return isa
 
 
-def open_device(isa: str, threads: int) -> Device:
+def open_device(threads: int) -> Device:
     try:
-        return Device(isa, threads)
+        return Device(choose_isa(), threads)
     except RuntimeError as error:
         raise OptionError(f"The system refused {threads} threads ({error}). Set threads lower.") from None

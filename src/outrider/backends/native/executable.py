@@ -1,33 +1,36 @@
 """One graph as a native program."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends import Chunk, Floats, StateMemory
+from outrider.backends import Buffer, Bytes, Chunk, Floats
 from outrider.backends.native._native import Device, Format, Function, Matrix, Program
 from outrider.backends.native.buffers import expert_work_bytes
 from outrider.backends.native.fusion import Matmul
-from outrider.backends.native.layout import Layout, Lowered
+from outrider.backends.native.layout import Lowered, NativeLayout
 from outrider.backends.native.loading import LoadedWeights
 from outrider.circuit import KvCache, LatentCache, RecurrentMatrix, Value, Weight, ops
 
 
 @dataclass(frozen=True)
-class Memory:
-    layout: Layout
+class Operands:
+    """All the memory that a model's programs point into."""
+
+    layout: NativeLayout
     weights: LoadedWeights
     scratch: NDArray[np.uint8]
-    state: StateMemory
+    kept: Mapping[str, Bytes]  # as in `StateMemory`
+    logs: Mapping[str, Bytes]
 
 
 class NativeExecutable:
-    def __init__(self, device: Device, lowered: Lowered, memory: Memory) -> None:
+    def __init__(self, device: Device, lowered: Lowered, operands: Operands) -> None:
         self.max_rows = lowered.max_rows
-        self._lowered, self._memory = lowered, memory
+        self._lowered, self._operands = lowered, operands
         self._program = Program(device, self.max_rows)
         self._labels: list[str] = []  # of the program's instructions
         for instruction in lowered.instructions:
@@ -38,12 +41,11 @@ class NativeExecutable:
         self._output = self._rows(lowered.graph.output)
         self._inputs = [self._rows(value) for value in lowered.graph.values if isinstance(value.op, ops.Hidden)]
 
-    def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
-        if hidden is None:
-            rows = sum(len(chunk.tokens) for chunk in chunks)
-        else:
-            rows = len(hidden)
-            self._inputs[0][:rows] = hidden
+    def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Floats:
+        rows = 0 if hidden else sum(len(chunk.tokens) for chunk in chunks)
+        for part in hidden:
+            self._inputs[0][rows : rows + len(part)] = part
+            rows += len(part)
         self._program.run(chunks, rows)
         return self._output[:rows]
 
@@ -70,13 +72,13 @@ class NativeExecutable:
     def _add(self, value: Value) -> None:
         program, weights, kept, logs = (
             self._program,
-            self._memory.weights,
-            self._memory.state.kept,
-            self._memory.state.logs,
+            self._operands.weights,
+            self._operands.kept,
+            self._operands.logs,
         )
         inputs, out = [self._rows(operand) for operand in value.inputs], self._rows(value)
         self._labels += [type(value.op).__name__] * (len(inputs) if isinstance(value.op, ops.Concat) else 1)
-        partials = self._memory.scratch[self._memory.layout.partials].view(np.float32)
+        partials = self._operands.scratch[self._operands.layout.partials].view(np.float32)
         match value.op:
             case ops.Embed(table):
                 program.embed(weights.matrices[table], out)
@@ -154,24 +156,24 @@ class NativeExecutable:
         )
 
     def _staged(self, x: Value, weight: Weight) -> tuple[Matrix, NDArray[np.uint8]]:
-        return self._memory.weights.matrices[weight], self._place(self._lowered.buffers.staged[x, weight])
+        return self._operands.weights.matrices[weight], self._place(self._lowered.buffers.staged[x, weight])
 
     def _format(self, state: KvCache | LatentCache | RecurrentMatrix) -> Format:
-        return Format[self._memory.layout.workload.formats[state.storage].name]
+        return Format[self._operands.layout.workload.formats[state.storage].name]
 
     def _rows(self, value: Value) -> Floats:
         if isinstance(value.op, ops.Constant):
-            return self._memory.weights.small[value.op.weight]
+            return self._operands.weights.small[value.op.weight]
         if isinstance(value.op, ops.Slice):
             return self._rows(value.inputs[0])[:, value.op.start : value.op.start + value.width]
         if value is self._lowered.graph.output:
-            memory = self._memory.scratch[self._lowered.output]
+            memory = self._operands.scratch[self._lowered.output]
         else:
             memory = self._place(self._lowered.buffers.values[value] if value.width else range(0))
         return memory.view(np.float32).reshape(self.max_rows, memory.size // 4 // self.max_rows)[:, : value.width]
 
     def _place(self, row_bytes: range) -> NDArray[np.uint8]:
-        return self._memory.scratch[row_bytes.start * self.max_rows : row_bytes.stop * self.max_rows]
+        return self._operands.scratch[row_bytes.start * self.max_rows : row_bytes.stop * self.max_rows]
 
 
 def _caps(situ: ops.Situ | None) -> tuple[float, float]:

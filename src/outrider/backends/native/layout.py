@@ -1,16 +1,18 @@
 """Where everything goes. It is worked out from the circuit alone, so the plan and the allocation cannot differ."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from outrider.backends import Workload
+from outrider.backends.host_sampling import sampler_bytes
 from outrider.backends.native._native import MAX_CONV_TAPS, MAX_EXPERTS, MAX_HEAD_DIM, MAX_SHARED_DIM, SPAN_TOKENS
 from outrider.backends.native.buffers import Buffers, assign_buffers, row_bytes
 from outrider.backends.native.fusion import Instruction, fuse
 from outrider.backends.native.storage import Stored, aligned, place_weights
-from outrider.circuit import Graph, Value, Weight, ops
+from outrider.circuit import Graph, Role, Value, Weight, ops
 from outrider.circuit.stored import StoredAs
 from outrider.errors import CheckpointError
 
@@ -21,6 +23,8 @@ _MOST_PARTIAL_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Lowered:
+    """A graph as instructions over buffers."""
+
     graph: Graph
     max_rows: int
     instructions: list[Instruction]
@@ -28,8 +32,11 @@ class Lowered:
     output: slice  # of the scratch memory
 
 
-class Layout:
-    """Scratch memory holds the temporaries, which all graphs share, then each graph's output, then attention's."""
+class NativeLayout:
+    """The places of a workload's weights and buffers.
+
+    Scratch memory holds the temporaries, which all graphs share, then each graph's output, then attention's.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -46,6 +53,22 @@ class Layout:
         partial_bytes = 4 * partial_floats * _SPLIT_ROWS * -(-workload.max_context // SPAN_TOKENS)
         self.partials = slice(end, end + aligned(min(partial_bytes, _MOST_PARTIAL_BYTES)))
         self.scratch_bytes: int = self.partials.stop
+        self.sampler_bytes = sampler_bytes(workload)
+
+    @property
+    def weights_format(self) -> str:
+        """Of a file that runs as stored, it lists the types, the bulkiest first."""
+        if not self.workload.stored:
+            return self.workload.weights
+        sizes: Counter[str] = Counter()
+        for weight, place in self.weights.items():
+            if place.format and weight.role is not Role.DRAFT_VOCABULARY:
+                name = place.format.name if weight in self.workload.stored else place.format.name.lower()
+                sizes[name] += self.weight_size_bytes(weight)
+        return f"stored {' + '.join(name for name, _ in sizes.most_common())}"
+
+    def weight_size_bytes(self, weight: Weight) -> int:
+        return self.weights[weight].end - self.weights[weight].data.start
 
 
 class _Lowering(NamedTuple):

@@ -1,5 +1,6 @@
 """A model's weights, scratch memory and programs."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from outrider import backends, checkpoints, circuit
+from outrider import backends, checkpoints, circuit, host
 from outrider.backends import Bytes, StateMemory
+from outrider.backends.host_sampling import HostSampledModel
 from outrider.backends.native import _native
 from outrider.backends.native._native import Device
-from outrider.backends.native.executable import Memory, NativeExecutable
-from outrider.backends.native.layout import Layout
+from outrider.backends.native.device import open_device
+from outrider.backends.native.executable import NativeExecutable, Operands
+from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.loading import pack_weights, view_weights
+from outrider.backends.native.memory import NativeMemory
 from outrider.backends.native.weight_cache import WeightCache
 from outrider.checkpoints import TensorStore
 from outrider.host import reserve
@@ -32,10 +36,11 @@ _PACKING_VERSION = _packing_version()  # at import, as an upgrade may replace th
 
 
 class NativeBackend:
-    reserve = staticmethod(reserve)
+    """A kernel set, and the threads that run it."""
 
-    def __init__(self, device: Device) -> None:
-        self.arithmetic, self._device = device.isa, device
+    def __init__(self, threads: int | None) -> None:
+        self._device = open_device(threads or host.usable_cores())
+        self.arithmetic, self.memory = self._device.isa, NativeMemory()
 
     def halt(self) -> None:
         self._device.halt()
@@ -43,25 +48,32 @@ class NativeBackend:
     def load(
         self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
     ) -> "NativeModel":
-        return NativeModel(self._device, layout, store, state, on_loaded)
+        return NativeModel(self._device, layout, _load_packed(self._device, layout, store, on_loaded), state)
 
 
-class NativeModel:
-    """Its executables share their temporaries, so only one may run at a time."""
+class NativeModel(HostSampledModel):
+    """Packed weights, and a program for each graph. The programs share their temporaries."""
 
-    def __init__(
-        self, device: Device, layout: Layout, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
-    ) -> None:
-        self.weights_memory = _load_packed(device, layout, store, on_loaded)
-        memory = Memory(layout, view_weights(layout.weights, self.weights_memory), reserve(layout.scratch_bytes), state)
-        self.executables = {name: NativeExecutable(device, lowered, memory) for name, lowered in layout.graphs.items()}
-        self._places = layout.weights
+    def __init__(self, device: Device, layout: NativeLayout, weights_memory: Bytes, state: StateMemory) -> None:
+        memory = NativeMemory()
+        kept, logs = ({name: memory.read(pool) for name, pool in pools.items()} for pools in (state.kept, state.logs))
+        weights = view_weights(layout.weights, weights_memory)
+        operands = Operands(layout, weights, reserve(layout.scratch_bytes), kept, logs)
+        self._programs = {name: NativeExecutable(device, lowered, operands) for name, lowered in layout.graphs.items()}
+        self.weights_memory, self._places = weights_memory, layout.weights
+        super().__init__(self._programs, layout, memory, device)
+
+    def take_seconds(self) -> dict[str, float]:
+        totals = Counter(super().take_seconds())
+        for program in self._programs.values():
+            totals.update(program.take_seconds())
+        return dict(totals)
 
     def weight_bytes(self, weight: circuit.Weight) -> Bytes:
         return self.weights_memory[self._places[weight].data.start : self._places[weight].end]
 
 
-def _load_packed(device: Device, layout: Layout, store: TensorStore, on_loaded: Callable[[int], None]) -> Bytes:
+def _load_packed(device: Device, layout: NativeLayout, store: TensorStore, on_loaded: Callable[[int], None]) -> Bytes:
     unreported_bytes = layout.weights_bytes
 
     def pack() -> Bytes:

@@ -1,21 +1,19 @@
-"""Attention over paged state, in the native backend's page layout."""
+"""Attention over paged state."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outrider.backends.native import BLOCK_TOKENS
-from outrider.backends.torch.batch import Batch, Group
+from outrider.backends.torch.batch import Group, TensorBatch
 from outrider.backends.torch.layout import SCORE_VALUES
-from outrider.circuit import KvCache, LatentCache
 
 
 class Pages(NamedTuple):
     values: Tensor  # [blocks, tokens, heads, dim]
     scales: Tensor | None  # [blocks, tokens, heads], for int8
 
-    def write(self, batch: Batch, x: Tensor) -> None:
+    def write(self, batch: TensorBatch, x: Tensor) -> None:
         x = x.unflatten(1, self.values.shape[2:])
         if self.scales is not None:
             scales = self.scales[batch.blocks, batch.offsets] = x.abs().amax(-1) / 127
@@ -28,21 +26,12 @@ class Pages(NamedTuple):
         return (values if self.scales is None else values * self.scales[group.blocks][..., None]).flatten(1, 2)
 
 
-def open_pages(memory: Tensor, cache: KvCache | LatentCache, dtype: torch.dtype) -> tuple[Pages, Pages]:
-    """K and V, or the latents and the shared part of the keys."""
-    if isinstance(cache, KvCache):
-        pages, dim = memory.unflatten(1, (cache.heads, -1)), cache.head_dim
-        size = 2 * BLOCK_TOKENS * dim * dtype.itemsize
-        k, v = pages[..., :size].view(dtype).chunk(2, -1)
-        halves = k.unflatten(2, (dim, -1)).permute(0, 3, 1, 2), v.unflatten(2, (-1, dim)).transpose(1, 2)
-    else:
-        pages, size = memory[:, None], BLOCK_TOKENS * (cache.latent_dim + cache.shared_dim) * dtype.itemsize
-        rows = memory[:, :size].view(dtype).unflatten(1, (BLOCK_TOKENS, 1, -1))
-        halves = rows[..., : cache.latent_dim], rows[..., cache.latent_dim :]
-    if dtype is not torch.int8:
-        return Pages(halves[0], None), Pages(halves[1], None)
-    scales = pages[..., size:].view(torch.float32).mT.chunk(2, 1)
-    return Pages(halves[0], scales[0]), Pages(halves[1], scales[1])
+def open_pages(arrays: list[Tensor]) -> tuple[Pages, Pages]:
+    """From an attention cache's arrays to K and V, or to the latents and the shared part of the keys."""
+    if arrays[0].ndim == 3:  # a latent cache is as one head
+        arrays = [array[:, :, None] for array in arrays]
+    first, second, *scales = arrays
+    return Pages(first, scales[0] if scales else None), Pages(second, scales[1] if scales else None)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, group: Group, scale: float, first_position: int = 0) -> Tensor:

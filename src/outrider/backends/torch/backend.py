@@ -1,29 +1,23 @@
 """A torch device, and the models on it."""
 
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from outrider import host
 from outrider.backends import Bytes, StateMemory
+from outrider.backends.host_sampling import HostSampledModel
+from outrider.backends.native.device import open_device
 from outrider.backends.sources import find_source, read_member, read_rows, read_small
-from outrider.backends.torch.executable import Memory, TorchExecutable
+from outrider.backends.torch.executable import Operands, TorchExecutable
 from outrider.backends.torch.layout import TorchLayout
-from outrider.backends.torch.memory import DeviceBytes, allocating
+from outrider.backends.torch.memory import TorchMemory, allocating, as_tensor, state_tensors
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Weight
 from outrider.errors import OptionError
-from outrider.state import StateDtype
 
-_DTYPES = {
-    StateDtype.F32: torch.float32,
-    StateDtype.F16: torch.float16,
-    StateDtype.BF16: torch.bfloat16,
-    StateDtype.Q8: torch.int8,
-}
 _SLAB_VALUES = 1 << 22
 
 
@@ -39,23 +33,12 @@ class TorchBackend:
         if threads:
             torch.set_num_threads(threads)
         self.arithmetic = f"torch on {self.device.type}"
+        self.memory = TorchMemory(self.device)
+        self.sampling_device = open_device(1)
         self.halted = threading.Event()
-
-    def available_bytes(self) -> int:
-        """A device that does not tell is taken to share the host's memory."""
-        module = torch.get_device_module(self.device)
-        if hasattr(module, "empty_cache"):  # torch keeps what a closed engine had, and the device counts it as used
-            module.empty_cache()
-        return module.mem_get_info(self.device)[0] if hasattr(module, "mem_get_info") else host.available_memory_bytes()
 
     def halt(self) -> None:
         self.halted.set()
-
-    def reserve(self, size_bytes: int) -> Bytes:
-        with allocating(self.device):
-            if self.device.type == "cpu":  # its pages take no room until they are used
-                return cast(Bytes, DeviceBytes(torch.from_numpy(host.reserve(size_bytes))))
-            return cast(Bytes, DeviceBytes(torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)))
 
     def load(
         self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]
@@ -64,7 +47,9 @@ class TorchBackend:
             return TorchModel(self, layout, store, state, on_loaded)
 
 
-class TorchModel:
+class TorchModel(HostSampledModel):
+    """Weights as tensors, and an interpreter for each graph."""
+
     def __init__(
         self,
         backend: TorchBackend,
@@ -79,17 +64,19 @@ class TorchModel:
             dtype = torch.bfloat16 if is_narrow else torch.float32
             self._weights[weight] = _read(store, sources[weight], dtype, backend.device)
             on_loaded(self._weights[weight].nbytes)
-        dtypes = {key: _DTYPES[dtype] for key, dtype in layout.workload.formats.items()}
-        kept, logs = _tensors(state.kept), _tensors(state.logs)
-        memory = Memory(backend.device, self._weights, kept, logs, dtypes, backend.halted, layout.group_keys)
-        self.executables = {name: TorchExecutable(*graph, memory) for name, graph in layout.workload.graphs.items()}
+        workload = layout.workload
+        states = {state for graph, _ in workload.graphs.values() for state in graph.states}
+        kept = {s.name: state_tensors(s, s.dtype(workload.formats), state.kept[s.name]) for s in states}
+        logs = {name: as_tensor(log) for name, log in state.logs.items()}
+        operands = Operands(backend.device, self._weights, kept, logs, backend.halted, layout.group_keys)
+        executables = {name: TorchExecutable(*graph, operands) for name, graph in workload.graphs.items()}
+        super().__init__(executables, layout, backend.memory, backend.sampling_device)
 
     def weight_bytes(self, weight: Weight) -> Bytes:
         return self._weights[weight].flatten().view(torch.uint8).cpu().numpy()
 
-
-def _tensors(pools: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return {name: pool.tensor for name, pool in pools.items() if isinstance(pool, DeviceBytes)}
+    def take_seconds(self) -> dict[str, float]:
+        return {}
 
 
 def _read(store: TensorStore, weight: Weight, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider.backends import Chunk
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS, Chunk
 from outrider.backends.torch.layout import GROUP_CHUNKS
 
 _Member = tuple[Chunk, range]  # with its rows' places in the step
@@ -26,7 +25,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TensorBatch:
     tokens: Tensor  # [rows], as are the next three
     positions: Tensor
     blocks: Tensor
@@ -34,7 +33,7 @@ class Batch:
     groups: list[Group]
 
 
-def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -> Batch:
+def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -> TensorBatch:
     """A group of several chunks has at most `group_keys` keys, padding included."""
 
     def numbers(values: object) -> Tensor:
@@ -67,7 +66,7 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -
                 num_committing=num_committing,
             )
         )
-    return Batch(numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS, groups)
+    return TensorBatch(numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS, groups)
 
 
 def _split(members: list[_Member], group_keys: int) -> Iterator[list[_Member]]:

@@ -7,57 +7,51 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider.backends import Chunk, Floats
+from outrider.backends import Buffer, Chunk
 from outrider.backends.torch import recurrence
 from outrider.backends.torch.attention import attend, open_pages
-from outrider.backends.torch.batch import Batch, Group, make_batch
+from outrider.backends.torch.batch import Group, TensorBatch, make_batch
 from outrider.backends.torch.functions import compute
-from outrider.backends.torch.memory import allocating
-from outrider.circuit import Graph, KvCache, LatentCache, Value, Weight, ops
+from outrider.backends.torch.memory import allocating, as_tensor
+from outrider.circuit import Graph, Value, Weight, ops
 
 
 @dataclass(frozen=True)
-class Memory:
+class Operands:
+    """All that a model's executables share."""
+
     device: torch.device
     weights: Mapping[Weight, Tensor]
-    kept: Mapping[str, Tensor]  # as in `StateMemory`
+    kept: Mapping[str, list[Tensor]]  # each state's arrays, by its name
     logs: Mapping[str, Tensor]
-    dtypes: Mapping[str, torch.dtype]  # by storage key
     halted: threading.Event
     group_keys: int
 
 
 class TorchExecutable:
-    def __init__(self, graph: Graph, max_rows: int, memory: Memory) -> None:
+    def __init__(self, graph: Graph, max_rows: int, operands: Operands) -> None:
         self.max_rows = max_rows
-        self._graph, self._memory = graph, memory
+        self._graph, self._operands = graph, operands
         self._last_users = {operand: value for value in graph.values for operand in value.inputs}
-        self._pages = {
-            cache: open_pages(memory.kept[cache.name], cache, memory.dtypes[cache.storage])
-            for cache in graph.states
-            if isinstance(cache, KvCache | LatentCache)
-        }
+        self._pages = {cache: open_pages(operands.kept[cache.name]) for cache in graph.states if cache.is_paged}
 
-    def run(self, chunks: Sequence[Chunk] = (), hidden: Floats | None = None) -> Floats:
+    def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Tensor:
         results: dict[Value, Tensor] = {}
-        with torch.no_grad(), allocating(self._memory.device):
-            batch = make_batch(chunks, self._memory.device, self._memory.group_keys)
+        with torch.no_grad(), allocating(self._operands.device):
+            batch = make_batch(chunks, self._operands.device, self._operands.group_keys)
             for value in self._graph.values:
-                if self._memory.halted.is_set():
+                if self._operands.halted.is_set():
                     raise RuntimeError("The device has been halted.")
                 if isinstance(value.op, ops.Hidden):
-                    results[value] = torch.tensor(hidden, device=self._memory.device)
+                    results[value] = torch.cat([as_tensor(part) for part in hidden])
                 else:
                     results[value] = self._compute(value, [results[operand] for operand in value.inputs], batch)
                 for operand in set(value.inputs):
                     if self._last_users[operand] is value:
                         del results[operand]
-            return results[self._graph.output].contiguous().cpu().numpy()
+            return results[self._graph.output]
 
-    def take_seconds(self) -> dict[str, float]:
-        return {}
-
-    def _compute(self, value: Value, inputs: list[Tensor], batch: Batch) -> Tensor:
+    def _compute(self, value: Value, inputs: list[Tensor], batch: TensorBatch) -> Tensor:
         match value.op:
             case ops.StoreKv(cache) | ops.StoreLatent(cache):
                 for pages, x in zip(self._pages[cache], inputs, strict=True):
@@ -70,12 +64,12 @@ class TorchExecutable:
                     if group.rows.numel() or isinstance(value.op, ops.CausalConv | ops.DeltaRule):
                         out[group.rows] = self._mix_positions(value.op, [x[group.rows] for x in inputs], group)
                 return out
-        return compute(value, inputs, self._memory.weights, batch.tokens, batch.positions)
+        return compute(value, inputs, self._operands.weights, batch.tokens, batch.positions)
 
     def _mix_positions(
         self, op: ops.Attend | ops.AttendLatent | ops.CausalConv | ops.DeltaRule, inputs: list[Tensor], group: Group
     ) -> Tensor:
-        kept, logs = self._memory.kept, self._memory.logs
+        kept, logs = self._operands.kept, self._operands.logs
         match op:
             case ops.Attend(cache, scale, first_position):
                 k, v = (pages.read(group) for pages in self._pages[cache])
@@ -88,8 +82,7 @@ class TorchExecutable:
                 )
                 return attend(torch.cat(halves, -1).flatten(2), torch.cat([latent, shared], -1), latent, group, scale)
             case ops.CausalConv(taps, window):
-                weights = self._memory.weights[taps]
-                return recurrence.convolve(inputs[0], weights, kept[window.name], logs.get(window.name), group)
+                weights = self._operands.weights[taps]
+                return recurrence.convolve(inputs[0], weights, kept[window.name][0], logs.get(window.name), group)
             case ops.DeltaRule(h):
-                slots = kept[h.name].view(self._memory.dtypes[h.storage])
-                return recurrence.delta_rule(inputs, h, slots, logs.get(h.name), group)
+                return recurrence.delta_rule(inputs, h, kept[h.name][0], logs.get(h.name), group)

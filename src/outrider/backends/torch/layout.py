@@ -1,6 +1,7 @@
 """The torch backend's sizes."""
 
 from outrider.backends import Workload
+from outrider.backends.host_sampling import sampler_bytes
 from outrider.circuit import RecurrentMatrix, Role, Weight, ops
 
 SCORE_VALUES = 1 << 24  # attention takes few enough queries at once for their scores to fit this
@@ -11,7 +12,7 @@ _LIVE_STATES = 6
 
 
 class TorchLayout:
-    """torch allocates its own temporaries, so `scratch_bytes` is an estimate."""
+    """A workload's sizes. torch allocates its own temporaries, so `scratch_bytes` is an estimate."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -21,7 +22,9 @@ class TorchLayout:
             for graph in graphs
             for weight, is_matrix in graph.weights.items()
         }
-        self.weights_bytes = sum(weight.size * (2 if narrow else 4) for weight, narrow in self.is_narrow.items())
+        self.weights_format = workload.weights
+        self.weights_bytes = sum(map(self.weight_size_bytes, self.is_narrow))
+        self.sampler_bytes = sampler_bytes(workload)
         step_values = max(rows * max(value.width for value in graph.values) for graph, rows in workload.graphs.values())
         stores = [v for graph in graphs for v in graph.values if isinstance(v.op, ops.StoreKv | ops.StoreLatent)]
         self.group_keys = max(workload.max_context, min(_LEAST_GROUP_KEYS, GROUP_CHUNKS * workload.max_context))
@@ -30,3 +33,6 @@ class TorchLayout:
         state_values = GROUP_CHUNKS * max((h.heads * h.key_dim * h.value_dim for h in states), default=0)
         attention_values = 3 * (key_values + min(SCORE_VALUES, step_values * 64))
         self.scratch_bytes = 4 * (_LIVE_VALUES * step_values + max(attention_values, _LIVE_STATES * state_values))
+
+    def weight_size_bytes(self, weight: Weight) -> int:
+        return weight.size * (2 if self.is_narrow[weight] else 4)

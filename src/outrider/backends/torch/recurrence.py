@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from outrider.backends.native.pages import STATE_COLUMNS
 from outrider.backends.torch.batch import Group
 from outrider.circuit import RecurrentMatrix
 
 
-def convolve(x: Tensor, taps: Tensor, window: Tensor, log: Tensor | None, group: Group) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, windows: Tensor, log: Tensor | None, group: Group) -> Tensor:
     """x is [chunks, rows, channels], and taps [channels, 1, taps]."""
     history = taps.shape[-1] - 1
-    windows = window.view(torch.float32).unflatten(1, (history, -1))
     uncommitted = torch.cat([_read_log(log, group, x), x], 1)
     inputs = torch.cat([windows[group.slots].where(~group.is_new[:, None, None], 0), uncommitted], 1)
     windows[group.slots] = inputs[:, group.num_committing : group.num_committing + history]
@@ -22,7 +20,7 @@ def convolve(x: Tensor, taps: Tensor, window: Tensor, log: Tensor | None, group:
 
 
 def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log: Tensor | None, group: Group) -> Tensor:
-    """The inputs are [chunks, rows, width], and `slots` [slots, values] in the format of h."""
+    """The inputs are [chunks, rows, width], and `slots` [slots, heads, key_dim, value_dim]."""
     q, k = (x.unflatten(2, (-1, state.key_dim)) for x in inputs[:2])
     q, k = (x.repeat_interleave(state.heads // x.shape[2], 2) for x in (q, k))
     v, decay, beta = (x.unflatten(2, (state.heads, -1)) for x in inputs[2:])
@@ -33,9 +31,7 @@ def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log:
         [state.key_dim, state.key_dim + state.value_dim], -1
     )
 
-    panels = slots[group.slots].unflatten(1, (state.heads, -1)).split(state.key_dim * STATE_COLUMNS, 2)
-    h = torch.cat([panel.unflatten(2, (state.key_dim, -1)) for panel in panels], -1).float()
-    committed = h = h.where(~group.is_new[:, None, None, None], 0)
+    committed = h = slots[group.slots].float().where(~group.is_new[:, None, None, None], 0)
     outputs = torch.empty_like(v)
     for index in range(updates.shape[1]):
         row, key = index - group.num_pending, keys[:, index, :, :, None]
@@ -47,8 +43,7 @@ def delta_rule(inputs: list[Tensor], state: RecurrentMatrix, slots: Tensor, log:
             outputs[:, row] = (q[:, row, :, :, None] * h).sum(2)
         if index < group.num_committing:
             committed = h
-    panels = committed.to(slots.dtype).split(STATE_COLUMNS, -1)
-    slots[group.slots] = torch.cat([panel.flatten(2) for panel in panels], 2).flatten(1)
+    slots[group.slots] = committed.to(slots.dtype)
     _write_log(log, group, updates)
     return outputs.flatten(2)
 

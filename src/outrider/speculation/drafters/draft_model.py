@@ -2,13 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
+from outrider.backends import Batch, Chunk, Guess
+from outrider.runner import ModelState, Runner
+from outrider.speculation.drafter import DraftCheckpoint, Drafter, DrafterSpec, Outcome, Parts, Setup
+from outrider.speculation.proposer import Context, Draft
 
-from outrider.backends import Chunk
-from outrider.runner import Runner
-from outrider.speculation.proposer import CachedProposer, Context, Draft, Verified
+
+@dataclass(frozen=True)
+class DraftModelSpec(DrafterSpec):
+    mode = "draft"
+    label = "draft model"
+
+    model: DraftCheckpoint
+
+    @classmethod
+    def choose(cls, setup: Setup) -> Self | None:
+        return cls(setup.draft_model) if setup.draft_model else None
+
+    @property
+    def own_model(self) -> DraftCheckpoint:
+        return self.model
+
+    def build(self, parts: Parts) -> Drafter:
+        assert parts.own
+        return DraftModelDrafter(parts.own)
 
 
 @dataclass
@@ -17,15 +36,17 @@ class _Progress:
     num_committed: int = 0  # the rows after these are guesses, which a recurrent layer only logs
 
 
-class DraftModelProposer(CachedProposer):
-    """It keeps up with a prompt. With the output, it catches up only when it is asked to draft."""
+class DraftModelDrafter(Drafter):
+    """Runs the draft model. It keeps up with a prompt, but with the output only when it is asked to draft."""
 
-    def __init__(self, runner: Runner, scratch: NDArray[np.uint8]) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._scratch = scratch
+
+    def cached_states(self, target: ModelState) -> list[ModelState]:
+        return [ModelState(self.runner)]
 
     def new_state(self, context: Context) -> _Progress:
-        return _Progress(context._seat.num_cached, context._seat.num_cached)
+        return _Progress(context._handle.num_cached, context._handle.num_cached)
 
     def propose(self, drafts: Sequence[Draft]) -> None:
         capacity = self.runner.plan.capacity
@@ -34,17 +55,16 @@ class DraftModelProposer(CachedProposer):
                 self.flush(draft.context, len(draft.context.tokens) - 1)
         chunks = [self._feed(draft.context, draft.context.tokens[draft.context.state.num_fed :]) for draft in drafts]
         while drafts:
-            last_rows = (np.cumsum([len(chunk.tokens) for chunk in chunks]) - 1).tolist()
+            wanted = [Guess(draft.context._handle.sampler, draft.tokens) for draft in drafts]
             going_on = []
-            for draft, logits in zip(drafts, self.runner.logits(self.runner.forward(chunks), last_rows), strict=True):
-                position = len(draft.context.tokens) + len(draft.tokens)
-                if guess := draft.context._seat.sampler.guess(logits, position, draft.tokens, self._scratch, None):
-                    draft.add(*guess)
+            for draft, output in zip(drafts, self.runner.step(Batch(chunks, wanted)), strict=True):
+                for guess in output.picks:
+                    draft.add(guess.token, guess.confidence)
                     going_on += [draft] * draft.wants_more
             drafts = going_on
             chunks = [self._feed(draft.context, draft.tokens[-1:], are_guesses=True) for draft in drafts]
 
-    def after_verify(self, outcomes: Sequence[Verified]) -> None:
+    def after_verify(self, outcomes: Sequence[Outcome]) -> None:
         for context, start, hidden, _, num_accepted in outcomes:
             progress: _Progress = context.state
             progress.num_fed = min(progress.num_fed, start + min(len(hidden), 1 + num_accepted))
@@ -58,7 +78,7 @@ class DraftModelProposer(CachedProposer):
         progress: _Progress = context.state
         while progress.num_committed < end:
             tokens = context.tokens[progress.num_fed : min(end, progress.num_fed + self.runner.plan.capacity.step_rows)]
-            self.runner.forward([self._feed(context, tokens)])
+            self.runner.step(Batch([self._feed(context, tokens)]))
 
     def _feed(self, context: Context, tokens: Sequence[int], *, are_guesses: bool = False) -> Chunk:
         progress: _Progress = context.state
@@ -67,4 +87,4 @@ class DraftModelProposer(CachedProposer):
         progress.num_committed = committed if are_guesses else progress.num_fed
         # The target's embedding may be padded further than ours, and a prompt of ids may use that padding.
         known = [token if token < self.runner.plan.circuit.vocab_size else 0 for token in tokens]
-        return Chunk(known, start, context._seat.slot, context._seat.blocks, committed, progress.num_committed)
+        return Chunk(known, start, context._handle.slot, context._handle.blocks, committed, progress.num_committed)

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from outrider.backends import Chunk, Executable
+from outrider.backends import Batch, Buffer, Chunk, ExtraTokens
+from outrider.runner import Runner
+from outrider.speculation.drafters.mtp_graphs import HEAD_ROWS, HEAD_ROWS_AT_ONCE
 
 
 class RareTokens:
     """The tokenizer's added tokens, then the context's rare ones. When it is full, the one least lately seen leaves."""
 
-    def __init__(self, rows: NDArray[np.uint16], is_rare: bytes, added_tokens: Sequence[int]) -> None:
+    def __init__(self, rows: Buffer, is_rare: bytes, added_tokens: Sequence[int]) -> None:
         """`is_rare` has a byte for each id that can be picked."""
         self._rows = rows
         self._ids = np.zeros(len(rows), np.int32)
@@ -23,8 +24,8 @@ class RareTokens:
         self._unread = set(range(len(pinned)))  # places whose rows are still to be fetched
         self._num_seen = 0
 
-    def update(self, tokens: Sequence[int], head_rows: Executable) -> tuple[NDArray[np.int32], NDArray[np.uint16]]:
-        """The ids, and their rows of the LM head."""
+    def update(self, tokens: Sequence[int], runner: Runner) -> ExtraTokens:
+        """Takes in the context's new tokens, and fetches their rows of the LM head."""
         room = len(self._rows) - len(self._pinned)
         for token in tokens[self._num_seen :] if room else ():
             if self._can_hold(token) and token not in self._pinned:
@@ -37,10 +38,10 @@ class RareTokens:
                 self._places[token] = place
         self._num_seen = len(tokens)
         while self._unread:
-            places = [self._unread.pop() for _ in range(min(len(self._unread), head_rows.max_rows))]
-            values = head_rows.run([Chunk(self._ids[places].tolist(), 0, 0, (), 0, 0)])
-            self._rows[places] = (values.view(np.uint32) + 0x8000) >> 16
-        return self._ids[: self._size], self._rows[: self._size]
+            places = [self._unread.pop() for _ in range(min(len(self._unread), HEAD_ROWS_AT_ONCE))]
+            [output] = runner.step(Batch([Chunk(self._ids[places].tolist(), 0, 0, (), 0, 0)], graph=HEAD_ROWS))
+            runner.memory.copy_as_bf16(output.hidden, self._rows, places)
+        return ExtraTokens(self._ids[: self._size], self._rows[: self._size])
 
     def _can_hold(self, token: int) -> bool:
         return token < len(self._is_rare) and self._is_rare[token] > 0

@@ -5,27 +5,25 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from outrider.backends import Chunk, Floats
-from outrider.backends.native import BLOCK_TOKENS
+from outrider.backends import BLOCK_TOKENS, Buffer, Chunk
 from outrider.circuit import KvCache
-from outrider.host import reserve
 from outrider.runner import Runner, RunnerPlan
-from outrider.state.plan import PlanItem
+from outrider.speculation.drafters.mtp_graphs import num_scored
+from outrider.state.plan import HIDDEN_POOL, PlanItem
 
 _RARE_ROWS = 512
 
 
 @dataclass(frozen=True)
 class DraftFixed:
-    """Allocated once, from the plan."""
+    """The MTP head's buffers, in the backend's memory. They are allocated once, from the plan."""
 
-    embed: NDArray[np.uint16]  # [slots, rare rows, width] in bf16: the LM head's rows for each context's rare tokens
-    hidden: Floats  # [slots, rows, width]: the target's hidden states that the head has yet to read
+    embed: Buffer  # [slots, rare rows, width] in bf16: the LM head's rows for each context's rare tokens
+    hidden: Buffer  # [slots, rows, width]: the target's hidden states that the head has yet to read
     meta: list[Chunk]  # of a draft step, one per row
-    k_pool: NDArray[np.uint8]  # [blocks, heads, bytes]
-    v_pool: NDArray[np.uint8]  # likewise; in q8, the scales of both follow the values
+    k_pool: Buffer  # [blocks, ...]: the bytes of the head's keys
+    v_pool: Buffer  # likewise; in q8, the scales of both follow the values
     block_size: int  # tokens
     cache_stride: int  # bytes from one block to the next
     vocab: int  # how many tokens every draft scores
@@ -41,22 +39,22 @@ class DraftFixed:
 
     @classmethod
     def allocate(cls, runner: Runner) -> Self:
-        plan, pool = runner.plan, runner.pools["draft_kv"]
+        plan, memory = runner.plan, runner.memory
         assert plan.circuit.draft
-        assert plan.draft_vocab
         slots, width = plan.capacity.max_seqs, plan.circuit.width
-        [cache] = [state for state in plan.circuit.draft.states if isinstance(state, KvCache)]
-        pages = pool.reshape(len(pool), cache.heads, -1)
-        key_bytes = pages.shape[2] // 2 // (BLOCK_TOKENS * cache.head_dim) * BLOCK_TOKENS * cache.head_dim
+        [cache] = plan.circuit.draft.states
+        assert isinstance(cache, KvCache)
+        blocks = runner.state.kept[cache.name]
+        k_pool, v_pool = memory.split_kv(cache, cache.dtype(plan.layout.workload.formats), blocks)
         return cls(
-            embed=reserve(cls.plan(plan).bytes).view(np.uint16).reshape(slots, _rare_rows(plan), width),
-            hidden=runner.pools["verify_hidden"].view(np.float32).reshape(slots, -1, width),
+            embed=memory.view(memory.reserve(cls.plan(plan).bytes), np.uint16, slots, _rare_rows(plan), width),
+            hidden=memory.view(runner.pools[HIDDEN_POOL], np.float32, slots, -1, width),
             meta=[Chunk((), 0, 0, (), 0, 0)] * slots,
-            k_pool=pages[:, :, :key_bytes],
-            v_pool=pages[:, :, key_bytes:],
+            k_pool=k_pool,
+            v_pool=v_pool,
             block_size=BLOCK_TOKENS,
-            cache_stride=pool.shape[1],
-            vocab=plan.draft_vocab,
+            cache_stride=blocks.shape[1],
+            vocab=num_scored(plan),
             rows=slots if slots > 1 else None,
         )
 
@@ -68,4 +66,4 @@ class DraftFixed:
 
 
 def _rare_rows(target: RunnerPlan) -> int:
-    return min(_RARE_ROWS, target.circuit.vocab_size - (target.draft_vocab or 0))
+    return min(_RARE_ROWS, target.circuit.vocab_size - num_scored(target))

@@ -7,23 +7,37 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.circuit import Circuit, CircuitBuilder, Graph, Role, Weight, ops
+from outrider.circuit import DRAFT, LOGITS, Circuit, CircuitBuilder, Graph, Role, Weight, ops
 from outrider.circuit.weights import as_ranges
+from outrider.runner import RunnerPlan
 
-_HEAD_ROWS_AT_ONCE = 32
+DRAFT_KV = "draft_kv"  # the head, as far as storing K and V
+DRAFT_LOGITS = "draft_logits"  # the scores of a trimmed vocabulary
+HEAD_ROWS = "head_rows"  # tokens -> their rows of the LM head
+HEAD_ROWS_AT_ONCE = 32
 
 
 def head_graphs(circuit: Circuit, vocab: int, draft_rows: int, catch_up_rows: int) -> dict[str, tuple[Graph, int]]:
     assert circuit.draft
     [stored] = [value for value in circuit.draft.values if isinstance(value.op, ops.StoreKv)]
     graphs = {
-        "draft": (circuit.draft, draft_rows),
-        "draft_kv": (Graph.leading_to(stored, circuit.draft.values), catch_up_rows),
+        DRAFT: (circuit.draft, draft_rows),
+        DRAFT_KV: (Graph.leading_to(stored, circuit.draft.values), catch_up_rows),
     }
     if vocab < circuit.vocab_size:
         scores, rows = _trim(circuit.lm_head, circuit.draft_vocabulary, vocab)
-        graphs |= {"draft_logits": (scores, draft_rows), "head_rows": (rows, _HEAD_ROWS_AT_ONCE)}
+        graphs |= {DRAFT_LOGITS: (scores, draft_rows), HEAD_ROWS: (rows, HEAD_ROWS_AT_ONCE)}
     return graphs
+
+
+def logits_graph(target: RunnerPlan) -> str:
+    """The name of the graph that scores a draft."""
+    return DRAFT_LOGITS if DRAFT_LOGITS in target.layout.workload.graphs else LOGITS
+
+
+def num_scored(target: RunnerPlan) -> int:
+    graph, _ = target.layout.workload.graphs[logits_graph(target)]
+    return graph.output.width
 
 
 def scored_tokens(ranking: Sequence[int], count: int) -> NDArray[np.int32]:

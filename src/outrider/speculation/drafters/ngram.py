@@ -1,12 +1,15 @@
 """Drafts by copying what followed an earlier occurrence of the sequence's last tokens."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from outrider.host import reserve
-from outrider.runner import Capacity
-from outrider.speculation.proposer import Context, Draft, Proposer
+from outrider.runner import Capacity, RunnerPlan
+from outrider.speculation.drafter import Drafter, DrafterSpec, Parts, Setup
+from outrider.speculation.proposer import Context, Draft
 from outrider.state.plan import PlanItem
 
 _SIZES = (1, 2, 4, 8)
@@ -82,17 +85,33 @@ class NgramIndex:
         return length
 
 
-class NgramProposer(Proposer):
-    def __init__(self, capacity: Capacity) -> None:
-        self._tables = reserve(self.plan(capacity).bytes).view(np.int32).reshape(capacity.max_seqs, -1)
+@dataclass(frozen=True)
+class NgramSpec(DrafterSpec):
+    mode = "ngram"
+    label = "ngram"
 
-    @staticmethod
-    def plan(capacity: Capacity) -> PlanItem:
-        buckets = min(4 * len(_SIZES) * capacity.max_context, _MOST_BUCKETS)
-        return PlanItem("ngram", 4 * buckets * capacity.max_seqs, f"{buckets:,} buckets per slot")
+    @classmethod
+    def choose(cls, setup: Setup) -> Self | None:
+        return cls() if setup.speculate in ("auto", cls.mode) else None
+
+    def plan(self, target: RunnerPlan) -> list[PlanItem]:
+        buckets = _num_buckets(target.capacity)
+        return [PlanItem("ngram", 4 * buckets * target.capacity.max_seqs, f"{buckets:,} buckets per slot")]
+
+    def build(self, parts: Parts) -> Drafter:
+        return NgramDrafter(parts.target.plan.capacity)
+
+
+class NgramDrafter(Drafter):
+    is_lookup = True
+    needs_outcomes = False
+
+    def __init__(self, capacity: Capacity) -> None:
+        tables = reserve(4 * _num_buckets(capacity) * capacity.max_seqs)
+        self._tables = tables.view(np.int32).reshape(capacity.max_seqs, -1)
 
     def new_state(self, context: Context) -> NgramIndex:
-        table = self._tables[context._seat.slot]
+        table = self._tables[context._handle.slot]
         table.fill(0)
         return NgramIndex(context.tokens, table.data)
 
@@ -105,3 +124,7 @@ class NgramProposer(Proposer):
                 source, strength = index.source + len(draft.tokens), index.strength + len(draft.tokens)
                 token = tokens[source] if source < len(tokens) else draft.tokens[source - len(tokens)]
                 draft.add(token, strength / (strength + 3))
+
+
+def _num_buckets(capacity: Capacity) -> int:
+    return min(4 * len(_SIZES) * capacity.max_context, _MOST_BUCKETS)

@@ -1,0 +1,160 @@
+"""A step for any backend that brings its logits to the host, and picks from them with the native sampler."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice, repeat
+from typing import NamedTuple, Protocol, cast
+
+from outrider import host
+from outrider.backends import (
+    Batch,
+    Buffer,
+    Bytes,
+    Chunk,
+    ChunkOutput,
+    Floats,
+    Guess,
+    Layout,
+    Logits,
+    Logprobs,
+    Memory,
+    Pick,
+    Sample,
+    Sampler,
+    StepOutput,
+    Wanted,
+    Workload,
+)
+from outrider.backends.native import _native
+from outrider.circuit import LOGITS, Weight
+from outrider.sampling import SamplingParams
+
+
+class Executable(Protocol):
+    """A graph, ready to run."""
+
+    max_rows: int
+
+    def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Buffer:
+        """The output, [rows, width], good until this graph runs again."""
+        ...
+
+
+class _HostSampler(NamedTuple):
+    native: _native.Sampler
+    scratch: Bytes  # shared by all samplers of a model
+
+
+def sampler_bytes(workload: Workload) -> int:
+    logits, _ = workload.graphs[LOGITS]
+    return _native.SAMPLER_BYTES_PER_TOKEN * logits.output.width
+
+
+class HostSampledModel(ABC):
+    """The base of such a backend's `Model`. A subclass brings the weights and the executables."""
+
+    def __init__(
+        self, executables: Mapping[str, Executable], layout: Layout, memory: Memory, sampling_device: _native.Device
+    ) -> None:
+        self._executables, self._layout, self._memory, self._device = executables, layout, memory, sampling_device
+        self._sampling_seconds = 0.0
+
+    @abstractmethod
+    def weight_bytes(self, weight: Weight) -> Bytes: ...
+
+    def new_sampler(self, params: SamplingParams, prompt: Sequence[int], num_tokens: int) -> Sampler:
+        assert params.seed is not None
+        native = _native.Sampler(
+            self._device,
+            num_tokens,
+            prompt,
+            temperature=params.temperature or 0.0,
+            top_k=params.top_k or 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            seed=params.seed % 2**64,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            bias=[(token, bias) for token, bias in (params.logit_bias or {}).items() if token < num_tokens],
+        )
+        return _HostSampler(native, self._scratch)
+
+    def step(self, batch: Batch) -> StepOutput:
+        hidden = self._executables[batch.graph].run(batch.chunks, batch.hidden)
+        work, rows, end = [], list[int](), 0
+        for chunk, wanted in zip(batch.chunks, batch.wanted or repeat(None), strict=bool(batch.wanted)):
+            first, end, count = end, end + len(chunk.tokens), _num_logit_rows(wanted)
+            work.append((hidden[first:end], chunk.start + len(chunk.tokens), wanted, count))
+            rows += range(end - count, end)
+        logits = self._logits(self._executables[batch.logits_graph], hidden, rows)
+        outputs = []
+        for own_hidden, end_position, wanted, count in work:
+            own_logits = islice(logits, count)
+            outputs.append(self._output(own_hidden, own_logits, end_position, wanted))
+            deque(own_logits, maxlen=0)  # skips the rows after a rejected draft
+        return outputs
+
+    def take_seconds(self) -> dict[str, float]:
+        seconds, self._sampling_seconds = self._sampling_seconds, 0.0
+        return {"Sample": seconds}
+
+    @cached_property
+    def _scratch(self) -> Bytes:
+        """Reserved on first use, as a draft model makes no sampler."""
+        return host.reserve(self._layout.sampler_bytes)
+
+    def _logits(self, executable: Executable, hidden: Buffer, rows: list[int]) -> Iterator[Floats]:
+        """Each row's logits, good until the next are asked for."""
+        for first in range(0, len(rows), executable.max_rows):
+            some = hidden if len(hidden) == 1 else hidden[rows[first : first + executable.max_rows]]
+            yield from self._memory.read(executable.run((), (some,)))
+
+    def _output(self, hidden: Buffer, logits: Iterator[Floats], end_position: int, wanted: Wanted) -> ChunkOutput:
+        picks, last_row = [], -1
+        if isinstance(wanted, Sample):
+            picks = self._sample(wanted, logits, end_position - len(wanted.drafts))
+            last_row = max(len(picks) - 1, 0) - len(wanted.drafts) - 1
+        elif isinstance(wanted, Guess):
+            picks = self._guess(wanted, next(logits), end_position, hidden[-1])
+        elif wanted:
+            for row, values in enumerate(logits):
+                wanted.out[row] = values
+        return ChunkOutput(hidden, picks, 0 in hidden.shape or math.isfinite(self._memory.read(hidden[last_row])[0]))
+
+    def _sample(self, wanted: Sample, logits: Iterator[Floats], first_position: int) -> list[Pick]:
+        sampler, scratch = cast(_HostSampler, wanted.sampler)
+        picks: list[Pick] = []
+        for draft, mask, row in zip((*wanted.drafts, None), wanted.masks or repeat(None), logits, strict=False):
+            began = time.perf_counter()
+            token = sampler.pick(row, first_position + len(picks), scratch, mask)
+            self._sampling_seconds += time.perf_counter() - began
+            if token < 0:
+                break
+            sampler.observe(token)
+            logprobs = None
+            if wanted.logprobs is not None:
+                total, top = sampler.log_sum_exp(row), sampler.likeliest(row, wanted.logprobs, scratch)
+                logprobs = Logprobs(float(row[token]) - total, [(rival, float(row[rival]) - total) for rival in top])
+            picks.append(Pick(token, logprobs))
+            if token != draft:
+                break
+        return picks
+
+    def _guess(self, wanted: Guess, logits: Floats, position: int, hidden: Buffer) -> list[Pick]:
+        (sampler, scratch), read = cast(_HostSampler, wanted.sampler), self._memory.read
+        extra = (wanted.extra.ids, read(wanted.extra.rows), read(hidden)) if wanted.extra else None
+        guess = sampler.guess(logits, position, wanted.earlier, scratch, extra, wanted.ids)
+        return [Pick(guess[0], confidence=guess[1])] if guess else []
+
+
+def _num_logit_rows(wanted: Wanted) -> int:
+    if isinstance(wanted, Sample):
+        return 1 + len(wanted.drafts)
+    if isinstance(wanted, Logits):
+        return len(wanted.out)
+    return 1 if wanted else 0

@@ -1,0 +1,128 @@
+"""All that the layers above may assume of a backend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends.batch import Batch, Buffer, Bytes, Sampler, StepOutput
+from outrider.checkpoints import TensorStore
+from outrider.circuit import Graph, KvCache, State, Weight
+from outrider.circuit.states import Array, Formats, StateDtype
+from outrider.circuit.stored import StoredAs
+from outrider.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a backend must know to size itself."""
+
+    graphs: Mapping[str, tuple[Graph, int]]  # by name: a graph, and the most rows that it takes at once
+    weights: str
+    formats: Formats
+    max_context: int
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict)  # matrices that keep their type, whatever `weights`
+
+
+class Layout(Protocol):
+    """A backend's sizes for one workload. Working them out needs no device and reads no weight."""
+
+    workload: Workload
+    weights_bytes: int
+    scratch_bytes: int
+    sampler_bytes: int
+
+    @property
+    def weights_format(self) -> str:
+        """How it holds the weights, for people to read."""
+        ...
+
+    def weight_size_bytes(self, weight: Weight) -> int: ...
+
+
+@dataclass(frozen=True)
+class StateMemory:
+    """A model's pools, by a state's name: its bytes in each block or slot, [count, bytes]."""
+
+    kept: Mapping[str, Buffer]
+    logs: Mapping[str, Buffer]
+
+
+class Model(Protocol):
+    """A workload with its weights loaded. Only one thread may use it at a time."""
+
+    def step(self, batch: Batch) -> StepOutput:
+        """Runs a graph over the chunks, moves their state on, and works out what is wanted of each."""
+        ...
+
+    def new_sampler(self, params: SamplingParams, prompt: Sequence[int], num_tokens: int) -> Sampler:
+        """A sampler that picks only ids below `num_tokens`. Any model of the same backend may guess with it."""
+        ...
+
+    def weight_bytes(self, weight: Weight) -> Bytes:
+        """A weight as the backend holds it, on the host."""
+        ...
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time in each kind of kernel since the last call, if the backend can tell. The first starts the clock."""
+        ...
+
+
+class Memory(Protocol):
+    """A backend's memory, and the order of a state's bytes in it. Any thread may use it."""
+
+    def available_bytes(self) -> int: ...
+
+    def reserve(self, *shape: int) -> Buffer:
+        """Zeroed bytes."""
+        ...
+
+    def view(self, buffer: Buffer, dtype: type[np.generic], *shape: int) -> Buffer:
+        """The same bytes, as another type and shape."""
+        ...
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        """Its values on the host. They may be a view, which changes with the buffer."""
+        ...
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        """Copies between two arrays of one type and shape. Either may be a NumPy array on the host."""
+        ...
+
+    def copy_as_bf16(self, source: Buffer, target: Buffer, rows: Sequence[int]) -> None:
+        """Rounds each row of floats, and writes it to the row of `target` that `rows` gives."""
+        ...
+
+    def export_state(self, state: State, dtype: StateDtype, data: Bytes) -> list[Array]:
+        """From a state's bytes on the host, [blocks or slots, bytes], to its arrays, each [tokens or slots, ...]."""
+        ...
+
+    def import_state(self, state: State, dtype: StateDtype, arrays: Sequence[Array]) -> Bytes:
+        """The reverse. Zeros fill the last block."""
+        ...
+
+    def split_kv(self, cache: KvCache, dtype: StateDtype, blocks: Buffer) -> tuple[Buffer, Buffer]:
+        """Views of the bytes of K and of V, each [blocks, ...]. Any scales are in the second."""
+        ...
+
+
+class Backend(Protocol):
+    """An open device, on which models are loaded."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Names what, besides weights and formats, decides the bits of a result."""
+        ...
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def load(self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]) -> Model:
+        """Reads a model's weights, and reports their bytes as it goes. `layout` is of the backend's own kind."""
+        ...
+
+    def halt(self) -> None:
+        """Makes a step in progress, and every later one, raise at once."""
+        ...

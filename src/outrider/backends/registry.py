@@ -1,0 +1,45 @@
+"""The backends, by the value of the `backend` option."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from outrider.backends import Backend, Layout, Workload
+from outrider.backends.native.layout import NativeLayout
+from outrider.backends.native.model import NativeBackend
+from outrider.backends.torch.layout import TorchLayout
+from outrider.errors import OptionError
+
+
+@dataclass(frozen=True)
+class BackendKind:
+    """What is known of a backend before it is opened."""
+
+    plan: Callable[[Workload], Layout]
+    open: Callable[[str, int | None], Backend]  # takes the `device` and `threads` options
+    weights: tuple[str, ...]  # the values of that option that it takes, besides auto
+    small_weights: tuple[str, ...]  # those to suggest when a model does not fit
+    auto_weights: tuple[str, str] = ("auto", "auto")  # what auto means on the CPU, and on another device
+    is_cpu_only: bool = False
+
+
+def _open_torch(device: str, threads: int | None) -> Backend:
+    try:
+        from outrider.backends.torch.backend import TorchBackend
+    except ImportError as error:
+        raise OptionError(
+            f"The torch backend needs torch, which cannot be imported ({error}). Install it, or the extra: "
+            "pip install '.[torch]'."
+        ) from None
+    return TorchBackend(device, threads)
+
+
+BACKENDS: Mapping[str, BackendKind] = {
+    "native": BackendKind(
+        NativeLayout,
+        lambda _, threads: NativeBackend(threads),
+        ("f32", "bf16", "q8", "q4"),
+        ("q8", "q4"),
+        is_cpu_only=True,
+    ),
+    "torch": BackendKind(TorchLayout, _open_torch, ("f32", "bf16"), ("bf16",), auto_weights=("f32", "bf16")),
+}

@@ -1,0 +1,109 @@
+"""What a built-in drafter says of itself: when it runs, what it reserves, and what it needs of a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from outrider.backends import Buffer
+from outrider.checkpoints import Checkpoint
+from outrider.circuit import Circuit, Graph
+from outrider.runner import Capacity, ModelState, Runner, RunnerPlan
+from outrider.speculation.proposer import Context, Draft, Proposer
+from outrider.state.plan import PlanItem
+
+
+class Outcome(NamedTuple):
+    """What a step did for one sequence: a `Verified` whose hidden states are still in the backend."""
+
+    context: Context
+    start: int
+    hidden: Buffer
+    num_drafted: int
+    num_accepted: int
+
+
+class Drafter(ABC):
+    """A drafter in a running engine. Its methods are those of a `Proposer`, and `flush`."""
+
+    is_lookup = False  # it costs nothing until it finds a match, so the depth controller never rests it
+    needs_outcomes = True  # if not, `after_verify` is never called
+    needs_last_hidden = False  # it resumes from the hidden state of the last cached token
+
+    def new_state(self, context: Context) -> Any:
+        return None
+
+    @abstractmethod
+    def propose(self, drafts: Sequence[Draft]) -> None: ...
+
+    def after_verify(self, outcomes: Sequence[Outcome]) -> None:  # noqa: B027
+        pass
+
+    def cached_states(self, target: ModelState) -> list[ModelState]:
+        """What the prefix cache keeps of it, beside the target's state."""
+        return []
+
+    def flush(self, context: Context, end: int) -> None:  # noqa: B027
+        """Brings its `cached_states` up to the `end` tokens that it has been told of."""
+
+
+class DraftCheckpoint(NamedTuple):
+    """A second model, which drafts."""
+
+    checkpoint: Checkpoint
+    circuit: Circuit
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The options and the files from which drafters are chosen."""
+
+    model_name: str
+    circuit: Circuit  # the target's, with any trained head attached
+    speculate: str | Proposer
+    draft_vocab: int | None = None
+    draft_model: DraftCheckpoint | None = None
+    has_trained_head: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a drafter is built from."""
+
+    target: Runner
+    own: Runner | None  # of its `own_model`
+    num_tokens: int  # the ids below it can be picked
+    added_tokens: Sequence[int]  # the tokenizer's
+
+
+class DrafterSpec(ABC):
+    """A drafter that has been chosen, before any memory is reserved."""
+
+    mode: ClassVar[str | None]  # the value of `speculate` that asks for it alone
+    label: ClassVar[str]  # in the start-up line
+
+    @classmethod
+    @abstractmethod
+    def choose(cls, setup: Setup) -> Self | None:
+        """None unless it is to run. It refuses settings that it cannot meet."""
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it may be left out to fit the memory budget."""
+        return False
+
+    @property
+    def own_model(self) -> DraftCheckpoint | None:
+        """A model of its own, which is planned and loaded with the target's formats and capacity."""
+        return None
+
+    def target_graphs(self, circuit: Circuit, capacity: Capacity) -> Mapping[str, tuple[Graph, int]]:
+        """The graphs that it runs on the target's weights, by name, each with the most rows that it takes."""
+        return {}
+
+    def plan(self, target: RunnerPlan) -> list[PlanItem]:
+        """The memory that it reserves besides."""
+        return []
+
+    @abstractmethod
+    def build(self, parts: Parts) -> Drafter: ...

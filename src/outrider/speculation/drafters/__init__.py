@@ -1,0 +1,14 @@
+"""The built-in drafters. Each is one module, and one entry in `DRAFTERS`."""
+
+from outrider.speculation.drafter import DrafterSpec, Setup
+from outrider.speculation.drafters.custom import CustomSpec
+from outrider.speculation.drafters.draft_model import DraftModelSpec
+from outrider.speculation.drafters.mtp import MtpSpec
+from outrider.speculation.drafters.ngram import NgramSpec
+
+DRAFTERS: tuple[type[DrafterSpec], ...] = (NgramSpec, MtpSpec, DraftModelSpec, CustomSpec)  # the cheapest first
+MODES = ("auto", "off", *(kind.mode for kind in DRAFTERS if kind.mode))  # of the `speculate` option
+
+
+def choose_drafters(setup: Setup) -> tuple[DrafterSpec, ...]:
+    return tuple(spec for kind in DRAFTERS if (spec := kind.choose(setup)))

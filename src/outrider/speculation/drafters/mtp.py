@@ -1,0 +1,179 @@
+"""Drafts with an MTP head: a checkpoint's own, or a trained one.
+
+The head's row at position p reads the token at p and the target's hidden state at p - 1, and guesses the token at
+p + 1. It is filed under p, so it depends on the same tokens as the target's own row there. Position 0 has no row.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from outrider.backends import Batch, Buffer, Chunk, Guess
+from outrider.circuit import DRAFT, Circuit, Graph
+from outrider.errors import OptionError
+from outrider.runner import Capacity, ModelState, RunnerPlan
+from outrider.speculation.drafter import Drafter, DrafterSpec, Outcome, Parts, Setup
+from outrider.speculation.drafters.draft_fixed import DraftFixed
+from outrider.speculation.drafters.head_state import HeadState
+from outrider.speculation.drafters.mtp_graphs import DRAFT_KV, head_graphs, logits_graph, scored_tokens
+from outrider.speculation.drafters.rare_tokens import RareTokens
+from outrider.speculation.proposer import Context, Draft
+from outrider.state.plan import PlanItem
+
+_DEFAULT_VOCAB = 32768
+
+
+@dataclass(frozen=True)
+class MtpSpec(DrafterSpec):
+    mode = "mtp"
+    label = "mtp"
+
+    vocab: int  # how many tokens every draft scores
+    was_asked_for: bool
+
+    @classmethod
+    def choose(cls, setup: Setup) -> Self | None:
+        """With `auto`, a draft model that was given takes the head's place."""
+        circuit, name, is_named = setup.circuit, setup.model_name, setup.speculate == cls.mode
+        if is_named and not circuit.draft:
+            raise OptionError(f"speculate is mtp, but {name} has no MTP head. Give it a draft_head, or use auto.")
+        if is_named or (setup.speculate == "auto" and circuit.draft and not setup.draft_model):
+            vocab = setup.draft_vocab or len(circuit.draft_vocabulary) or _DEFAULT_VOCAB
+            return cls(min(vocab, circuit.vocab_size), is_named or setup.has_trained_head)
+        if setup.draft_vocab:
+            reason = "another drafter was chosen" if circuit.draft else f"{name} has none"
+            raise OptionError(f"draft_vocab is a setting of the MTP head, but {reason}.")
+        return None
+
+    @property
+    def is_optional(self) -> bool:
+        return not self.was_asked_for
+
+    def target_graphs(self, circuit: Circuit, capacity: Capacity) -> Mapping[str, tuple[Graph, int]]:
+        waiting_rows = capacity.max_seqs * (capacity.max_draft_tokens + 2)
+        return head_graphs(circuit, self.vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
+
+    def plan(self, target: RunnerPlan) -> list[PlanItem]:
+        return [DraftFixed.plan(target)]
+
+    def build(self, parts: Parts) -> Drafter:
+        return MtpDrafter(parts)
+
+
+@dataclass
+class MtpProposerState:
+    """One sequence's place in the head's cache."""
+
+    block_table: Sequence[int] = field(default_factory=list)  # the target's own; the head's pool has the same numbers
+    seq_len: int = 0  # the head's rows, which are at positions 1 to seq_len
+    last_drafts: list[int] = field(default_factory=list)
+    last_num_drafted: int = 0  # until `after_verify` has dropped the rows that were built from these guesses
+    pending_catchup: int = 0  # the target's hidden states, from position seq_len on, that wait in `DraftFixed.hidden`
+    _rare_tokens: RareTokens | None = None
+
+    @property
+    def last_pair_key(self) -> int | None:
+        """The position of the hidden state that the last row read."""
+        return self.seq_len - 1 if self.seq_len else None
+
+
+class MtpDrafter(Drafter):
+    """Runs the head. The target's hidden states wait in `fixed.hidden` until a draft or the cache needs them."""
+
+    needs_last_hidden = True
+
+    def __init__(self, parts: Parts) -> None:
+        self._runner = runner = parts.target
+        self.fixed = DraftFixed.allocate(runner)
+        self._logits_graph = logits_graph(runner.plan)
+        self._has_snapshots = any(not state.is_paged for state in runner.plan.circuit.forward.states)
+        scored = scored_tokens(runner.plan.circuit.draft_vocabulary, self.fixed.vocab)
+        self._scored, self._added_tokens = scored[scored < parts.num_tokens], parts.added_tokens
+        is_rare = np.ones(parts.num_tokens, np.bool_)
+        is_rare[self._scored] = False
+        self._is_rare = is_rare.tobytes() if is_rare.any() else b""
+
+    def cached_states(self, target: ModelState) -> list[ModelState]:
+        return [HeadState(self._runner, target)]
+
+    def new_state(self, context: Context) -> MtpProposerState:
+        rows = self.fixed.embed[context._handle.slot]
+        rare_tokens = RareTokens(rows, self._is_rare, self._added_tokens) if self._is_rare else None
+        # A snapshot puts the last hidden state back. Without snapshots, the next row came with the blocks.
+        waiting = int(context._handle.num_cached > 0 and self._has_snapshots)
+        seq_len = context._handle.num_cached - waiting
+        return MtpProposerState(context._handle.blocks, seq_len, pending_catchup=waiting, _rare_tokens=rare_tokens)
+
+    def flush(self, context: Context, end: int) -> None:
+        self._catch_up([(context, None)])
+
+    def propose(self, drafts: Sequence[Draft]) -> None:
+        self._catch_up([(draft.context, None) for draft in drafts])
+        hidden = [self.fixed.hidden[draft.context._handle.slot, :1] for draft in drafts]
+        for draft in drafts:
+            draft.context.state.pending_catchup, draft.context.state.last_drafts = 0, []
+        while drafts:
+            for row, draft in enumerate(drafts):
+                self.fixed.meta[row] = _next_rows(draft.context, (draft.tokens or draft.context.tokens)[-1:])
+                draft.context.state.last_num_drafted += 1
+            wanted = [self._guess(draft) for draft in drafts]
+            outputs = self._runner.step(
+                Batch(self.fixed.meta_rows(len(drafts)), wanted, DRAFT, hidden, self._logits_graph)
+            )
+            going_on, hidden = [], []
+            for draft, output in zip(drafts, outputs, strict=True):
+                for guess in output.picks:
+                    draft.add(guess.token, guess.confidence)
+                    draft.context.state.last_drafts.append(guess.token)
+                    if draft.wants_more:
+                        going_on.append(draft)
+                        hidden.append(output.hidden)
+            drafts = going_on
+
+    def after_verify(self, outcomes: Sequence[Outcome]) -> None:
+        overflowing = []
+        for context, _, hidden, _, _ in outcomes:
+            state: MtpProposerState = context.state
+            # Only the first row read a true hidden state. Accepted or not, the others are computed again.
+            state.seq_len -= max(state.last_num_drafted - 1, 0)
+            state.last_num_drafted = 0
+            room = self.fixed.hidden[context._handle.slot, state.pending_catchup :]
+            if len(hidden) <= len(room):
+                self._runner.memory.copy(hidden, room[: len(hidden)])
+                state.pending_catchup += len(hidden)
+            else:
+                overflowing.append((context, hidden))
+        self._catch_up(overflowing)
+
+    def _catch_up(self, sequences: Sequence[tuple[Context, Buffer | None]]) -> None:
+        """Stores K and V for the waiting hidden states and the given ones, but for the last, which stays waiting."""
+        chunks, inputs, moves = [], [], []
+        for context, newer in sequences:
+            state: MtpProposerState = context.state
+            waiting = self.fixed.hidden[context._handle.slot]
+            *earlier, latest = waiting[: state.pending_catchup], *([] if newer is None else [newer])
+            count = sum(map(len, earlier)) + len(latest)
+            if count > 1:
+                chunks.append(_next_rows(context, context.tokens[state.seq_len + 1 : state.seq_len + count]))
+                inputs += [*earlier, latest[:-1]]
+                moves.append((latest[-1], waiting[0]))
+                state.pending_catchup = 1
+        if chunks:
+            self._runner.step(Batch(chunks, graph=DRAFT_KV, hidden=inputs))
+        for source, target in moves:
+            self._runner.memory.copy(source, target)
+
+    def _guess(self, draft: Draft) -> Guess:
+        context = draft.context
+        rare_tokens = context.state._rare_tokens
+        extra = rare_tokens.update(context.tokens, self._runner) if rare_tokens else None
+        return Guess(context._handle.sampler, draft.tokens, self._scored, extra)
+
+
+def _next_rows(context: Context, tokens: Sequence[int]) -> Chunk:
+    """Also counts them in `seq_len`."""
+    start = context.state.seq_len + 1
+    context.state.seq_len += len(tokens)
+    return Chunk(tokens, start, context._handle.slot, context.state.block_table, start, start)
