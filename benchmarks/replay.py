@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.traces import TRACES, Turn
 from outrider.backends import BLOCK_TOKENS
 from outrider.cache import CacheIndex
-from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, choose_marks
+from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, choose_snapshot_positions
 from outrider.cache.eviction import Costs
 from outrider.options import EngineOptions
 from outrider.state.allocator import Allocator
@@ -36,19 +36,19 @@ def replay(turns: Sequence[Turn], budget_blocks: int, alpha: float, *, every_blo
             index.use(hit.node)
         tokens = turn.prompt + turn.output[:-1]
         if every_block:
-            marks = list(range(hit.length + BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS))
+            ends = list(range(hit.length + BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS))
             # To save time: under LRU, the last of those that fit push all earlier ones out.
-            marks = [mark for mark in marks if mark // BLOCK_TOKENS + COSTS.snapshot_blocks <= budget_blocks]
-            marks = marks[-(budget_blocks // COSTS.snapshot_blocks + 1) :]
+            ends = [end for end in ends if end // BLOCK_TOKENS + COSTS.snapshot_blocks <= budget_blocks]
+            ends = ends[-(budget_blocks // COSTS.snapshot_blocks + 1) :]
         else:
-            marks = choose_marks(len(turn.prompt), hit.length, turn.boundaries, [hit.num_shared])
-            last = marks[-1] if marks else hit.length
-            marks += [*range(last, len(tokens), LONGEST_GAP_TOKENS), len(tokens)][1:] * (
+            ends = choose_snapshot_positions(len(turn.prompt), hit.length, turn.boundaries, [hit.num_shared])
+            last = ends[-1] if ends else hit.length
+            ends += [*range(last, len(tokens), LONGEST_GAP_TOKENS), len(tokens)][1:] * (
                 len(tokens) - last >= NEAR_TOKENS
             )
         blocks = [allocator.take() for _ in range(0, len(tokens), BLOCK_TOKENS)]
-        for mark in marks:
-            index.add("", tokens, mark, blocks)
+        for end in ends:
+            index.add("", tokens, end, blocks)
         allocator.release(blocks)
     return 100 * num_hits / sum(len(turn.prompt) for turn in turns), index.used_blocks
 

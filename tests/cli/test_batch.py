@@ -72,7 +72,7 @@ def test_a_failure_in_a_step_spoils_only_its_own_line(cli, monkeypatch):
     step = NativeModel.step
 
     def fail_on_nines(model, batch):
-        if chunks[0].tokens == [9, 9]:
+        if batch.chunks[0].tokens == [9, 9]:
             raise MemoryError("no room")
         return step(model, batch)
 

@@ -1,6 +1,7 @@
 """The disk tier. A file is named by a hash of the tokens that lead to it, so equal prefixes share their files.
 
-A block's file has its K and V. A point's file has the rows after the last whole block, and any snapshot there.
+A block's file has its K and V. A resume point is a length at which a sequence can start. Its file has the rows after
+the last whole block, and any snapshot there.
 """
 
 import contextlib
@@ -30,13 +31,15 @@ _TAG = b"FILE"
 
 
 class Prefix(NamedTuple):
+    """A sequence's first tokens, and the blocks that hold their K and V."""
+
     salt: str
     tokens: list[int]
     blocks: Sequence[int]
 
 
 class _Names:
-    """The names of one prefix's files, within a shelf."""
+    """The names of one prefix's files, within a model's folder."""
 
     def __init__(self, salt: str, tokens: list[int]) -> None:
         self._ids = np.array(tokens, "<u4")
@@ -47,11 +50,11 @@ class _Names:
     def block(self, index: int) -> str:
         return f"blocks/{self._keys[index + 1].hex()}"
 
-    def points_after(self, num_blocks: int) -> str:
+    def resume_points_after(self, num_blocks: int) -> str:
         return f"points/{self._keys[num_blocks].hex()}"
 
-    def point(self, length: int) -> str:
-        return f"{self.points_after(length // BLOCK_TOKENS)}/{self._key(length // BLOCK_TOKENS, length).hex()}"
+    def resume_point(self, length: int) -> str:
+        return f"{self.resume_points_after(length // BLOCK_TOKENS)}/{self._key(length // BLOCK_TOKENS, length).hex()}"
 
     def _key(self, num_blocks: int, end: int) -> bytes:
         tokens = self._ids[num_blocks * BLOCK_TOKENS : end]
@@ -59,11 +62,14 @@ class _Names:
 
 
 class DiskTier:
-    """Whatever goes wrong is a miss, with one warning of each kind."""
+    """The prefix cache's files: read when a sequence starts, and written on a thread of their own.
+
+    Whatever goes wrong is a miss, with one warning of each kind.
+    """
 
     def __init__(self, path: Path, limit_bytes: int, storage: Storage) -> None:
         self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
-        self._shelves = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
+        self._model_folders = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
         self._warned: set[str] = set()
         self._writer = ThreadPoolExecutor(1, "outrider-disk")
         self._submit(self._look_around)
@@ -85,45 +91,50 @@ class DiskTier:
         for length in self._lengths(names, start, min(len(prefix.tokens), (end + 1) * BLOCK_TOKENS - 1)):
             if length // BLOCK_TOKENS > end:
                 continue
-            self._read_ahead([*map(names.block, range(loaded, length // BLOCK_TOKENS)), names.point(length)])
+            self._read_ahead([*map(names.block, range(loaded, length // BLOCK_TOKENS)), names.resume_point(length)])
             while loaded < length // BLOCK_TOKENS and self._load_file(names.block(loaded), prefix.blocks[loaded]):
                 loaded += 1
             if loaded < length // BLOCK_TOKENS:
                 end = loaded
-            elif not self._needs_point(length) or self._load_point(names.point(length), prefix, length, slot):
+            elif not self._needs_resume_point(length) or self._load_resume_point(
+                names.resume_point(length), prefix, length, slot
+            ):
                 return length, end * BLOCK_TOKENS
         return start, end * BLOCK_TOKENS
 
     def save(
-        self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], *, target_only: bool
+        self, prefix: Prefix, resume_points: Sequence[int], snapshot: Sequence[int], *, target_only: bool
     ) -> Future[None] | None:
-        """The blocks must stay as they are until it is done. A `snapshot` is that of the one point."""
-        states = self._storage.states[:1] if target_only else self._storage.states
-        return self._submit(partial(self._save, prefix, points, snapshot, states))
+        """Writes a prefix's files, in the background.
 
-    def _needs_point(self, length: int) -> bool:
+        The blocks must stay as they are until it is done. A `snapshot` is that of the one resume point.
+        """
+        states = self._storage.states[:1] if target_only else self._storage.states
+        return self._submit(partial(self._save, prefix, resume_points, snapshot, states))
+
+    def _needs_resume_point(self, length: int) -> bool:
         return bool(self._storage.snapshot_blocks or length % BLOCK_TOKENS)
 
     def _lengths(self, names: _Names, start: int, most: int) -> Iterator[int]:
-        """Those beyond `start` that the files offer, the longest first."""
-        shelf = self._shelves[self._storage.states[0]]
+        """The lengths beyond `start` that the files offer, the longest first."""
+        model_folder = self._model_folders[self._storage.states[0]]
         for index in range(most // BLOCK_TOKENS, start // BLOCK_TOKENS - 1, -1):
-            has_points = os.access(shelf / names.points_after(index), os.F_OK)
+            has_any = os.access(model_folder / names.resume_points_after(index), os.F_OK)
             first = index * BLOCK_TOKENS
             for length in range(min(most, first + BLOCK_TOKENS - 1), max(first - 1, start), -1):
-                if not self._needs_point(length) or (has_points and self._exists(names.point(length))):
+                if not self._needs_resume_point(length) or (has_any and self._exists(names.resume_point(length))):
                     yield length
 
     def _exists(self, name: str) -> bool:
-        return all(os.access(f"{shelf}/{name}", os.F_OK) for shelf in self._shelves.values())
+        return all(os.access(f"{model_folder}/{name}", os.F_OK) for model_folder in self._model_folders.values())
 
     def _read_ahead(self, names: Sequence[str]) -> None:
         """Lets the disk work on all these files at once."""
-        for name, shelf in product(names, self._shelves.values()):
-            with contextlib.suppress(OSError, AttributeError), FileIO(f"{shelf}/{name}") as file:
+        for name, model_folder in product(names, self._model_folders.values()):
+            with contextlib.suppress(OSError, AttributeError), FileIO(f"{model_folder}/{name}") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
-    def _load_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
+    def _load_resume_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
         snapshots: list[Bytes] = []
         num_rows = length % BLOCK_TOKENS
         if not self._load_file(name, prefix.blocks[(length - 1) // BLOCK_TOKENS], num_rows, snapshots):
@@ -134,11 +145,11 @@ class DiskTier:
     def _load_file(
         self, name: str, block: int, num_rows: int = BLOCK_TOKENS, snapshots: list[Bytes] | None = None
     ) -> bool:
-        for state, shelf in self._shelves.items():
-            path = shelf / name
+        for state, model_folder in self._model_folders.items():
+            path = model_folder / name
             try:
                 _, sections = unframe(path.read_bytes(), _TAG)
-                if not sections or sections[0] != _label(path, shelf):
+                if not sections or sections[0] != _label(path, model_folder):
                     raise BlobError("It was written under another name.")
                 state.write_kv([block], num_rows, sections[1 : 1 + state.num_kv_sections])
                 if snapshots is not None:
@@ -153,21 +164,25 @@ class DiskTier:
         return True
 
     def _save(
-        self, prefix: Prefix, points: Sequence[int], snapshot: Sequence[int], states: Sequence[ModelState]
+        self, prefix: Prefix, resume_points: Sequence[int], snapshot: Sequence[int], states: Sequence[ModelState]
     ) -> None:
         names, now = _Names(prefix.salt, prefix.tokens), time.time_ns()
         files = [(names.block(index), index, BLOCK_TOKENS) for index in range(len(prefix.tokens) // BLOCK_TOKENS)]
-        files += [(names.point(p), (p - 1) // BLOCK_TOKENS, p % BLOCK_TOKENS) for p in points if self._needs_point(p)]
+        lengths = filter(self._needs_resume_point, resume_points)
+        files += [(names.resume_point(n), (n - 1) // BLOCK_TOKENS, n % BLOCK_TOKENS) for n in lengths]
         snapshots = cache(lambda: self._storage.read_snapshot(snapshot))
         with self._folder.locked():
             # A file counts as used just before the one that it depends on, so that prefixes are pruned from their ends.
             for depth, (name, index, num_rows) in enumerate(files):
                 for number, state in enumerate(states):
-                    path, used_at = self._shelves[state] / name, now - 1000 * depth
+                    path, used_at = self._model_folders[state] / name, now - 1000 * depth
                     if path.exists():
                         os.utime(path, ns=(used_at, used_at))
                         continue
-                    sections = [_label(path, self._shelves[state]), *state.read_kv([prefix.blocks[index]], num_rows)]
+                    sections = [
+                        _label(path, self._model_folders[state]),
+                        *state.read_kv([prefix.blocks[index]], num_rows),
+                    ]
                     if num_rows < BLOCK_TOKENS:
                         sections += state.snapshot_to_sections(snapshots()[number])
                     if not self._folder.write(path, frame(_TAG, sections), used_at, self._limit_bytes):
@@ -175,10 +190,10 @@ class DiskTier:
 
     def _look_around(self) -> None:
         with self._folder.locked():
-            shelves = self._folder.shelves()
+            found = self._folder.shelves()
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
-            elif shelves and not all(shelf in shelves for shelf in self._shelves.values()):
+            elif found and not all(model_folder in found for model_folder in self._model_folders.values()):
                 self._warn("other", "was written for another model, format, drafter or kernel set, so it starts cold.")
             self._folder.prune(self._limit_bytes)
 
@@ -200,5 +215,5 @@ class DiskTier:
             logging.getLogger("outrider").warning("The disk cache in %s %s", self._folder.path, problem)
 
 
-def _label(path: Path, shelf: Path) -> bytes:
-    return str(path.relative_to(shelf.parent)).encode()
+def _label(path: Path, model_folder: Path) -> bytes:
+    return str(path.relative_to(model_folder.parent)).encode()

@@ -10,16 +10,18 @@ from outrider.circuit import Circuit, ops
 
 @dataclass(frozen=True)
 class Costs:
+    """What a model's state costs to keep, and to compute again."""
+
     snapshot_blocks: int  # 0 for a model that can resume at any token
     doubling_tokens: float  # the context at which attention costs a token as much as its matmuls do
 
     def compute(self, start: int, end: int) -> float:
-        """Of a prefill from one position to another, in tokens of no context."""
+        """The cost of a prefill from one position to another, in tokens of no context."""
         return (end - start) * (1 + (start + end) / 2 / self.doubling_tokens)
 
 
 def doubling_tokens(circuit: Circuit) -> float:
-    """A rough count of multiplications."""
+    """A model's `Costs.doubling_tokens`, from a rough count of its multiplications."""
     matmuls = per_key = 0
     for value in circuit.forward.values:
         match value.op:

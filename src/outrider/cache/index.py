@@ -11,7 +11,7 @@ _NODES_PER_EVICTION = 128  # a large tree is ranked once for several evictions
 
 
 class Hit(NamedTuple):
-    """Good until the cache next changes."""
+    """The longest prefix of a prompt that the cache holds. It is good until the cache next changes."""
 
     length: int = 0  # the tokens whose state it has
     num_shared: int = 0  # the tokens that an earlier sequence had too
@@ -19,9 +19,10 @@ class Hit(NamedTuple):
 
 
 class CacheIndex:
-    """Snapshots are kept in blocks of the KV pool, so one count bounds both.
+    """Finds, adds and evicts prefixes, within a budget of blocks.
 
-    Nothing is pinned: a running sequence has references of its own to the blocks that it shares.
+    Snapshots are kept in blocks of the KV pool, so one count bounds both. Nothing is pinned: a running sequence has
+    references of its own to the blocks that it shares.
     """
 
     def __init__(
@@ -46,7 +47,10 @@ class CacheIndex:
         return Hit(node.end if node else 0, num_shared, node)
 
     def use(self, node: Node) -> None:
-        """Its ancestors are not refreshed: only their blocks were needed, and those outlast it anyway."""
+        """Records a hit on a node.
+
+        Its ancestors are not refreshed: only their blocks were needed, and those outlast it anyway.
+        """
         self._now += 1
         node.used_at = self._now
 
@@ -83,7 +87,10 @@ class CacheIndex:
         return rank(self.tree.nodes, self.costs, self._alpha)
 
     def _evict(self, node: Node, excess_blocks: int, keep: Node | None = None) -> None:
-        """An inner node loses only its snapshot. A leaf that any token can resume from loses only its end."""
+        """Frees what a node can give.
+
+        An inner node loses only its snapshot. A leaf that any token can resume from loses only its end.
+        """
         if node.saving:
             node.saving.result()
         if node.snapshot:

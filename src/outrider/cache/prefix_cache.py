@@ -1,4 +1,4 @@
-"""The index, its bytes and the disk, kept in step."""
+"""The prefix cache as the engine uses it."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,10 @@ _PREFIX_TAG, _PART_TAG = b"PRFX", b"PART"
 
 
 class PrefixCache:
-    """Only the engine's thread may use it."""
+    """Keeps the state of earlier sequences: the index, the bytes behind it and the disk tier, in step.
+
+    Only the engine's thread may use it.
+    """
 
     def __init__(self, allocator: Allocator, index: CacheIndex, storage: Storage, disk: DiskTier | None) -> None:
         self.allocator, self.index, self.disk = allocator, index, disk
@@ -31,7 +34,10 @@ class PrefixCache:
             self.disk.close()
 
     def restore(self, hit: Hit, blocks: Sequence[int], slot: int) -> None:
-        """`blocks` begin with the hit's own. Where one differs, it gets a copy."""
+        """Gives a sequence the state of a hit.
+
+        `blocks` begin with the hit's own. Where one differs, it gets a copy.
+        """
         if hit.node:
             self.index.use(hit.node)
             last = (hit.length - 1) // BLOCK_TOKENS
@@ -39,13 +45,13 @@ class PrefixCache:
                 self._storage.copy_bytes(self._storage.pages([cached]), self._storage.pages([blocks[last]]))
             self._storage.copy_bytes(self._storage.pages(hit.node.snapshot), self._storage.slot(slot))
 
-    def store(self, prefix: Prefix, slot: int, points: Sequence[int]) -> None:
-        """The slot has the state after all these tokens. `points` are where a later process may want to resume."""
+    def store(self, prefix: Prefix, slot: int, resume_points: Sequence[int]) -> None:
+        """Keeps the slot's state, which is that after all these tokens. The disk also gets the `resume_points`."""
         node, is_new = self.index.add(prefix.salt, prefix.tokens, len(prefix.tokens), prefix.blocks)
         if node and is_new:
             self._storage.copy_bytes(self._storage.slot(slot), self._storage.pages(node.snapshot))
         if node:
-            self._save(node, prefix, points)
+            self._save(node, prefix, resume_points)
 
     def renew(self, salt: str, tokens: list[int]) -> None:
         """Tells the disk of a hit in memory. It would otherwise take the busiest snapshots for the stalest."""
@@ -53,7 +59,7 @@ class PrefixCache:
             self._save(hit.node, Prefix(salt, tokens, ()), [hit.length])
 
     def export(self, salt: str, tokens: list[int]) -> bytes | None:
-        """None unless it holds the state after all these tokens."""
+        """The blob of the state after all these tokens, or None if the cache does not hold it."""
         hit = self.index.find(salt, tokens, len(tokens))
         if not hit.node or hit.length < len(tokens):
             return None
@@ -112,10 +118,11 @@ class PrefixCache:
         states = {state: stored[state.fingerprint] for state in self._storage.states if state.fingerprint in stored}
         return np.frombuffer(sections[0], "<u4").tolist(), states
 
-    def _save(self, node: Node, prefix: Prefix, points: Sequence[int]) -> None:
+    def _save(self, node: Node, prefix: Prefix, resume_points: Sequence[int]) -> None:
         if self.disk:
             prefix = prefix._replace(blocks=self.index.tree.block_table(node))
-            node.saving = self.disk.save(prefix, points, node.snapshot, target_only=_lacks_drafts(node)) or node.saving
+            saving = self.disk.save(prefix, resume_points, node.snapshot, target_only=_lacks_drafts(node))
+            node.saving = saving or node.saving
 
     def too_small(self, num_tokens: int) -> RequestError:
         budget = format_size(self.index.budget_blocks * self._storage.block_bytes)

@@ -10,7 +10,10 @@ from outrider.state.allocator import Allocator
 
 @dataclass(eq=False)
 class Node:
-    """A block that it shares with its parent's span also has the parent's rows, as it began as a copy of them."""
+    """A run of tokens, with the blocks that cover it.
+
+    A block that it shares with its parent's span also has the parent's rows, as it began as a copy of them.
+    """
 
     parent: "Node | None"  # None for a root, and once it is removed
     start: int
@@ -36,7 +39,7 @@ class Node:
 
 
 class RadixTree:
-    """Each salt has a root of its own."""
+    """The cached prefixes, by their tokens. Each salt has a root of its own."""
 
     def __init__(self, allocator: Allocator, block_size_tokens: int) -> None:
         self.nodes: dict[Node, None] = {}  # all but the roots; a dict, so that ties break alike in every run

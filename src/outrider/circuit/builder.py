@@ -11,6 +11,8 @@ from outrider.circuit.weights import Transform, Weight, Weights
 
 
 class CircuitBuilder:
+    """Collects a model's ops. Each method adds one or a few, and returns their `Value`."""
+
     def __init__(self) -> None:
         self._values: list[Value] = []
 

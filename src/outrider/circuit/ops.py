@@ -76,6 +76,8 @@ class L2Norm:
 
 
 class Pointwise(Enum):
+    """The ops that work column by column, and have no settings."""
+
     ADD = auto()  # (a, b): a + b
     SIGMOID = auto()  # (a)
     SIGMOID_GATE = auto()  # (a, b): sigmoid(a) * b

@@ -1,4 +1,4 @@
-"""The kinds of state: what a layer keeps between steps. The planner, the cache and the blobs read only these classes."""
+"""The kinds of state: what a layer keeps between steps. The planner, the cache and the blobs read only these."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,6 +17,8 @@ Array = NDArray[Any]
 
 
 class StateDtype(Enum):
+    """The type in which a state's values are stored."""
+
     F32 = "f32"
     F16 = "f16"
     BF16 = "bf16"

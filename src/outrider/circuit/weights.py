@@ -7,7 +7,7 @@ from math import prod
 
 
 class Transform(Enum):
-    """Applied once, at load."""
+    """A change to a weight's values, applied once, at load."""
 
     NONE = auto()
     ONE_PLUS = auto()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from outrider.backends import BLOCK_TOKENS, Batch, Chunk
 from outrider.cache import Hit, PrefixCache
-from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, add_mark, choose_marks
+from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, add_snapshot_position, choose_snapshot_positions
 from outrider.cache.disk import Prefix
 from outrider.engine.sequence import Sequence
 from outrider.prefixes import common_length
@@ -15,6 +15,8 @@ _WORTH_WAITING_TOKENS = 32
 
 
 class Caching:
+    """The scheduler's and the engine's side of the prefix cache: resumes sequences, and takes their snapshots."""
+
     def __init__(self, cache: PrefixCache, runner: Runner, speculator: Speculator) -> None:
         self.cache = cache
         self._runner, self._speculator = runner, speculator
@@ -22,7 +24,7 @@ class Caching:
         self._rerun = int(any(drafter.needs_last_hidden for drafter in speculator.drafters) and not cache.has_snapshots)
 
     def find(self, sequence: Sequence) -> tuple[Hit, list[int]]:
-        """Also the blocks that it can share, because it will never write to them."""
+        """A sequence's hit, and those of its blocks that it can share, because it will never write to them."""
         hit = self.cache.index.find(sequence.salt, sequence.tokens, self._limit(sequence))
         table = self.cache.index.tree.block_table(hit.node) if hit.node else []
         return hit, table[: max(hit.length - self._rerun, 0) // BLOCK_TOKENS]
@@ -32,12 +34,12 @@ class Caching:
         for leader in (other for other in running if other.num_unfed > 1):
             length = min(_shared(leader, sequence), sequence.first_logit_position, len(leader.tokens) - 1)
             if length > max(hit.length + _WORTH_WAITING_TOKENS, leader.num_fed):
-                add_mark(leader.marks, length)
+                add_snapshot_position(leader.snapshot_positions, length)
                 return True
         return False
 
     def resume(self, sequence: Sequence, hit: Hit, waiting: Iterable[Sequence]) -> None:
-        """It has just been given its slot and blocks."""
+        """Restores a sequence's hit, from memory or disk, into the slot and blocks that it has just been given."""
         assert sequence.slot is not None
         cache, tokens, length, shared_on_disk = self.cache, sequence.tokens, hit.length, 0
         cache.restore(hit, sequence.blocks, sequence.slot)
@@ -52,12 +54,19 @@ class Caching:
             sequence.cached_tokens = length
         followers = [n for other in waiting if (n := _shared(sequence, other)) > length + _WORTH_WAITING_TOKENS]
         branches = [max(hit.num_shared, shared_on_disk), *followers]
-        sequence.marks = choose_marks(len(tokens), length, sequence.request.boundaries, branches)
+        sequence.snapshot_positions = choose_snapshot_positions(
+            len(tokens), length, sequence.request.boundaries, branches
+        )
 
     def cut(self, sequence: Sequence, num_tokens: int) -> int:
-        """A chunk ends at a snapshot, unless it ends the prompt and the verify pool can log the rows after that."""
+        """How many of these tokens its next chunk may have.
+
+        A chunk ends at a snapshot, unless it ends the prompt and the verify pool can log the rows after that.
+        """
         end = sequence.num_fed + num_tokens
-        inside = [mark for mark in sequence.marks if mark < end] if self.cache.has_snapshots else []
+        inside = (
+            [position for position in sequence.snapshot_positions if position < end] if self.cache.has_snapshots else []
+        )
         if not inside:
             return num_tokens
         if len(inside) == 1 and end == len(sequence.tokens) and end - inside[0] <= self._runner.plan.capacity.log_rows:
@@ -66,33 +75,34 @@ class Caching:
         return inside[0] - sequence.num_fed
 
     def after_step(self, sequence: Sequence, end: int) -> None:
-        """The drafters have seen `end` tokens."""
-        is_prefill = sequence.marks and not self.cache.has_snapshots
+        """Stores the state after `end` tokens, which the drafters have seen, if a snapshot is due."""
+        positions = sequence.snapshot_positions
+        is_prefill = positions and not self.cache.has_snapshots
         # While it decodes, a step may go past a place, so the snapshot comes early.
         is_far = end - sequence.num_stored + self._runner.plan.capacity.max_draft_tokens >= LONGEST_GAP_TOKENS
-        if is_prefill or (sequence.marks[0] <= end if sequence.marks else is_far):
+        if is_prefill or (positions[0] <= end if positions else is_far):
             self._store(sequence, end)
 
     def retire(self, sequence: Sequence) -> None:
-        """It is about to lose its slot: it has ended, or been cancelled or preempted."""
+        """Stores the state of a sequence before it loses its slot: it has ended, or been cancelled or preempted."""
         self.cache.renew(sequence.salt, sequence.tokens[: sequence.cached_tokens])
         least = NEAR_TOKENS if self.cache.has_snapshots and sequence.num_stored else 1
         if sequence.draft_state and sequence.num_fed - sequence.num_stored >= least:
-            self._store(sequence, sequence.num_fed, is_point=True)
+            self._store(sequence, sequence.num_fed, is_resume_point=True)
 
-    def _store(self, sequence: Sequence, end: int, *, is_point: bool = False) -> None:
+    def _store(self, sequence: Sequence, end: int, *, is_resume_point: bool = False) -> None:
         assert sequence.slot is not None
         assert sequence.draft_state
-        points = [mark for mark in sequence.marks if mark <= end]
-        sequence.marks, sequence.num_stored = sequence.marks[len(points) :], end
+        resume_points = [position for position in sequence.snapshot_positions if position <= end]
+        sequence.snapshot_positions, sequence.num_stored = sequence.snapshot_positions[len(resume_points) :], end
         if not sequence.is_finite:
             return
         if self.cache.has_snapshots and sequence.num_committed < end:
             self._runner.step(Batch([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_committed, end)]))
             sequence.num_committed = end
         self._speculator.flush(sequence.draft_state, end)
-        points = [end] if self.cache.has_snapshots else points + [end] * is_point
-        self.cache.store(Prefix(sequence.salt, sequence.tokens[:end], sequence.blocks), sequence.slot, points)
+        resume_points = [end] if self.cache.has_snapshots else resume_points + [end] * is_resume_point
+        self.cache.store(Prefix(sequence.salt, sequence.tokens[:end], sequence.blocks), sequence.slot, resume_points)
 
     def _limit(self, sequence: Sequence) -> int:
         return sequence.first_logit_position + self._rerun

@@ -97,7 +97,10 @@ class Engine:
         self.speculator.propose(limits)
 
     def _accept(self, sequence: Sequence, chunk: Chunk, output: ChunkOutput) -> None:
-        """A draft is accepted exactly when it is the token that would have been picked anyway."""
+        """Takes a chunk's output into its sequence.
+
+        A draft is accepted exactly when it is the token that would have been picked anyway.
+        """
         drafts, sequence.is_finite = sequence.drafts, output.is_finite
         sequence.num_fed, sequence.num_committed = chunk.start + len(chunk.tokens) - len(drafts), chunk.commit_to
         if sequence.num_unfed:

@@ -57,7 +57,7 @@ class Listener(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt to run. It has been checked: the prompt fits the context and the vocabulary, and `params` is complete."""
+    """One prompt to run, already checked: it fits the context and the vocabulary, and `params` is complete."""
 
     prompt: list[int]
     params: SamplingParams

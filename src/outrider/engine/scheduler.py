@@ -13,10 +13,10 @@ _LOOK_AHEAD = 32  # waiting prompts that a new one is compared with
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the youngest sequence gives its up, and resumes later.
+    """Gives sequences their slots, blocks and rows, in order of arrival.
 
-    Running sequences have `kv_blocks` between them, whatever the cache holds. That is at least one full context, so
-    the oldest always moves on.
+    When blocks run out, the youngest sequence gives its up, and resumes later. Running sequences have `kv_blocks`
+    between them, whatever the cache holds. That is at least one full context, so the oldest always moves on.
     """
 
     def __init__(self, capacity: Capacity, block_size_tokens: int, caching: Caching | None = None) -> None:
@@ -75,7 +75,10 @@ class Scheduler:
         self._shrink(sequence, self._num_blocks(len(sequence.tokens)))
 
     def _admit(self) -> None:
-        """One that waits for another's prefix keeps its claim to a slot, and lets those behind it pass."""
+        """Starts the waiting sequences that fit.
+
+        One that waits for another's prefix keeps its claim to a slot, and lets those behind it pass.
+        """
         index = 0
         while index < min(len(self.waiting), self.slots.num_free):
             sequence = self.waiting[index]

@@ -27,8 +27,8 @@ class Sequence:
     num_committed: int = 0  # those of them that are in its slot; the rest wait in the verify pool
     draft_state: DraftState | None = None  # from its first step in this slot
 
-    marks: list[int] = field(default_factory=list)  # where ahead the prefix cache wants its state, in order
-    commit_at: int | None = None  # a mark inside its next chunk
+    snapshot_positions: list[int] = field(default_factory=list)  # where ahead the cache wants its state, in order
+    commit_at: int | None = None  # a snapshot position inside its next chunk
     num_stored: int = 0  # where the cache last gave or took its state
     is_finite: bool = True  # False once its state is not finite
 
@@ -85,7 +85,10 @@ class Sequence:
         return Sample(self.sampler, drafts, masks, self.request.params.logprobs)
 
     def _masks(self, constraint: Constraint, drafts: Iterable[int]) -> Iterator[bytes | None]:
-        """The constraint moves past a draft only when the step asks for the mask after it, and so has accepted it."""
+        """Each row's mask, drawn on demand.
+
+        The constraint moves past a draft only when the step asks for the mask after it, and so has accepted it.
+        """
         try:
             yield constraint.mask()
             for draft in drafts:

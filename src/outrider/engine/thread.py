@@ -21,7 +21,10 @@ def check_not_forked(process: int) -> None:
 
 
 class EngineThread:
-    """It sleeps while there is no work. `halt` must make a step in progress end at once."""
+    """The thread that owns an engine, and the way to reach it from others.
+
+    It sleeps while there is no work. `halt` must make a step in progress end at once.
+    """
 
     def __init__(self, engine: Engine, halt: Callable[[], None]) -> None:
         self.engine: Engine | None = engine  # None once closed, which frees its memory
@@ -34,7 +37,7 @@ class EngineThread:
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """They reach the scheduler together, in order."""
+        """Adds requests. They reach the scheduler together, in order."""
 
         def add(engine: Engine) -> None:
             for request in requests:
@@ -46,7 +49,7 @@ class EngineThread:
         self._post(add)
 
     def call(self, function: Callable[[Engine], T]) -> T:
-        """Runs it between two steps, and waits for it."""
+        """Runs a function between two steps, and waits for its result."""
         outcome: Future[T] = Future()
 
         def run(engine: Engine) -> None:
@@ -99,7 +102,7 @@ class EngineThread:
         return error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
 
     def _receive(self, engine: Engine) -> bool:
-        """False once it is closed."""
+        """Runs the jobs that have come, and waits for one if the engine is idle. False once it is closed."""
         while engine.is_idle or not self._inbox.empty():
             job = self._inbox.get()
             if job is None:

@@ -43,7 +43,10 @@ class DrafterFiles:
 
 
 def has_head_tensors(circuit: Circuit, store: TensorStore) -> bool:
-    """A fine-tune often drops the head's tensors, and keeps the config that promises them."""
+    """Whether the checkpoint really holds its MTP head.
+
+    A fine-tune often drops the head's tensors, and keeps the config that promises them.
+    """
     return any(weight.name in store for weight in head_weights(circuit))
 
 

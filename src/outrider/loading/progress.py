@@ -9,13 +9,15 @@ Update = Callable[[int, int], None]
 
 
 class Progress:
+    """Makes progress bars, or silent stand-ins for them."""
+
     def __init__(self, is_shown: bool | None = None) -> None:
         """By default, bars show if stderr is a terminal."""
         self.is_shown = (sys.stderr is not None and sys.stderr.isatty()) if is_shown is None else is_shown
 
     @contextmanager
     def bar(self, label: str, *, in_bytes: bool = False) -> Iterator[Update]:
-        """It appears with the first update, which any thread may make, and leaves nothing behind."""
+        """A bar that appears with the first update, which any thread may make, and leaves nothing behind."""
         if not self.is_shown:
             yield lambda done, total: None
             return

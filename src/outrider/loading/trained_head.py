@@ -66,6 +66,8 @@ class Target:
 
 @dataclass(frozen=True)
 class TrainedHead:
+    """A trained head's description, as its folder gives it."""
+
     folder: Path
     target: Target
     shape: HeadShape
@@ -74,7 +76,7 @@ class TrainedHead:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "TrainedHead":
-        """Reads no weights."""
+        """Reads the description, and no weights."""
         folder = Path(os.path.expanduser(path))  # noqa: PTH111, as Path raises for an unknown user
         values = read_json(folder / CONFIG_FILE)
         if values is None:
@@ -117,7 +119,7 @@ class TrainedHead:
             )
 
     def open_tensors(self, circuit: Circuit) -> TensorStore:
-        """`circuit` is from `attach`. The caller closes the store."""
+        """Opens the head's tensors, for a `circuit` from `attach`. The caller closes the store."""
         path = self.folder / WEIGHTS_FILE
         try:
             digest = xxh3_128()

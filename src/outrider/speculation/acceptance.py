@@ -7,7 +7,10 @@ _MEMORY_GUESSES = 48
 
 
 class Acceptance:
-    """Chances are conditional: that a guess is right, given that those before it were."""
+    """One drafter's record of right and wrong guesses.
+
+    Chances are conditional: that a guess is right, given that those before it were.
+    """
 
     def __init__(self) -> None:
         self.chances = [(level + 0.5) / _LEVELS for level in range(_LEVELS)] + [_UNRATED_CHANCE]
@@ -32,7 +35,7 @@ class Acceptance:
         self._shares[level] += weight
 
     def doubt(self) -> None:
-        """What it has seen is old, so that what comes next counts for more."""
+        """Discounts what it has seen, so that what comes next counts for more."""
         self._seen = [min(seen, _MEMORY_GUESSES // 4) for seen in self._seen]
 
     def worth_of_guess(self, survival: float, row_price: float) -> float:

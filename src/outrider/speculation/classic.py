@@ -19,6 +19,8 @@ Distribution = Sequence[tuple[int, float]]
 
 @runtime_checkable
 class DraftModel(Protocol):
+    """A model that guesses: it gives one distribution at a time."""
+
     def draft_distribution(self, prefix: Sequence[int], draft_tokens: Sequence[int]) -> Distribution:
         """For the token after the prefix and this round's drafts so far."""
         ...
@@ -26,6 +28,8 @@ class DraftModel(Protocol):
 
 @runtime_checkable
 class TargetModel(Protocol):
+    """The model whose distribution the output follows: it scores a round of drafts at once."""
+
     def verify_batch(self, prefix: Sequence[int], draft_tokens: Sequence[int]) -> Sequence[Distribution]:
         """A distribution for each draft's position, and one for the position after them."""
         ...
@@ -44,14 +48,14 @@ class _ByPosition:
 
 
 class SimpleDraftModel(_ByPosition):
-    """Position i of each round gets `distributions[i]`, and the last one repeats."""
+    """A draft model of fixed distributions: position i of each round gets the i-th, and the last one repeats."""
 
     def draft_distribution(self, prefix: Sequence[int], draft_tokens: Sequence[int]) -> Distribution:
         return self._at(len(draft_tokens))
 
 
 class SimpleTargetModel(_ByPosition):
-    """Position i of each round gets `distributions[i]`, and the last one repeats."""
+    """A target model of fixed distributions: position i of each round gets the i-th, and the last one repeats."""
 
     def verify_batch(self, prefix: Sequence[int], draft_tokens: Sequence[int]) -> list[Distribution]:
         return [self._at(position) for position in range(len(draft_tokens) + 1)]
@@ -72,7 +76,7 @@ class DecoderStats:
 
 
 class SpeculativeDecoder:
-    """An `LLM` can be either model."""
+    """Generates with a draft model and a target model. An `LLM` can be either."""
 
     def __init__(self, draft: DraftModel, target: TargetModel, draft_tokens: int = 4, seed: int | None = None) -> None:
         if not isinstance(draft, DraftModel):

@@ -11,7 +11,10 @@ _LONGEST_HABIT_STEPS = 128
 
 
 class StepCosts:
-    """Only the ratio of two consecutive steps is trusted: a machine's speed and a context's length both drift."""
+    """An estimate of what draft rows and guesses add to a step.
+
+    Only the ratio of two consecutive steps is trusted: a machine's speed and a context's length both drift.
+    """
 
     def __init__(self, num_sequences: int) -> None:
         self.plain_seconds = 0.0  # by the last step

@@ -28,7 +28,10 @@ class Guesses:
 
 
 class DepthController:
-    """With a `fixed_depth` it learns nothing, so the drafts do not depend on timing."""
+    """Decides which drafters to ask, how far they guess, and which guesses a step verifies.
+
+    With a `fixed_depth` it learns nothing, so the drafts do not depend on timing.
+    """
 
     def __init__(self, num_drafters: int, fixed_depth: int | None) -> None:
         self.acceptance = [Acceptance() for _ in range(num_drafters)]
@@ -46,7 +49,10 @@ class DepthController:
             self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
 
     def should_ask(self, drafter: int) -> bool:
-        """A drafter that does not pay rests, for longer the more it loses, and is then tried again."""
+        """Whether to ask a drafter in this step.
+
+        A drafter that does not pay rests, for longer the more it loses, and is then tried again.
+        """
         profit = self._profit(drafter, survival=1.0, depth=0)
         if profit > 0 or self.acceptance[drafter].is_untried:
             self._rested[drafter] = 0
@@ -85,7 +91,10 @@ class DepthController:
             draft.num_verified += 1
 
     def record_outcome(self, guesses: Guesses, tokens: Sequence[int], emitted: Sequence[int]) -> None:
-        """Every emitted token tests a guess, verified or not, so acceptance is learnt at depth 0 too."""
+        """Learns from what became of a draft.
+
+        Every emitted token tests a guess, verified or not, so acceptance is learnt at depth 0 too.
+        """
         if self._is_fixed:
             return
         for level, guess, token in zip(guesses.levels, tokens, emitted, strict=False):
@@ -94,7 +103,7 @@ class DepthController:
                 break
 
     def record_step(self, num_rows: int, num_emitted: int, seconds: float, guess_seconds: dict[int, float]) -> None:
-        """For a step that only decoded. `guess_seconds` has, by drafter, the time of one guess."""
+        """Learns from a step that only decoded. `guess_seconds` has, by drafter, the time of one guess."""
         if self._is_fixed or seconds <= 0:
             return
         self._costs.record_step(num_rows, seconds, self._last_step)
@@ -106,11 +115,11 @@ class DepthController:
         self._recent_cost += (cost - self._recent_cost) / _GAIN_MEMORY_STEPS
 
     def skip_step(self) -> None:
-        """The step also ran a prompt, so its time says nothing."""
+        """Notes a step that also ran a prompt, whose time says nothing."""
         self._last_step = None
 
     def _profit(self, drafter: int, survival: float, depth: int) -> float:
-        """Of one more guess, in tokens."""
+        """The expected gain of one more guess, in tokens."""
         if self._is_fixed:
             return 1
         row_price = self._price(self._costs.row_cost(depth * self._num_sequences))

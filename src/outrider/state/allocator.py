@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class Allocator:
-    """Gives the lowest free index first, so a large pool's far pages are never touched."""
+    """A pool's free list and reference counts.
+
+    Gives the lowest free index first, so a large pool's far pages are never touched.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -12,7 +12,7 @@ from outrider.circuit import Graph, Value, Weight, ops
 
 @dataclass(frozen=True)
 class Buffers:
-    """Places are in bytes per row: multiply by the most rows to get an offset."""
+    """The places of a graph's values, in bytes per row: multiply by the most rows to get an offset."""
 
     values: Mapping[Value, range]  # neither the graph's output, nor constants or slices
     staged: Mapping[tuple[Value, Weight], range]  # by an op's first input: what a weight multiplies, in its form

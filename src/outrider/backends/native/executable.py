@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ class Operands:
 
 
 class NativeExecutable:
+    """A lowered graph, bound to its weights, pools and scratch memory."""
+
     def __init__(self, device: Device, lowered: Lowered, operands: Operands) -> None:
         self.max_rows = lowered.max_rows
         self._lowered, self._operands = lowered, operands
@@ -44,7 +47,7 @@ class NativeExecutable:
     def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Floats:
         rows = 0 if hidden else sum(len(chunk.tokens) for chunk in chunks)
         for part in hidden:
-            self._inputs[0][rows : rows + len(part)] = part
+            self._inputs[0][rows : rows + len(part)] = cast(Floats, part)
             rows += len(part)
         self._program.run(chunks, rows)
         return self._output[:rows]

@@ -16,6 +16,8 @@ _PANEL_COLUMNS = 32  # of a recurrent matrix
 
 
 class NativeMemory(StateLayout):
+    """Host memory, in which a `Buffer` is a NumPy array."""
+
     def available_bytes(self) -> int:
         return host.available_memory_bytes()
 

@@ -10,6 +10,8 @@ from outrider.backends.torch.layout import SCORE_VALUES
 
 
 class Pages(NamedTuple):
+    """One array of an attention cache, in all blocks."""
+
     values: Tensor  # [blocks, tokens, heads, dim]
     scales: Tensor | None  # [blocks, tokens, heads], for int8
 

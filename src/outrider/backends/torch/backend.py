@@ -22,6 +22,8 @@ _SLAB_VALUES = 1 << 22
 
 
 class TorchBackend:
+    """A torch device that has been shown to work."""
+
     def __init__(self, name: str, threads: int | None) -> None:
         try:
             probe = torch.ones(1, device=name)

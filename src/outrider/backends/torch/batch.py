@@ -15,6 +15,8 @@ _Member = tuple[Chunk, range]  # with its rows' places in the step
 
 @dataclass(frozen=True)
 class Group:
+    """Chunks of one shape."""
+
     rows: Tensor  # [chunks, rows]: their places in the step
     slots: Tensor  # [chunks]
     blocks: Tensor  # [chunks, blocks], padded with block 0
@@ -26,6 +28,8 @@ class Group:
 
 @dataclass(frozen=True)
 class TensorBatch:
+    """A step's rows, and its chunks in groups."""
+
     tokens: Tensor  # [rows], as are the next three
     positions: Tensor
     blocks: Tensor

@@ -29,6 +29,8 @@ class Operands:
 
 
 class TorchExecutable:
+    """A graph's interpreter."""
+
     def __init__(self, graph: Graph, max_rows: int, operands: Operands) -> None:
         self.max_rows = max_rows
         self._graph, self._operands = graph, operands

@@ -27,6 +27,8 @@ def allocating(device: torch.device) -> Iterator[None]:
 
 
 class TorchMemory(StateLayout):
+    """A device's memory, in which a `Buffer` is a tensor."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 

@@ -11,6 +11,8 @@ from outrider.speculation.proposer import Context, Draft, Proposer, Verified
 
 @dataclass(frozen=True)
 class CustomSpec(DrafterSpec):
+    """Chosen when `speculate` is a `Proposer`."""
+
     mode = None
     label = "own proposer"
 

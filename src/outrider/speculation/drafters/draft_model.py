@@ -12,6 +12,8 @@ from outrider.speculation.proposer import Context, Draft
 
 @dataclass(frozen=True)
 class DraftModelSpec(DrafterSpec):
+    """Chosen when a draft model is given."""
+
     mode = "draft"
     label = "draft model"
 
@@ -32,6 +34,8 @@ class DraftModelSpec(DrafterSpec):
 
 @dataclass
 class _Progress:
+    """How far the draft model has come in one sequence."""
+
     num_fed: int = 0
     num_committed: int = 0  # the rows after these are guesses, which a recurrent layer only logs
 

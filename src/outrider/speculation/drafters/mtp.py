@@ -27,6 +27,8 @@ _DEFAULT_VOCAB = 32768
 
 @dataclass(frozen=True)
 class MtpSpec(DrafterSpec):
+    """Chosen when the circuit has a draft graph."""
+
     mode = "mtp"
     label = "mtp"
 

@@ -87,6 +87,8 @@ class NgramIndex:
 
 @dataclass(frozen=True)
 class NgramSpec(DrafterSpec):
+    """Chosen by `auto` for every model, as it needs no weights."""
+
     mode = "ngram"
     label = "ngram"
 
@@ -103,6 +105,8 @@ class NgramSpec(DrafterSpec):
 
 
 class NgramDrafter(Drafter):
+    """Keeps an `NgramIndex` for each slot, and copies from where it points."""
+
     is_lookup = True
     needs_outcomes = False
 
