@@ -6,6 +6,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
 from outrider.backends import Chunk
+from outrider.backends.formats import runs_as_stored
 from outrider.backends.native._native import Device, Format, Matrix, Program, matrix_bytes, staged_row_bytes
 from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.kernels
 OUTPUTS, DEPTH = 75, 768
 
 
-@pytest.fixture(params=list(F16_FIELDS))
+@pytest.fixture(params=[kind.name for kind in GGMLQuantizationType if runs_as_stored(kind.name)])
 def kind(request):
     return request.param
 
@@ -45,6 +46,11 @@ def multiply(device, kind, matrix, x):
 
 def random_rows(count):
     return np.random.default_rng(1).standard_normal((count, DEPTH), np.float32)
+
+
+def test_the_types_that_run_as_stored_are_those_that_the_tests_can_draw():
+    names = [*Format.__members__, *GGMLQuantizationType.__members__]
+    assert set(filter(runs_as_stored, names)) == set(F16_FIELDS)
 
 
 def test_a_matrix_takes_about_its_stored_size(kind):

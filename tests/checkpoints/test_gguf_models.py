@@ -131,8 +131,8 @@ def test_rows_and_blocks_agree_with_the_whole_tensor(source, tmp_path, name):
 def test_other_types_are_widened_with_one_notice(source, tmp_path, caplog):
     keys, tensors = convert(source("qwen2"))
     checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors, "Q5_1"))
-    with caplog.at_level(logging.INFO), checkpoint.open_tensors() as store:
-        assert store.block_type("lm_head.weight") is None
+    with caplog.at_level(logging.WARNING), LLM(checkpoint.name, threads=1), checkpoint.open_tensors() as store:
+        assert store.block_type("lm_head.weight") == "Q5_1"
         assert 0 < relative_error(store.read("lm_head.weight"), tensors["output.weight"]) < 0.05
     [notice] = caplog.messages
     assert "16 tensors of type Q5_1" in notice

@@ -1,6 +1,6 @@
 """An opened model: its config, its small files and the way to its weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -46,9 +46,14 @@ class Checkpoint:
         return files.read_text(self.folder / filename)
 
     @property
+    def quantised_types(self) -> Sequence[str]:
+        """The ggml type of each tensor that a GGUF file has in blocks. Needs no weights."""
+        return ()
+
+    @property
     def is_quantised(self) -> bool:
         """Whether it is a GGUF file with tensors in blocks, of whichever type. Needs no weights."""
-        return False
+        return bool(self.quantised_types)
 
     def stored_type(self, name: str) -> str | None:
         """ggml's name for the type of a GGUF file's tensor, in blocks or not. Needs no weights."""

@@ -53,7 +53,7 @@ class TensorStore(ABC):
         """A fresh C-contiguous array of the whole tensor, or of a step-1 range of its first axis."""
 
     def block_type(self, name: str) -> str | None:
-        """Q8_0, Q5_0, Q4_0, Q4_K, Q5_K or Q6_K, if `read_blocks` can give the tensor. See also `column_order`."""
+        """ggml's name for a quantised type, if `read_blocks` can give the tensor. See also `column_order`."""
         return None
 
     def read_blocks(self, name: str, rows: range) -> NDArray[np.uint8]:

@@ -14,6 +14,7 @@ from outrider.loading.fit import fit_memory
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
+from outrider.loading.stored import warn_of_widening
 from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
@@ -54,6 +55,8 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
                 for spec in plan.drafters
                 if (model := spec.own_model)
             }
+        for checkpoint in (files.checkpoint, *(spec.own_model.checkpoint for spec in plan.drafters if spec.own_model)):
+            warn_of_widening(checkpoint)
         if plan.target.circuit.draft and not has_head_tensors(drafting.circuit, store):
             plan = _fit(files, drafting.without_head(), options)
         with progress.bar("Loading", in_bytes=True) as update:

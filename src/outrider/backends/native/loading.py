@@ -19,11 +19,14 @@ _WIDEST_SCALE = 64.0
 
 @dataclass(frozen=True)
 class LoadedWeights:
+    """A model's weights as the kernels take them: views of one block of memory."""
+
     matrices: dict[Weight, Matrix]
     small: dict[Weight, Floats]  # a vector as [1, width], and a convolution as [taps, channels]
 
 
 def view_weights(places: Mapping[Weight, Stored], memory: Bytes) -> LoadedWeights:
+    """Views each weight at its place in `memory`, with no copy."""
     return LoadedWeights(
         {weight: _matrix(weight, place, memory) for weight, place in places.items() if place.format is not None},
         {weight: _small(weight, place, memory) for weight, place in places.items() if place.format is None},
@@ -33,7 +36,10 @@ def view_weights(places: Mapping[Weight, Stored], memory: Bytes) -> LoadedWeight
 def pack_weights(
     device: Device, store: TensorStore, places: Mapping[Weight, Stored], memory: Bytes, on_loaded: Callable[[int], None]
 ) -> None:
-    """Checks every tensor before it reads one. Reports each weight's bytes to `on_loaded`."""
+    """Packs the store's weights into `memory`, and reports each one's bytes to `on_loaded`.
+
+    Every tensor is checked before the first is read.
+    """
     sources = {weight: find_source(store, weight) for weight in places}
     with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
         for weight, place in places.items():
@@ -83,6 +89,7 @@ def _input_scales(store: TensorStore, weight: Weight) -> Floats:
 
 
 def _slabs(read: Read[Item], weight: Weight) -> Iterator[tuple[int, NDArray[Item]]]:
+    """The weight in runs of rows, each with the index of its first row in the packed matrix."""
     if weight.stack_size:
         pitch = member_pitch(weight)
         for member in range(weight.stack_size):

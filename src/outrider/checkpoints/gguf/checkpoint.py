@@ -53,8 +53,9 @@ class GgufCheckpoint(Checkpoint):
         return None
 
     @property
-    def is_quantised(self) -> bool:
-        return any(tensor.type.name not in FLOAT_TYPES for header in self.headers for tensor in header.tensors)
+    def quantised_types(self) -> Sequence[str]:
+        types = (tensor.type.name for header in self.headers for tensor in header.tensors)
+        return [kind for kind in types if kind not in FLOAT_TYPES]
 
     def stored_type(self, name: str) -> str | None:
         view = self.views.get(name)

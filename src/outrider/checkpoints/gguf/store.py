@@ -1,6 +1,5 @@
 """Reads tensors from one or several GGUF files."""
 
-import logging
 import math
 import os
 from collections.abc import Collection, Sequence
@@ -13,12 +12,10 @@ from numpy.typing import NDArray
 
 from outrider.checkpoints.gguf.header import Header
 from outrider.checkpoints.gguf.tensor import Tensor
-from outrider.checkpoints.gguf.views import BLOCK_TYPES, JoinedView, View, Views
+from outrider.checkpoints.gguf.views import JoinedView, View, Views
 from outrider.checkpoints.open_files import FLOAT_TYPES, widen_bytes
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore, check_rows
 from outrider.errors import CheckpointError
-
-_log = logging.getLogger(__name__)
 
 
 class GgufStore(TensorStore):
@@ -36,14 +33,6 @@ class GgufStore(TensorStore):
         except BaseException:
             self.close()
             raise
-        types = [tensor.type.name for header in headers for tensor in header.tensors]
-        if widened := [kind for kind in types if kind not in (*BLOCK_TYPES, *FLOAT_TYPES)]:
-            _log.warning(
-                "%s has %d tensors of type %s, which are widened at load and take more memory than in the file.",
-                model,
-                len(widened),
-                " or ".join(sorted(set(widened))),
-            )
 
     @property
     def names(self) -> Collection[str]:

@@ -13,7 +13,6 @@ from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.checkpoints.store import Floats, Indices
 from outrider.errors import CheckpointError
 
-BLOCK_TYPES = ("Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 _STACK_MEMBER = re.compile(r"(.*\.)(0|[1-9]\d{0,8})(\..*)")  # the last number in a name
 
 Order = Callable[[Indices], Indices]  # from an index in the checkpoint to its index in the file
@@ -69,9 +68,8 @@ class View:
 
     @property
     def block_type(self) -> str | None:
-        kind = self.tensor.type.name
         is_whole = self.transform is None and len(self.shape) > 1 and self.shape[-1] == self.width
-        return kind if is_whole and kind in BLOCK_TYPES else None
+        return self.tensor.type.name if is_whole and self.tensor.block_values > 1 else None
 
     @property
     def block_order(self) -> Indices | None:
