@@ -1,23 +1,29 @@
+import fcntl
 import mmap
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 from outrider import OutriderError, host
 
 MIB = 1 << 20
-MEMINFO = {"proc/meminfo": "MemTotal: 2097152 kB\nMemFree: 1024 kB\nMemAvailable: 1048576 kB\n"}
-PHYSICAL = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+PHYSICAL = 2048 * MIB
+MEMINFO_KB = {"MemTotal": 2 << 20, "MemFree": 1024, "MemAvailable": 1 << 20}
+MEMINFO_KB |= dict.fromkeys(("Buffers", "Cached", "Shmem", "Active", "Inactive"), 0)
 
 
 @pytest.fixture
-def tree(tmp_path):
+def machine(tmp_path, monkeypatch):
+    """Puts the given files in the place of /proc and /sys."""
+    monkeypatch.setattr("outrider.host.linux._ROOT", tmp_path)
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
+
     def write(files):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(os.fsencode(f"{content}\n"))
-        return tmp_path
 
     return write
 
@@ -27,10 +33,11 @@ def cgroup(line, files):
 
 
 @pytest.mark.parametrize(("allowed", "cores"), [(range(8), 4), ({0, 4}, 1), ({0, 1, 5}, 2)])
-def test_hyperthreads_of_one_core_count_once(tree, monkeypatch, allowed, cores):
+def test_hyperthreads_of_one_core_count_once(machine, monkeypatch, allowed, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    assert host.usable_cores(tree({siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)})) == cores
+    machine({siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)})
+    assert host.usable_cores() == cores
 
 
 @pytest.mark.parametrize(
@@ -51,9 +58,10 @@ def test_hyperthreads_of_one_core_count_once(tree, monkeypatch, allowed, cores):
         (cgroup("3:cpuset:/", {"cpuset/cpu.cfs_quota_us": 400, "cpuset/cpu.cfs_period_us": 100}), 8),
     ],
 )
-def test_cores_obey_the_cgroups_quota(tree, monkeypatch, files, cores):
+def test_cores_obey_the_cgroups_quota(machine, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    assert host.usable_cores(tree(files)) == cores
+    machine(files)
+    assert host.usable_cores() == cores
 
 
 def version_2(folder, limit, used, stat=""):
@@ -68,8 +76,6 @@ def version_1(limit, used, stat=""):
     ("files", "total", "available"),
     [
         ({}, PHYSICAL, 1024 * MIB),
-        ({"proc/meminfo": ""}, PHYSICAL, PHYSICAL // 2),
-        ({"proc/meminfo": "MemAvailable: 0 kB"}, PHYSICAL, 0),
         (cgroup("0::/a", version_2("a", "max", 100)), PHYSICAL, 1024 * MIB),
         (cgroup("0::/a", version_2("a", 500, 100)), 500, 400),
         (cgroup("0::/a", version_2("a", 500, 600)), 500, 0),
@@ -79,9 +85,9 @@ def version_1(limit, used, stat=""):
         (cgroup("4:memory:/", version_1(9223372036854771712, 400)), PHYSICAL, 1024 * MIB),
     ],
 )
-def test_memory_obeys_every_cgroup_above_the_process(tree, files, total, available):
-    root = tree(MEMINFO | files)
-    assert (host.total_memory_bytes(root), host.available_memory_bytes(root)) == (total, available)
+def test_memory_obeys_every_cgroup_above_the_process(machine, files, total, available):
+    machine({"proc/meminfo": "\n".join(f"{key}: {size} kB" for key, size in MEMINFO_KB.items())} | files)
+    assert (host.total_memory_bytes(), host.available_memory_bytes()) == (total, available)
 
 
 def test_reserved_memory_takes_room_only_while_it_is_used():
@@ -109,3 +115,37 @@ def test_reserve_gives_the_size_asked_for(size_bytes):
 def test_a_reservation_that_the_system_refuses(size_bytes):
     with pytest.raises(OutriderError, match=r"refused.*memory"):
         host.reserve(size_bytes)
+
+
+def test_reads_and_writes_go_on_after_a_short_one(tmp_path, monkeypatch):
+    pwrite, preadv = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: pwrite(file, data[:3], offset))
+    monkeypatch.setattr(os, "preadv", lambda file, views, offset: preadv(file, [views[0][:3]], offset))
+    with (tmp_path / "file").open("w+b") as file:
+        host.write_at(file.fileno(), b"0123456789", 2)
+        assert file.read() == b"\0\0" + b"0123456789"
+        target = bytearray(b"." * 10)
+        assert (host.read_into(file.fileno(), memoryview(target), 4), target) == (8, b"23456789..")
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_lock_and_the_flock_of_earlier_releases_exclude_each_other(tmp_path, is_folder):
+    def lock():
+        return host.lock_folder(tmp_path) if is_folder else host.lock_file(tmp_path / "file", 0)
+
+    (tmp_path / "file").write_text("kept")
+    theirs = os.open(tmp_path if is_folder else tmp_path / "file", os.O_RDONLY)
+    with lock(), pytest.raises(BlockingIOError):
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with pytest.raises(TimeoutError), lock():
+        pass
+    os.close(theirs)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "kept"}
+
+
+def test_a_link_in_the_place_of_a_locks_file_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "other")
+    with pytest.raises(OSError, match="symbolic link"), host.lock_file(tmp_path / "link", 0):
+        pass
+    assert not (tmp_path / "other").exists()

@@ -243,7 +243,7 @@ def test_a_stalled_disk_holds_up_no_request(model, folder, monkeypatch):
 def test_a_lock_that_is_never_released_is_waited_for_once(folder, monkeypatch):
     clock = SimpleNamespace(now=0)
     clock.monotonic, clock.sleep = lambda: clock.now, lambda _: setattr(clock, "now", clock.now + 1)
-    monkeypatch.setattr("outrider.cache.folder.time", clock)
+    monkeypatch.setattr("outrider.host.locks.time", clock)
     ours = Folder(folder)
     for outage in (1, 2):
         with Folder(folder).locked():

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from hashlib import blake2b
-from io import FileIO
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from outrider import host
 from outrider.backends import BLOCK_TOKENS, Bytes
 from outrider.cache.folder import Folder
 from outrider.cache.storage import Storage
@@ -131,8 +131,7 @@ class DiskTier:
     def _read_ahead(self, names: Sequence[str]) -> None:
         """Lets the disk work on all these files at once."""
         for name, model_folder in product(names, self._model_folders.values()):
-            with contextlib.suppress(OSError, AttributeError), FileIO(f"{model_folder}/{name}") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            host.read_ahead(f"{model_folder}/{name}")
 
     def _load_resume_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
         snapshots: list[Bytes] = []
@@ -216,4 +215,4 @@ class DiskTier:
 
 
 def _label(path: Path, model_folder: Path) -> bytes:
-    return str(path.relative_to(model_folder.parent)).encode()
+    return path.relative_to(model_folder.parent).as_posix().encode()

@@ -1,13 +1,13 @@
 """A cache's files: written whole or not at all, bounded in size, and safe for several processes."""
 
 import contextlib
-import fcntl
 import os
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from outrider import host
 
 _SHELF = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
 _USAGE, _UNFINISHED = "outrider-usage", "outrider-unfinished"
@@ -47,19 +47,13 @@ class Folder:
     def locked(self) -> Iterator[None]:
         """Every method below needs it."""
         _make_private(self.path)
-        self._usage = os.open(self.path / _USAGE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            deadline = time.monotonic() + (0 if self._has_timed_out else _LOCK_SECONDS)
-            while not _try_lock(self._usage):
-                if time.monotonic() >= deadline:
-                    self._has_timed_out = True
-                    raise TimeoutError("another process keeps it locked")
-                time.sleep(0.005)
-            self._has_timed_out = False
-            yield
-        finally:
-            fcntl.flock(self._usage, fcntl.LOCK_UN)  # a forked child may have the descriptor too
-            os.close(self._usage)
+            with host.lock_file(self.path / _USAGE, 0 if self._has_timed_out else _LOCK_SECONDS) as self._usage:
+                self._has_timed_out = False
+                yield
+        except TimeoutError:
+            self._has_timed_out = True
+            raise
 
     def drop_unfinished(self) -> bool:
         """Whether a writer had been killed."""
@@ -107,19 +101,11 @@ class Folder:
         return used
 
     def _read_usage(self) -> int:
-        text = os.pread(self._usage, 20, 0)
+        text = host.read_at(self._usage, 20, 0)
         return int(text) if len(text) == 20 and text.isdigit() else sum(file.size_bytes for file in self.files())
 
     def _write_usage(self, size_bytes: int) -> None:
-        os.pwrite(self._usage, b"%020d" % size_bytes, 0)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        host.write_at(self._usage, b"%020d" % size_bytes, 0)
 
 
 def _make_private(folder: Path) -> None:

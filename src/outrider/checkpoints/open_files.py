@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider import host
 from outrider.errors import CheckpointError
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
@@ -36,17 +37,12 @@ class OpenFiles:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
     def fill(self, values: NDArray[Any], path: Path, offset: int, tensor: str) -> None:
-        descriptor = self._files[path].fileno()
-        unfilled = values.reshape(-1).view(np.uint8).data
-        while unfilled:  # one call may return less than was asked for
-            try:
-                count = os.preadv(descriptor, [unfilled], offset)
-            except OSError as error:
-                raise CheckpointError(f"Cannot read {tensor!r} from {path}: {error.strerror}.") from None
-            if count == 0:
-                raise CheckpointError(f"{path} was truncated while tensor {tensor!r} was being read.")
-            unfilled = unfilled[count:]
-            offset += count
+        try:
+            count = host.read_into(self._files[path].fileno(), values.reshape(-1).view(np.uint8).data, offset)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {tensor!r} from {path}: {error.strerror}.") from None
+        if count < values.nbytes:
+            raise CheckpointError(f"{path} was truncated while tensor {tensor!r} was being read.")
 
 
 def widen_floats(target: NDArray[np.float32], source: NDArray[Any], dtype: str) -> None:

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from outrider import host
 from outrider.checkpoints.files import LFS_POINTER_FAULT, LFS_POINTER_PREFIX
 from outrider.errors import CheckpointError
 
@@ -41,7 +42,7 @@ def read_header(path: Path, descriptor: int) -> list[TensorEntry]:
     file_bytes = os.fstat(descriptor).st_size
     data_start = _find_data_start(path, descriptor, file_bytes)
     try:
-        header = json.loads(os.pread(descriptor, data_start - _LENGTH_BYTES, _LENGTH_BYTES).decode())
+        header = json.loads(host.read_at(descriptor, data_start - _LENGTH_BYTES, _LENGTH_BYTES).decode())
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
@@ -63,7 +64,7 @@ def read_header(path: Path, descriptor: int) -> list[TensorEntry]:
 
 
 def _find_data_start(path: Path, descriptor: int, file_bytes: int) -> int:
-    opening = os.pread(descriptor, len(LFS_POINTER_PREFIX), 0)
+    opening = host.read_at(descriptor, len(LFS_POINTER_PREFIX), 0)
     if opening == LFS_POINTER_PREFIX.encode():
         raise CheckpointError(f"{path} {LFS_POINTER_FAULT}")
     header_bytes = int.from_bytes(opening[:_LENGTH_BYTES], "little")

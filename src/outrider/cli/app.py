@@ -1,6 +1,5 @@
 """The commands, and how each way of ending becomes an exit status."""
 
-import signal
 from importlib import metadata
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from outrider.cli.wording import explain
 from outrider.errors import OutriderError
 
 _MISTAKE = 2
-_OUTPUT_CLOSED = 128 + signal.SIGPIPE
+_OUTPUT_CLOSED = 141  # as a shell reports SIGPIPE, which not every system has
 
 
 def execute(args: list[str]) -> int:

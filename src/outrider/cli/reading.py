@@ -5,12 +5,12 @@ import io
 import json
 import os
 import re
-import select
 import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from outrider import host
 from outrider.errors import OutriderError, RequestError
 
 _CHUNK_BYTES = 1 << 16
@@ -29,7 +29,7 @@ codecs.register_error(_MARK_ERRORS, lambda error: ("\udc80", getattr(error, "end
 
 
 def open_input(path: str) -> io.FileIO:
-    """`-` is standard input. It has no buffer, so `select` knows whether a read would wait."""
+    """`-` is standard input. It has no buffer, so the system knows whether a read would wait."""
     try:
         if path != "-":
             return io.FileIO(os.path.expanduser(path))  # noqa: PTH111, as Path raises for an unknown user
@@ -115,7 +115,7 @@ def _chunks(file: io.FileIO) -> Iterator[bytes | None]:
     chunk = None
     while chunk != b"":
         try:
-            chunk = file.read(_CHUNK_BYTES) if select.select([file], [], [], _PAUSE_SECONDS)[0] else None
+            chunk = file.read(_CHUNK_BYTES) if host.has_input(file, _PAUSE_SECONDS) else None
         except OSError as error:
             raise OutriderError(f"Cannot read the input: {error.strerror}.") from None
         yield chunk

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from outrider import host
+
 _HEADER = struct.Struct("<QII?")  # the checksum of the rest, tokens, prompt tokens, whether it is held out
 _CHECKSUM_BYTES = 8
 _LARGEST_F16 = 65504
@@ -36,11 +38,11 @@ class Corpus:
         self.held_out: list[Text] = []
         self.size_bytes = self.num_tokens = 0
         self._width = width
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._file = host.open_private(path)
         end = os.fstat(self._file).st_size
-        while len(header := os.pread(self._file, _HEADER.size, self.size_bytes)) == _HEADER.size:
+        while len(header := host.read_at(self._file, _HEADER.size, self.size_bytes)) == _HEADER.size:
             checksum, num_tokens, _, _ = _HEADER.unpack(header)
-            record = os.pread(self._file, min(self.bytes_for(num_tokens), end - self.size_bytes), self.size_bytes)
+            record = host.read_at(self._file, min(self.bytes_for(num_tokens), end - self.size_bytes), self.size_bytes)
             if xxh3_64_intdigest(record[_CHECKSUM_BYTES:]) != checksum:
                 break
             self._index(record)
@@ -68,14 +70,14 @@ class Corpus:
     ) -> None:
         body = _HEADER.pack(0, len(tokens), prompt_tokens, is_held_out)[_CHECKSUM_BYTES:]
         body += np.array(tokens, "<i4").tobytes() + narrow(hidden).tobytes()
-        record, written = xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body, 0
-        while written < len(record):
-            written += os.pwrite(self._file, record[written:], self.size_bytes + written)
+        record = xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
+        host.write_at(self._file, record, self.size_bytes)
         self._index(record)
 
     def hidden(self, text: Text, rows: range) -> NDArray[np.float16]:
         values = np.empty((len(rows), self._width), "<f2")
-        os.preadv(self._file, [values.data], text.hidden_offset + 2 * self._width * rows.start)
+        offset = text.hidden_offset + 2 * self._width * rows.start
+        host.read_into(self._file, values.reshape(-1).view(np.uint8).data, offset)
         return values
 
     def _index(self, record: bytes) -> None:

@@ -1,15 +1,15 @@
 """The output folder. An unfinished run lives in a folder inside it, and a head appears only once it is whole."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from outrider import host
 from outrider.checkpoints.files import read_json
 from outrider.errors import OptionError, OutriderError
 from outrider.loading.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER, Target
@@ -43,12 +43,13 @@ class Workspace:
             raise OptionError(f"{folder} is a file. --out takes a folder.")
         self._is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(folder, os.O_RDONLY)
-        try:
+        with ExitStack() as held:
+            try:
+                held.enter_context(host.lock_folder(folder))
+            except TimeoutError:
+                raise OptionError(f"Another `outrider train-head` is at work in {folder}.") from None
             self._check()
-        except BaseException:
-            os.close(self._lock)
-            raise
+            self._lock = held.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +57,7 @@ class Workspace:
     def __exit__(self, *exception: object) -> None:
         if self._is_new and not any(self.folder.iterdir()):
             self.folder.rmdir()
-        os.close(self._lock)
+        self._lock.close()
 
     def begin(self, target: Target, settings: Mapping[str, Any], minutes: float | None) -> Record:
         """The unfinished run's record, or a new one."""
@@ -114,10 +115,6 @@ class Workspace:
         return Record(target, settings, config.number("minutes"), *progress)
 
     def _check(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OptionError(f"Another `outrider train-head` is at work in {self.folder}.") from None
         if self._overwrite or (self._work / _RECORD_FILE).exists():
             return
         if (self.folder / CONFIG_FILE).exists():

@@ -7,11 +7,9 @@ renamed into place and never written again, so evicting or replacing it cannot d
 import contextlib
 import errno
 import logging
-import mmap
 import os
 import re
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -19,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import xxhash
 
+from outrider import host
 from outrider.backends import Bytes
 from outrider.sizes import parse_size
 
@@ -125,19 +123,15 @@ def _trailer(path: Path, pieces: Iterable[bytes | memoryview]) -> bytes:
 def _map(path: Path, size_bytes: int) -> Bytes:
     """Checks every byte, and marks the entry as used."""
     with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if not host.is_private(file.fileno()):
             raise OSError(errno.EPERM, "another user can write to the file")
-        if status.st_size != size_bytes + _TRAILER_BYTES:
+        if os.fstat(file.fileno()).st_size != size_bytes + _TRAILER_BYTES:
             raise OSError(errno.EIO, "the file has the wrong size")
         # By reading: through the mapping, a bad sector would be a signal rather than an error.
         pieces = (file.read(min(_READ_BYTES, size_bytes - at)) for at in range(0, size_bytes, _READ_BYTES))
         if _trailer(path, pieces) != file.read():
             raise OSError(errno.EIO, "the file is damaged")
-        # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
-        pages = mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_COPY)
-        with contextlib.suppress(AttributeError, OSError):  # huge pages only make it faster
-            pages.madvise(mmap.MADV_HUGEPAGE)
         with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(file.fileno())
-    return np.frombuffer(pages, np.uint8)
+            host.touch(file.fileno())
+        # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
+        return host.map_file(file.fileno(), size_bytes)

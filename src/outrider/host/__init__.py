@@ -1,0 +1,33 @@
+"""All that differs between operating systems: memory, cores, files and locks."""
+
+from outrider.host.cores import usable_cores
+from outrider.host.files import (
+    has_input,
+    is_private,
+    open_private,
+    read_ahead,
+    read_at,
+    read_into,
+    touch,
+    write_at,
+)
+from outrider.host.locks import lock_file, lock_folder
+from outrider.host.memory import available_memory_bytes, map_file, reserve, total_memory_bytes
+
+__all__ = [
+    "available_memory_bytes",
+    "has_input",
+    "is_private",
+    "lock_file",
+    "lock_folder",
+    "map_file",
+    "open_private",
+    "read_ahead",
+    "read_at",
+    "read_into",
+    "reserve",
+    "total_memory_bytes",
+    "touch",
+    "usable_cores",
+    "write_at",
+]

@@ -1,0 +1,47 @@
+"""Memory: how much this process may use, and how it takes pages from the system."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from outrider.errors import OptionError
+from outrider.host import linux
+from outrider.sizes import format_size
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
+
+
+def total_memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in linux.memory_limits())])
+
+
+def available_memory_bytes() -> int:
+    """What can be taken now, without swapping or passing a container's limit."""
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in linux.memory_limits())]))
+
+
+def reserve(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory that takes no room until it is touched, and goes back to the system with its last view."""
+    if not size_bytes:
+        return np.empty(0, np.uint8)
+    try:
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise OptionError(f"The system refused {format_size(size_bytes)} ({error}). Set a smaller memory.") from None
+    return _view(pages)
+
+
+def map_file(descriptor: int, size_bytes: int) -> NDArray[np.uint8]:
+    """A file's first bytes, as memory that outlives the descriptor. Processes share a page until they write to it."""
+    return _view(mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY))
+
+
+def _view(pages: mmap.mmap) -> NDArray[np.uint8]:
+    with contextlib.suppress(AttributeError, OSError):  # huge pages only make it faster
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
