@@ -1,4 +1,4 @@
-"""How one request's tokens are chosen, and when it ends."""
+"""The sampling options, and their defaults."""
 
 import dataclasses
 import logging
@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.checks import Options, flag, number, option, refuse, text, whole_number
+from pydantic_core import core_schema
+
+from outrider.checks import Options, checked, flag, instance_of, number, option, text, where, whole_number
 from outrider.errors import OptionError
 
 _FALLBACKS: Mapping[str, float] = {
@@ -22,40 +24,34 @@ _FALLBACKS: Mapping[str, float] = {
 }
 _MOST = 2**31 - 1
 
-
-def _stop_strings(name: str, value: Any) -> list[str]:
-    strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
-        raise refuse(name, "a list of strings that are not empty", value)
-    return list(strings)
-
-
-def _schema(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise refuse(name, "a JSON schema, as an object", value)
-    return dict(value)
-
-
-def _pattern(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise refuse(name, "a regular expression, as a string", value)
-    return value
+_stop_strings = checked(
+    "a list of strings that are not empty",
+    core_schema.no_info_before_validator_function(
+        lambda value: [value] if isinstance(value, str) else value, instance_of(list, tuple)
+    ),
+    core_schema.list_schema(where(lambda string: isinstance(string, str) and string)),
+)
+_schema = checked("a JSON schema, as an object", instance_of(Mapping), core_schema.dict_schema())
+_pattern = checked("a regular expression, as a string", instance_of(str))
+_mapping = checked("a mapping from token ids to numbers", instance_of(Mapping))
+_token_id, _bias = whole_number(0, _MOST), number(-math.inf, 1e30)
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise refuse(name, "a mapping from token ids to numbers", value)
     biases = {}
-    for key, bias in value.items():
+    for key, bias in _mapping(name, value).items():
         is_json_key = isinstance(key, str) and key.isdecimal() and len(key) <= 10
-        token = whole_number(0, _MOST)(f"A token id in {name}", int(key) if is_json_key else key)
-        biases[token] = number(-math.inf, 1e30)(f"{name}[{token}]", bias)
+        token = _token_id(f"A token id in {name}", int(key) if is_json_key else key)
+        biases[token] = _bias(f"{name}[{token}]", bias)
     return biases
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Options, kind="sampling option"):
-    """What is left unset comes from the checkpoint's generation_config.json, else temperature 0.7 and no filter."""
+    """The options of one request: how its tokens are chosen, and when it ends.
+
+    What is left unset comes from the checkpoint's generation_config.json, else temperature 0.7 and no filter.
+    """
 
     max_tokens: int | None = option(None, whole_number(1), "By default, until the context is full.")
     temperature: float | None = option(None, number(0, 1e6), "0 is greedy.")

@@ -6,18 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.checks import Check, Options, number, option, refuse, whole_number
+from outrider.checks import Check, Options, matching, number, option, whole_number
 from outrider.errors import OptionError
 from outrider.options import memory_size
-
-
-def _matching(pattern: str, expected: str) -> Check:
-    def check(name: str, value: Any) -> str:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value):
-            raise refuse(name, expected, value)
-        return value
-
-    return check
 
 
 def _each(check: Check) -> Check:
@@ -30,10 +21,10 @@ def _key(name: str, value: Any) -> str:
     return value
 
 
-_ADDRESS = _matching(r"[!-~]+", "an address")
-_RAY_ADDRESS = _matching(r"auto|[\w.:\[\]-]+:\d{1,5}", "auto, or the HOST:PORT of the cluster's head")
-_HOST_NAME = _matching(r"\*|[\w.-]+", "a host name with no port, or *")
-_ORIGIN = _matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as http://localhost:3000, or *")
+_ADDRESS = matching(r"[!-~]+", "an address")
+_RAY_ADDRESS = matching(r"auto|[\w.:\[\]-]+:\d{1,5}", "auto, or the HOST:PORT of the cluster's head")
+_HOST_NAME = matching(r"\*|[\w.-]+", "a host name with no port, or *")
+_ORIGIN = matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as http://localhost:3000, or *")
 
 
 @dataclass(frozen=True, kw_only=True)
