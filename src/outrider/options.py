@@ -1,20 +1,31 @@
 """The engine's options. One definition serves Python and the command line."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from outrider import host
-from outrider.checks import Options, flag, number, one_of, option, path, refuse, text, whole_number
+from outrider.backends.registry import BACKENDS
+from outrider.checks import Options, checked, flag, number, one_of, option, path, refuse, text, where, whole_number
 from outrider.errors import OptionError
 from outrider.sizes import parse_size
 from outrider.speculation import Proposer
+from outrider.speculation.drafters import MODES
 
 _MOST_TOKENS = 1 << 30
 _DEFAULT_DEPTH, _DEEPEST_DRAFT = 16, 64
+_WEIGHTS = tuple(dict.fromkeys(name for backend in BACKENDS.values() for name in backend.weights))
+
+weight_format = one_of("auto", *_WEIGHTS)
+_drafter = checked(
+    f"one of {', '.join(MODES)} (or in Python, a Proposer)",
+    where(lambda value: isinstance(value, Proposer) or (isinstance(value, str) and value in MODES)),
+)
 
 
 def memory_size(name: str, value: Any) -> int:
+    """The check of a size in bytes, which may be a share of the machine's memory."""
     return parse_size(name, value, host.total_memory_bytes())
 
 
@@ -23,29 +34,28 @@ def _is_share(value: Any) -> bool:
 
 
 def disk_size(name: str, value: Any) -> int:
+    """The check of a size in bytes, which may not be a share."""
     if _is_share(value):
         raise refuse(name, "a size such as 20GiB, or a count of bytes", value)
     return parse_size(name, value, 0)
 
 
-def _drafter(name: str, value: Any) -> Any:
-    if isinstance(value, Proposer) or (isinstance(value, str) and value in ("auto", "off", "mtp", "ngram", "draft")):
-        return value
-    raise refuse(name, "one of auto, off, mtp, ngram, draft (or in Python, a Proposer)", value)
+def _either(names: Iterable[str]) -> str:
+    """The names as "a, b or c"."""
+    return " or ".join(", ".join(names).rsplit(", ", 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options, kind="engine option"):
-    """A count that is None is chosen to fit the memory budget. One that is given is met, or refused."""
+    """The options of a loaded model: the keywords of `LLM`, and the flags of the same names.
 
-    weights: str = option(
-        "auto",
-        one_of("auto", "f32", "bf16", "q8", "q4"),
-        "auto (a quantised file as stored, else q8), f32, bf16, q8 or q4.",
-    )
+    A count that is None is chosen to fit the memory budget. One that is given is met, or refused.
+    """
+
+    weights: str = option("auto", weight_format, f"auto (a quantised file as stored, else q8), {_either(_WEIGHTS)}.")
     kv_cache_dtype: str = option("f16", one_of("f32", "f16", "q8"), "The format of K and V: f32, f16 or q8.")
     ssm_h_storage: str = option("f32", one_of("f32", "bf16"), "The format of recurrent state: f32 or bf16.")
-    backend: str = option("native", one_of("native", "torch"), "What runs the model: native or torch.")
+    backend: str = option("native", one_of(*BACKENDS), f"What runs the model: {_either(BACKENDS)}.")
     device: str = option("cpu", text, "cpu, or with the torch backend any of its devices, such as cuda.")
     threads: int | None = option(None, whole_number(1, 1024), "By default, the usable physical cores.")
     memory: int | None = option(
@@ -61,7 +71,7 @@ class EngineOptions(Options, kind="engine option"):
     prefill_chunk: int | None = option(
         None, whole_number(1, 1 << 20), "Prompt tokens per step. By default 512, cut to fit."
     )
-    speculate: str | Proposer = option("auto", _drafter, "Who drafts tokens: auto, off, mtp, ngram or draft.")
+    speculate: str | Proposer = option("auto", _drafter, f"Who drafts tokens: {_either(MODES)}.")
     draft_tokens: int | None = option(
         None, whole_number(0, _DEEPEST_DRAFT), "A fixed depth for drafts. By default it adapts, down to 0."
     )
@@ -88,10 +98,12 @@ class EngineOptions(Options, kind="engine option"):
     def __post_init__(self) -> None:
         shares = [name for name in ("memory", "cache_memory") if _is_share(getattr(self, name))]
         super().__post_init__()
-        if self.backend == "native" and self.device != "cpu":
-            raise refuse("device", "cpu, unless backend is torch", self.device)
-        if self.backend == "torch" and self.weights in ("q8", "q4"):
-            raise refuse("weights", "auto, f32 or bf16 with the torch backend", self.weights)
+        backend = BACKENDS[self.backend]
+        if backend.is_cpu_only and self.device != "cpu":
+            others = (name for name, other in BACKENDS.items() if not other.is_cpu_only)
+            raise refuse("device", f"cpu, unless backend is {_either(others)}", self.device)
+        if self.weights not in (taken := ("auto", *backend.weights)):
+            raise refuse("weights", f"{_either(taken)} with the {self.backend} backend", self.weights)
         if shares and not self.is_on_cpu:
             raise OptionError(f"{shares[0]} must be a size such as 8GiB on {self.device!r}: a share is of the host's.")
         if self.prefix_cache and self.cache_disk_limit and not self.cache_dir:
@@ -113,10 +125,11 @@ class EngineOptions(Options, kind="engine option"):
 
     @property
     def precision(self) -> str:
-        """`weights`, as far as it is known without a look at the file."""
-        if self.backend == "torch" and self.weights == "auto":
-            return "f32" if self.is_on_cpu else "bf16"
-        return self.weights
+        """The weights' format, as far as it is known without a look at the file."""
+        if self.weights != "auto":
+            return self.weights
+        on_cpu, elsewhere = BACKENDS[self.backend].auto_weights
+        return on_cpu if self.is_on_cpu else elsewhere
 
     @property
     def draft_depth(self) -> int:

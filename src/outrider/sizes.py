@@ -13,7 +13,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(%|(?:[kmgt]i?)?b?)"
 
 
 def parse_size(name: str, value: Any, whole_bytes: int) -> int:
-    """`8GiB`, `8G`, `8gb`, a count of bytes, or a percentage of `whole_bytes`."""
+    """The bytes that `value` stands for: `8GiB`, `8G`, `8gb`, a count, or a percentage of `whole_bytes`."""
     size = 0
     if isinstance(value, int | float | np.integer) and not isinstance(value, bool):
         size = int(value) if 0 < value < 2**70 else 0
@@ -29,7 +29,7 @@ def parse_size(name: str, value: Any, whole_bytes: int) -> int:
 
 
 def format_size(size_bytes: int, *, round_up: bool = False) -> str:
-    """With `round_up`, the text parses to no fewer bytes."""
+    """A size as text, such as `1.5 GiB`. With `round_up`, the text parses to no fewer bytes."""
     power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     if power == 0:
         return f"{size_bytes} B"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from outrider.backends import Backend, Layout, Workload
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.model import NativeBackend
+from outrider.backends.native.storage import PRECISIONS
 from outrider.backends.torch.layout import TorchLayout
 from outrider.errors import OptionError
 
@@ -37,7 +38,7 @@ BACKENDS: Mapping[str, BackendKind] = {
     "native": BackendKind(
         NativeLayout,
         lambda _, threads: NativeBackend(threads),
-        ("f32", "bf16", "q8", "q4"),
+        tuple(PRECISIONS),
         ("q8", "q4"),
         is_cpu_only=True,
     ),

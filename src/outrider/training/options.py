@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from outrider.checks import Options, flag, number, one_of, option, path, text, whole_number
+from outrider.checks import Options, flag, number, option, path, text, whole_number
 from outrider.errors import OptionError
-from outrider.options import EngineOptions, disk_size, memory_size
+from outrider.options import EngineOptions, disk_size, memory_size, weight_format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class TrainingOptions(Options, kind="training option"):
         None, whole_number(1), "How many tokens the head scores. By default, those that make up 98% of the text."
     )
     seed: int = option(0, whole_number(0, 2**31 - 1), "Of the text and the first weights.")
-    weights: str = option("auto", one_of("auto", "f32", "bf16", "q8", "q4"), "The model's format, as in `run`.")
+    weights: str = option("auto", weight_format, "The model's format, as in `run`.")
     threads: int | None = option(None, whole_number(1, 1024), "By default, the usable physical cores.")
     memory: int | None = option(None, memory_size, "The engine's budget while it writes the text, as in `run`.")
     device: str = option("cpu", text, "Where torch trains, such as cuda. The text is always written on the CPU.")
