@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import pairs
 from outrider import LLM, SamplingParams
 from outrider.speculation import Draft, Proposer
+from outrider.text import Conversation
 
 OPTIONS = {"weights": "q8", "prefix_cache": False, "max_context": 1024, "progress": False}
 PROMPT, NUM_STEPS, MOST_ROWS = list(range(1000, 1008)), 16, 8
@@ -71,7 +72,7 @@ def speed_up(name: str, model: Path, prompts: str, num_seqs: int, repeats: int, 
 
 def read_requests(llm: LLM, name: str) -> tuple[list[list[int]], list[SamplingParams]]:
     requests = [json.loads(line) for line in (Path(__file__).parent / f"prompts/{name}.jsonl").read_text().splitlines()]
-    prompts = [llm._service.prompts.from_chat(request.pop("messages")) for request in requests]
+    prompts = [llm._service.prompts.build(Conversation(request.pop("messages"))).token_ids for request in requests]
     return prompts, [SamplingParams(**request) for request in requests]
 
 

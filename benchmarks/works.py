@@ -5,9 +5,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from outrider import load_circuit
-from outrider.models import open_checkpoint
-from outrider.service.prompts import Prompts
+from outrider.loading import ModelFiles
+from outrider.text import Conversation
 
 KV_TYPE = "f16"
 PREFILL_CHUNK_TOKENS = 512
@@ -55,9 +54,10 @@ class Edits:
 
     def requests(self, checkpoint: Path) -> list[tuple[list[int], int]]:
         """Each prompt, and the most tokens of its answer."""
-        prompts = Prompts(open_checkpoint(checkpoint), load_circuit(checkpoint).vocab_size)
+        prompts = ModelFiles(checkpoint).prompts
         lines = (Path(__file__).parent / "prompts/edit.jsonl").read_text().splitlines()
-        return [(list(prompts.from_chat(line["messages"])), line["max_tokens"]) for line in map(json.loads, lines)]
+        requests = map(json.loads, lines)
+        return [(prompts.build(Conversation(each["messages"])).token_ids, each["max_tokens"]) for each in requests]
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,22 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outrider.checks import flag
-from outrider.engine import Request
 from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
-from outrider.service import Service
-from outrider.service.prompts import is_token_id
+from outrider.service import Generation, GenerationRequest, Service
+from outrider.text import Conversation, PromptSource
+from outrider.text.messages import check_messages
+from outrider.text.prompt_builder import is_token_id
 
 Prompt = str | Sequence[int]
 Objects = Sequence[Mapping[str, Any]]
@@ -57,13 +59,13 @@ class LLM:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise RequestError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
-        requests = []
+        generations = []
         for index, (prompt, own_params) in enumerate(zip(batch, each, strict=True)):
             try:
-                requests.append(self._prepare(self._service.prompts.from_raw(prompt), own_params))
+                generations.append(self._prepare(prompt, own_params))
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(batch) > 1 else str(error)) from None
-        return self._run(requests)
+        return self._run(generations)
 
     def chat(
         self,
@@ -76,10 +78,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Result:
         """The assistant's next turn in one conversation. Messages, tools and tool_choice have OpenAI's shapes."""
-        prompt = self._service.prompts.from_chat(
-            messages, tools, chat_template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
-        )
-        return self._run([self._prepare(prompt, params)])[0]
+        chat = Conversation(check_messages(messages), tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        return self._run([self._prepare(chat, params)])[0]
 
     def stream(
         self,
@@ -91,16 +91,16 @@ class LLM:
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Piece]:
-        """Takes a prompt or a conversation. It starts with the first piece asked for, and dropping it cancels it."""
+        """The output for a prompt or a conversation, as it is written.
+
+        It starts with the first piece asked for, and dropping it cancels it.
+        """
+        source: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            token_ids: list[int] = self._service.prompts.from_chat(
-                prompt, tools, chat_template_kwargs, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls
-            )
+            source = Conversation(check_messages(prompt), tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
             raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
-        else:
-            token_ids = self._service.prompts.from_raw(prompt)
-        return self._pieces(self._prepare(token_ids, params, streams=True))
+        return self._pieces(self._prepare(source, params, streams=True))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """[tokens, vocab]: row i scores the token after token i."""
@@ -141,17 +141,27 @@ class LLM:
         weights = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
         return [list(enumerate((row / row.sum()).tolist())) for row in weights]
 
-    def _prepare(self, prompt: list[int], params: Any, *, streams: bool = False) -> Request:
-        return self._service.prepare(prompt, SamplingParams() if params is None else params, streams=streams)
+    def _prepare(self, prompt: PromptSource, params: Any, *, streams: bool = False) -> Generation:
+        request = GenerationRequest([prompt], SamplingParams() if params is None else params, streams)
+        return self._service.prepare(request)[0]
 
-    def _pieces(self, request: Request) -> Iterator[Piece]:
-        yield from self._service.start([request])[0].pieces()
+    def _pieces(self, generation: Generation) -> Iterator[Piece]:
+        self._service.start([generation])
+        with closing(generation.deltas()) as deltas:
+            for delta in deltas:
+                yield Piece(
+                    text=delta.text,
+                    reasoning=delta.reasoning,
+                    tool_calls=delta.tool_calls,
+                    token_ids=delta.token_ids,
+                    result=delta.result,
+                )
 
-    def _run(self, requests: list[Request]) -> list[Result]:
-        generations = self._service.start(requests)
+    def _run(self, generations: list[Generation]) -> list[Result]:
+        self._service.start(generations)
         results: list[Result] = []
         try:
-            with (self._progress if len(requests) > 1 else Progress(False)).bar("Generating") as update:
+            with (self._progress if len(generations) > 1 else Progress(False)).bar("Generating") as update:
                 for generation in generations:
                     update(len(results), len(generations))
                     results.append(generation.result())
@@ -161,7 +171,7 @@ class LLM:
         return results
 
 
-def _as_batch(prompts: object) -> Sequence[object]:
+def _as_batch(prompts: object) -> Sequence[Any]:
     if isinstance(prompts, np.ndarray):
         prompts = prompts.tolist()
     if not isinstance(prompts, list | tuple) or (prompts and is_token_id(prompts[0])):

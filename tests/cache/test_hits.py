@@ -11,9 +11,9 @@ from outrider import OutriderError, SamplingParams
 from outrider.circuit import FORWARD
 from outrider.prefixes import common_length
 from tests.support import TINY
-from tests.support.chats import user
+from tests.support.chats import chat_prompt, user
 from tests.support.random_model import write_random_model
-from tests.support.stepping import Job, open_service, output_of, run_jobs, watch_steps
+from tests.support.stepping import Job, add, open_service, output_of, run_jobs, watch_steps
 
 GREEDY = SamplingParams(temperature=0, max_tokens=120)
 SHORT = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
@@ -59,14 +59,14 @@ class Chat:
     """Checks that each turn resumes near the end of what it shares with any earlier prompt plus output."""
 
     def __init__(self, service, tools=None, **template_kwargs):
-        self.service, self.rest, self.earlier = service, (tools, template_kwargs), [[]]
+        self.service, self.how, self.earlier = service, {"tools": tools, "template_kwargs": template_kwargs}, [[]]
 
     def ask(self, messages):
-        prompt = self.service.prompts.from_chat(messages, *self.rest)
+        prompt = chat_prompt(self.service.prompts, messages, **self.how)
         [result] = run_jobs(self.service, [Job(prompt, GREEDY)])
-        shared = max(common_length(prompt, tokens) for tokens in self.earlier)
+        shared = max(common_length(prompt.token_ids, tokens) for tokens in self.earlier)
         assert shared - 16 <= result.stats.cached_tokens <= shared
-        self.earlier.append(prompt + result.token_ids)
+        self.earlier.append(prompt.token_ids + result.token_ids)
         return result
 
 
@@ -152,18 +152,18 @@ def test_a_preempted_sequence_resumes(random_model):
 
 def test_a_cancelled_prompt_is_not_computed_again(random_model):
     with open_service(random_model, prefill_chunk=100) as service:
-        service.engine.add(request := service.prepare(noise(500), SHORT))
+        generation = add(service, noise(500), SHORT)
         service.engine.step()
-        request.listener.cancel()
+        generation.cancel()
         service.engine.step()
         assert cached(service, noise(500)) == 100
 
 
 def test_a_prompts_snapshot_costs_no_step_of_its_own(tiny):
     batches = watch_steps(tiny)
-    prompt = tiny.prompts.from_chat([user("Count to 5.")])
+    prompt = chat_prompt(tiny.prompts, [user("Count to 5.")])
     cached(tiny, prompt, SamplingParams(max_tokens=1))
-    assert count_rows(batches) == [len(prompt)]
+    assert count_rows(batches) == [len(prompt.token_ids)]
 
 
 def test_salts_keep_tenants_apart(service):

@@ -9,6 +9,7 @@ from outrider import SamplingParams, load_circuit
 from tests.support.random_model import CONFIGS, write_random_model
 from tests.support.stepping import (
     Job,
+    add,
     assert_blocks_are_accounted_for,
     assert_nothing_is_held,
     open_service,
@@ -67,9 +68,9 @@ class Walk:
         job = Job(prompt, SamplingParams(**params, ignore_eos=True, logprobs=3))
         [expected] = run_jobs(self.cold, [job])
         self.texts += [prompt, prompt + expected.token_ids]
-        service.engine.add(request := service.prepare(job.prompt, job.params))
-        self.requests.append((request.listener, expected))
-        return request.listener
+        generation = add(service, job.prompt, job.params)
+        self.requests.append((generation, expected))
+        return generation
 
     def check(self, drafts):
         while self.requests:

@@ -10,13 +10,12 @@ import torch
 from outrider import LLM, OutriderError
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.loading import ModelFiles, plan_memory
-from outrider.models import open_checkpoint
 from outrider.options import EngineOptions
-from outrider.service.prompts import Prompts
 from outrider.training import run, writer
 from outrider.training.acceptance import DEPTH, Acceptance
 from outrider.training.writer import plain_sampling
 from tests.support import TINY
+from tests.support.chats import chat_prompt
 from tests.support.heads import write_head
 
 BRIEF = ("--minutes", "0.01", "--threads", "1")
@@ -226,6 +225,7 @@ def test_prompt_files_read_alike(tmp_path, encoding, is_batch):
     chats = [[{"role": "user", "content": turn}] for turn in turns]
     lines = [json.dumps({"messages": chat, "max_tokens": 5}) for chat in chats] if is_batch else turns
     (tmp_path / "prompts").write_bytes(f"\r\n{lines[0]} \r\n\r\n{lines[1]}".encode(encoding))
-    plan, prompts = plan_memory(ModelFiles(TINY), EngineOptions()), Prompts(open_checkpoint(TINY), 2048)
+    files = ModelFiles(TINY)
+    plan, prompts = plan_memory(files, EngineOptions()), files.prompts
     encoded = encode_prompts("prompts", read_prompt_lines(str(tmp_path / "prompts")), prompts, plan, None)
-    assert encoded == [prompts.from_chat(chat) for chat in chats]
+    assert encoded == [chat_prompt(prompts, chat) for chat in chats]

@@ -9,7 +9,7 @@ import pytest
 
 from outrider import SamplingParams
 from tests.support.random_model import write_random_model
-from tests.support.stepping import open_service
+from tests.support.stepping import add, open_service
 
 SHORT, LONG, STEPS = 400, 4000, 15
 
@@ -38,7 +38,7 @@ def usual_step(service, length):
     engine = service.engine
     prompt = np.random.default_rng(length).integers(203, size=length).tolist()
     params = SamplingParams(max_tokens=8 * STEPS, temperature=1.0, seed=0, ignore_eos=True)
-    engine.add(service.prepare(prompt, params, streams=True))
+    add(service, prompt, params, streams=True)
     while not engine.scheduler.running or len(engine.scheduler.running[0].tokens) < length + 8:
         engine.step()
     lines, sizes = zip(*(count_work(engine.step) for _ in range(STEPS)), strict=True)

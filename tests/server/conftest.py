@@ -2,10 +2,10 @@ import pytest
 
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.service import Service
+from outrider.service import GenerationRequest, Service
 from tests.server.running import serving
 from tests.support import TINY
-from tests.support.chats import prepare_chat
+from tests.support.chats import chat_prompt
 
 
 @pytest.fixture(scope="package")
@@ -26,10 +26,7 @@ def library(service):
     """The same engine, with no HTTP."""
 
     def run(prompt, params, **how):
-        if isinstance(prompt, str):
-            request = service.prepare(service.prompts.from_raw(prompt), params)
-        else:
-            request = prepare_chat(service, prompt, params, **how)
-        return service.start([request])[0].result()
+        source = prompt if isinstance(prompt, str) else chat_prompt(service.prompts, prompt, **how)
+        return service.submit(GenerationRequest([source], params))[0].result()
 
     return run

@@ -18,10 +18,9 @@ from outrider import LLM, SamplingParams
 from outrider.cli.app import execute
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.server import answers
-from outrider.server.job import Conversation, Job
 from outrider.server.worker import Worker
-from outrider.service import Service
+from outrider.service import GenerationRequest, Service
+from outrider.text import Conversation
 from tests.server.running import ENDLESS, command, events, serving, user, wait_until
 from tests.support import TINY
 
@@ -123,16 +122,16 @@ def test_slow_tokenizing_delays_no_generation(service, monkeypatch):
             waiting = [asyncio.create_task(worker.tokenize(Conversation(user("Hi")))) for _ in range(8)]
             await asyncio.sleep(0)
             async with asyncio.timeout(60):
-                news = [item async for item in worker.run(Job(["def"], SamplingParams(max_tokens=1), streams=False))]
+                news = [item async for item in worker.run(GenerationRequest(["def"], SamplingParams(max_tokens=1)))]
         await asyncio.gather(*waiting)
         return news
 
-    assert asyncio.run(generate_behind_tokenizing())[-1][0].ending
+    assert asyncio.run(generate_behind_tokenizing())[-1][0].result
 
 
 @pytest.mark.parametrize(("route", "sign"), [("/v1/chat/completions", ": keep-alive"), ("/v1/messages", "event: ping")])
 def test_health_and_keep_alives_during_a_long_prefill(server, service, monkeypatch, route, sign):
-    monkeypatch.setattr(answers, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("outrider.server.response.KEEP_ALIVE_SECONDS", 0.02)
     body = {"messages": user("Hi"), "max_tokens": 1, "stream": True}
     prefill = held(monkeypatch, service.engine.runner, "step")
     with prefill as entered, server.http.stream("POST", route, json=body) as response:

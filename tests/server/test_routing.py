@@ -2,8 +2,9 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.errors import OptionError
-from outrider.server.job import Conversation, Job
 from outrider.server.routing import Router, cpus_per_replica, prefixes
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
 
 SYSTEM = {"role": "system", "content": "A long system prompt. " * 100}
 BOTH = {0, 1}
@@ -11,7 +12,7 @@ BOTH = {0, 1}
 
 def chat(*texts, salt=None):
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return prefixes(Job([Conversation([SYSTEM, *turns])], SamplingParams(cache_salt=salt), streams=False))
+    return prefixes(GenerationRequest([Conversation([SYSTEM, *turns])], SamplingParams(cache_salt=salt)))
 
 
 def test_conversations_spread_despite_one_system_prompt_and_then_stay():
@@ -25,8 +26,8 @@ def test_conversations_spread_despite_one_system_prompt_and_then_stay():
 @pytest.mark.parametrize("document", ["A document. " * 100, list(range(500))])
 def test_questions_about_one_document_stay_together(document):
     router = Router(2, slack=8)
-    jobs = [Job([document + document[:size]], SamplingParams(), streams=False) for size in (3, 1, 7, 5)]
-    assert {router.choose(prefixes(job), BOTH) for job in jobs} == {0}
+    requests = [GenerationRequest([document + document[:size]], SamplingParams()) for size in (3, 1, 7, 5)]
+    assert {router.choose(prefixes(request), BOTH) for request in requests} == {0}
 
 
 def test_a_conversation_leaves_a_replica_that_is_overloaded_or_down():

@@ -10,8 +10,8 @@ import pytest
 from outrider import SamplingParams
 from outrider.text import chat
 from tests.support import TINY
-from tests.support.chats import user
-from tests.support.stepping import open_service
+from tests.support.chats import chat_prompt, user
+from tests.support.stepping import add, open_service, prepare
 
 
 def work_of_a_step(engine):
@@ -42,12 +42,11 @@ def test_a_decode_step_does_no_more_in_a_long_context(options):
     medians = []
     with open_service(TINY, **options, draft_tokens=1, max_seqs=1) as service:
         for length in (100, 3000):
-            request = service.prepare(random.Random(length).choices(range(2000), k=length), params, streams=True)
-            service.engine.add(request)
-            while not request.listener.take():
+            generation = add(service, random.Random(length).choices(range(2000), k=length), params, streams=True)
+            while not generation.take():
                 service.engine.step()
             medians.append(np.median([work_of_a_step(service.engine) for _ in range(15)], axis=0))
-            request.listener.cancel()
+            generation.cancel()
     (short_lines, short_bytes), (long_lines, long_bytes) = medians
     assert long_lines < short_lines + 1000  # a loop over the tokens would add 2,900
     assert long_bytes < short_bytes + 8000  # and a copy of them 23,000
@@ -58,7 +57,7 @@ def test_boundaries_are_sought_only_for_the_cache_and_once(monkeypatch, prefix_c
     calls, find = [], chat.find_boundaries
     monkeypatch.setattr(chat, "find_boundaries", lambda *args: calls.append(args) or find(*args))
     with open_service(TINY, prefix_cache=prefix_cache) as service:
-        prompt = service.prompts.from_chat([user("Hi")])
+        prompt = chat_prompt(service.prompts, [user("Hi")])
         assert not calls
-        requests = [service.prepare(prompt, SamplingParams()) for _ in range(2)]
+        requests = [prepare(service, prompt, SamplingParams()).engine_request() for _ in range(2)]
     assert (len(calls), bool(requests[1].boundaries)) == (prefix_cache, prefix_cache)

@@ -7,6 +7,8 @@ import jsonschema
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
 from tests.support import TINY
 from tests.support.chats import TEMPLATES, WEATHER, prepare_chat, tool, user, write_with_format
 from tests.support.stepping import open_service
@@ -29,9 +31,11 @@ def service():
 
 
 def finished(service, *args, **kwargs):
-    [generation] = service.start([prepare_chat(service, *args, **kwargs)])
-    generation.result()
-    return generation
+    """The one delta of a chat that does not stream."""
+    generation = prepare_chat(service, *args, **kwargs)
+    service.start([generation])
+    [delta] = generation.deltas()
+    return delta
 
 
 def test_reasoning_is_split_off(llm):
@@ -172,15 +176,15 @@ def test_only_a_strict_tool_is_refused_for_a_pattern_that_cannot_be_enforced(llm
 def test_the_budget_closes_the_think_block(service):
     decode = service.prompts.tokenizer.decode
     free = finished(service, [user("Count to 5.")], GREEDY)
-    tokens = free.result().token_ids
+    tokens = free.result.token_ids
     assert decode(tokens[: free.reasoning_tokens]).endswith("</think>")
     for budget in range(free.reasoning_tokens - 1):
-        result = finished(service, [user("Count to 5.")], replace(GREEDY, max_reasoning_tokens=budget)).result()
+        result = finished(service, [user("Count to 5.")], replace(GREEDY, max_reasoning_tokens=budget)).result
         assert result.token_ids[:budget] == tokens[:budget]
         assert decode(result.token_ids[budget : budget + 2]) == "\n</think>"
         assert result.reasoning == decode(tokens[:budget]).strip()
     ample = replace(GREEDY, max_reasoning_tokens=free.reasoning_tokens)
-    assert finished(service, [user("Count to 5.")], ample).result().token_ids == tokens
+    assert finished(service, [user("Count to 5.")], ample).result.token_ids == tokens
 
 
 def test_a_raw_prompt_has_no_reasoning(llm):
@@ -191,36 +195,34 @@ def test_a_raw_prompt_has_no_reasoning(llm):
 
 
 def test_stop_strings_act_on_the_answer_alone(service):
-    generation = finished(service, [user("Count to 5.")], replace(GREEDY, stop=["\n", ", 4", "."]))
-    result = generation.result()
-    assert (result.text, result.finish_reason, generation.stop_string) == ("1, 2, 3", "stop", ", 4")
+    delta = finished(service, [user("Count to 5.")], replace(GREEDY, stop=["\n", ", 4", "."]))
+    assert (delta.text, delta.result.finish_reason, delta.stop_string) == ("1, 2, 3", "stop", ", 4")
 
 
-def test_an_event_loop_is_told_of_each_piece(service):
+def test_an_event_loop_is_told_of_each_delta(service):
     async def follow():
         loop, news, deltas = asyncio.get_running_loop(), asyncio.Event(), []
-        request = prepare_chat(service, [user("Count to 9.")], replace(GREEDY, logprobs=1), streams=True)
-        [generation] = service.start([request])
+        chat, params = Conversation([user("Count to 9.")]), replace(GREEDY, logprobs=1)
+        [generation] = service.submit(GenerationRequest([chat], params, streams=True, wants_tokens=True))
         generation.watch(lambda: loop.call_soon_threadsafe(news.set))
-        while True:
+        while not (deltas and deltas[-1].result):
             await news.wait()
             news.clear()
-            has_ended = generation.has_ended
-            deltas += generation.take()
-            if has_ended:
-                return deltas, generation.result()
+            deltas += filter(None, [generation.take()])
+        return deltas
 
-    deltas, result = asyncio.run(follow())
-    assert [token for delta in deltas for token in delta.piece.token_ids] == result.token_ids
-    assert [entry.chosen for delta in deltas for entry in delta.logprobs] == result.logprobs
-    assert all(len(delta.drafted) == len(delta.piece.token_ids) for delta in deltas)
-    assert sum(sum(delta.drafted) for delta in deltas) == result.stats.accepted_tokens > 0
+    deltas = asyncio.run(follow())
+    result, tokens = deltas[-1].result, [token for delta in deltas for token in delta.tokens]
+    assert [token_id for delta in deltas for token_id in delta.token_ids] == result.token_ids
+    assert "".join(delta.text for delta in deltas) == result.text
+    assert [token.logprob for token in tokens] == result.logprobs
+    assert sum(token.was_drafted for token in tokens) == result.stats.accepted_tokens > 0
 
 
 def test_a_watcher_that_fails_ends_only_its_own_request(service):
-    requests = [prepare_chat(service, [user("Count to 9.")], GREEDY, streams=True) for _ in range(2)]
-    requests[0].listener.watch(iter([None]).__next__)
-    watched, other = service.start(requests)
+    watched, other = (prepare_chat(service, [user("Count to 9.")], GREEDY, streams=True) for _ in range(2))
+    watched.watch(iter([None]).__next__)
+    service.start([watched, other])
     assert other.result().text.endswith("9.")
     with pytest.raises(OutriderError, match="cancelled"):
         watched.result()

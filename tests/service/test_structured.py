@@ -10,10 +10,11 @@ from llguidance import LLMatcher
 
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.errors import RequestError
+from outrider.service import GenerationRequest
 from outrider.speculation import Proposer
 from outrider.text import grammar
 from tests.support import TINY
-from tests.support.chats import WEATHER, prepare_chat, user
+from tests.support.chats import WEATHER, chat_prompt, prepare_chat, user
 from tests.support.stepping import open_service
 
 
@@ -75,9 +76,14 @@ def scripted():
         yield service, script
 
 
+def start(service, each_params, message="Say Oslo.", **how):
+    generations = [prepare_chat(service, [user(message)], params, **how) for params in each_params]
+    service.start(generations)
+    return generations
+
+
 def run(service, each_params, message="Say Oslo.", **how):
-    requests = [prepare_chat(service, [user(message)], params, **how) for params in each_params]
-    return [generation.result() for generation in service.start(requests)]
+    return [generation.result() for generation in start(service, each_params, message, **how)]
 
 
 def test_answers_fit_their_schemas_and_do_not_depend_on_speculation(plain):
@@ -103,7 +109,7 @@ def test_reasoning_may_end_at_each_position_of_a_draft(plain, scripted):
     service, script = scripted
     params = replace(GREEDY, json_schema=record(city=WORD))
     [free], [expected] = run(plain, [GREEDY]), run(plain, [params])
-    prompt = plain.prompts.from_chat([user("Say Oslo.")])
+    prompt = chat_prompt(plain.prompts, [user("Say Oslo.")]).token_ids
     end = free.token_ids.index(plain.prompts.controls.added["</think>"])
     script.tokens = prompt + free.token_ids[: end + 3]  # to the first token of "Oslo.", which the grammar refuses
     assert (expected.reasoning, list(json.loads(expected.text))) == (free.reasoning, ["city"])
@@ -135,7 +141,7 @@ def test_the_reasoning_cannot_end_the_reply_or_run_on_into_the_answer(plain):
     [end] = plain.prompts.tokenizer.encode("<|im_end|>")
     [result] = run(plain, [replace(GREEDY, regex="[0-9]", logit_bias={end: 100})])
     assert (result.text.isdigit(), bool(result.reasoning)) == (True, True)
-    request = prepare_chat(plain, [user("Hi")], replace(GREEDY, regex="[0-9]"))
+    request = prepare_chat(plain, [user("Hi")], replace(GREEDY, regex="[0-9]")).engine_request()
     for token in plain.prompts.tokenizer.encode("</think"):
         request.listener.add(token, None, is_end=False, was_drafted=False)
         request.constraint.advance(token)
@@ -153,7 +159,7 @@ def test_a_schema_leaves_the_model_free_to_call_a_tool(plain):
 @pytest.mark.parametrize("pattern", [r"\s{3}\d{2}/[a-f]{2}", "(yes|no)\n[é北👋]{2}", "", "(?i)oslo"])
 def test_a_regex_binds_a_chat_and_a_raw_prompt(plain, pattern):
     params = replace(GREEDY, regex=pattern)
-    [raw] = plain.start([plain.prepare(plain.prompts.from_raw("x = "), params)])
+    [raw] = plain.submit(GenerationRequest(["x = "], params))
     for result in (raw.result(), *run(plain, [params])):
         assert re.fullmatch(pattern, result.text)
 
@@ -172,7 +178,7 @@ def test_equal_demands_compile_once_unless_their_salts_differ(plain, monkeypatch
 
 def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):
     each_params = [replace(GREEDY, regex="[ab]c{9999}"), GREEDY]
-    doomed, other = plain.start([prepare_chat(plain, [user("Say Oslo.")], params) for params in each_params])
+    doomed, other = start(plain, each_params)
     with pytest.raises(RequestError, match="any further"):
         doomed.result()
     assert other.result().text == "Oslo."
@@ -181,7 +187,7 @@ def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):
 def test_a_grammar_that_the_bias_defeats_fails_that_request_alone(plain):
     [x] = plain.prompts.tokenizer.encode("x")
     each_params = [replace(GREEDY, regex="x", logit_bias={x: -float("inf")}), GREEDY]
-    doomed, other = plain.start([prepare_chat(plain, [user("Say Oslo.")], params) for params in each_params])
+    doomed, other = start(plain, each_params)
     with pytest.raises(RequestError, match="that the grammar allows"):
         doomed.result()
     assert other.result().text == "Oslo."

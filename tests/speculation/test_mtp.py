@@ -9,7 +9,8 @@ from outrider.backends import Chunk, Logits, Sample
 from outrider.circuit import DRAFT
 from outrider.speculation import DraftFixed, MtpProposerState
 from tests.support import FIXTURES, TINY
-from tests.support.stepping import Job, open_service, poison, run_jobs, watch_drafts
+from tests.support.chats import chat_prompt, user
+from tests.support.stepping import Job, add, open_service, poison, run_jobs, watch_drafts
 
 EXPECTED = load_file(FIXTURES / "qwen35-tiny-expected.safetensors")
 TOKENS = EXPECTED["tokens"].tolist()
@@ -100,7 +101,7 @@ def test_at_a_fixed_depth_batching_changes_no_draft(options):
 def test_a_trimmed_vocabulary_drafts_low_ids_added_tokens_and_those_of_the_context():
     with open_service(TINY, **EXACT, draft_tokens=2, draft_vocab=128) as service:
         drafts, added = watch_drafts(service), service.prompts.tokenizer.added_token_ids
-        chat = service.prompts.from_chat([{"role": "user", "content": "Count to 5."}])
+        chat = chat_prompt(service.prompts, [user("Count to 5.")])
         run_jobs(service, [Job(TOKENS, greedy(60)), Job(chat, greedy(40))])
     rare = [(token, before) for before, draft in drafts.items() for token in draft if token >= 128]
     assert all(token in before or token in added for token, before in rare)
@@ -110,7 +111,7 @@ def test_a_trimmed_vocabulary_drafts_low_ids_added_tokens_and_those_of_the_conte
 def test_the_state_follows_the_target():
     with open_service(TINY, **EXACT, draft_tokens=3) as service:
         engine = service.engine
-        engine.add(service.prepare(TOKENS[:20], greedy(50)))
+        add(service, TOKENS[:20], greedy(50))
         for _ in range(10):
             engine.step()
             [sequence] = engine.scheduler.running

@@ -4,6 +4,9 @@ import json
 import shutil
 from importlib import resources
 
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
+from outrider.text.messages import check_messages
 from tests.support import TINY
 
 _HERMES = """
@@ -61,8 +64,13 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def chat_prompt(prompts, messages, tools=None, **how):
+    return prompts.build(Conversation(check_messages(messages), tools, **how))
+
+
 def prepare_chat(service, messages, params, *, streams=False, **how):
-    return service.prepare(service.prompts.from_chat(messages, **how), params, streams=streams)
+    """A generation that is checked, but not started."""
+    return service.prepare(GenerationRequest([chat_prompt(service.prompts, messages, **how)], params, streams))[0]
 
 
 def write_with_format(folder, name):

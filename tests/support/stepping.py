@@ -4,21 +4,35 @@ from collections import Counter
 from dataclasses import dataclass
 
 from outrider import SamplingParams
-from outrider.engine import Outputs, Request
+from outrider.engine import Outputs
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.service import Generation, Service
+from outrider.service import Generation, GenerationRequest, Service
+from outrider.text import Prompt
 
 
 @dataclass(frozen=True)
 class Job:
-    prompt: list[int]
+    prompt: list[int] | Prompt
     params: SamplingParams | None = None  # None asks for the prompt's logits
     arrival: int = 0  # in steps
 
 
 def open_service(model, **options):
     return Service(ModelFiles(model), EngineOptions(**{"threads": 1, "memory": "1GiB"} | options), Progress(False))
+
+
+def prepare(service, prompt, params, *, streams=False):
+    """A generation that is checked, but not started."""
+    [generation] = service.prepare(GenerationRequest([prompt], params, streams))
+    return generation
+
+
+def add(service, prompt, params, *, streams=False):
+    """A generation that runs when the test steps the engine."""
+    generation = prepare(service, prompt, params, streams=streams)
+    service.engine.add(generation.engine_request())
+    return generation
 
 
 def run_jobs(service, jobs):
@@ -65,9 +79,9 @@ def poison(service):
 
 def _request(service, job):
     if job.params:
-        return service.prepare(job.prompt, job.params)
+        return prepare(service, job.prompt, job.params).engine_request()
     params = SamplingParams(seed=0)
-    return Request(job.prompt, params, (), Generation(params, None, streams=False), Outputs(logit_rows=len(job.prompt)))
+    return Generation(job.prompt, params, Outputs(logit_rows=len(job.prompt))).engine_request()
 
 
 def _outcome(generation):

@@ -6,9 +6,9 @@ import pytest
 
 from outrider.errors import RequestError
 from outrider.models import open_checkpoint
-from outrider.service.prompts import Prompts
+from outrider.text import PromptBuilder, Tokenizer
 from tests.support import TINY
-from tests.support.chats import TEMPLATES, WEATHER, tool, user, write_with_format
+from tests.support.chats import TEMPLATES, WEATHER, chat_prompt, tool, user, write_with_format
 
 ARGUMENTS = {"city": "Zürich", "days": 3}
 
@@ -29,10 +29,14 @@ def result(text):
 LOOP = [system("Use <think> tags."), user("Weather?"), calling(ARGUMENTS), result("sunny"), result("windy")]
 
 
+def builder(checkpoint, vocab_size=2048):
+    return PromptBuilder(checkpoint, Tokenizer.load(checkpoint), vocab_size)
+
+
 @pytest.fixture(scope="module")
 def by_format(tmp_path_factory):
     folders = {name: write_with_format(tmp_path_factory.mktemp(name), name) for name in TEMPLATES}
-    return {name: Prompts(open_checkpoint(folder), 2048) for name, folder in folders.items()}
+    return {name: builder(open_checkpoint(folder)) for name, folder in folders.items()}
 
 
 @pytest.fixture
@@ -40,8 +44,12 @@ def qwen_prompts(by_format):
     return by_format["xml"]
 
 
+def ids_of(prompts, *args, **kwargs):
+    return chat_prompt(prompts, *args, **kwargs).token_ids
+
+
 def text_of(prompts, messages, *args, **kwargs):
-    return prompts.tokenizer.decode(prompts.from_chat(messages, *args, **kwargs))
+    return prompts.tokenizer.decode(ids_of(prompts, messages, *args, **kwargs))
 
 
 def test_an_ordinary_conversation_has_the_ids_that_transformers_gives(qwen_prompts):
@@ -51,21 +59,21 @@ def test_an_ordinary_conversation_has_the_ids_that_transformers_gives(qwen_promp
     expected = AutoTokenizer.from_pretrained(TINY).apply_chat_template(
         messages, tools=[WEATHER], add_generation_prompt=True, return_dict=False
     )
-    assert qwen_prompts.from_chat(messages, [WEATHER]) == expected
+    assert ids_of(qwen_prompts, messages, [WEATHER]) == expected
 
 
 def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
     flat = calling(None) | {"content": None, "tool_calls": [{"id": "x", "name": "get_weather", "arguments": ARGUMENTS}]}
     for call in (calling(json.dumps(ARGUMENTS)), flat):
         messages = [system(LOOP[0]["content"], "developer"), LOOP[1], call, *LOOP[3:]]
-        assert qwen_prompts.from_chat(messages) == qwen_prompts.from_chat(LOOP)
+        assert ids_of(qwen_prompts, messages) == ids_of(qwen_prompts, LOOP)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("length", [2, 4, 5])
 def test_a_late_system_message_leaves_the_earlier_tokens_unchanged(by_format, name, length):
     prompts, history = by_format[name], LOOP[:length]
-    before, after = (prompts.from_chat(m, [WEATHER]) for m in (history, [*history, system("Be brief.", "developer")]))
+    before, after = (ids_of(prompts, m, [WEATHER]) for m in (history, [*history, system("Be brief.", "developer")]))
     end_of_turn = prompts.controls.added["<|end_of_msg|>" if name == "k3" else "<|im_end|>"]
     shared = len(before) - before[::-1].index(end_of_turn)
     assert after[:shared] == before[:shared]
@@ -83,7 +91,7 @@ def test_system_messages_keep_their_places(qwen_prompts):
 
 def test_a_template_with_no_place_for_it_gets_it_from_the_user(make_checkpoint, byte_level_json):
     source = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-    prompts = Prompts(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}), 2048)
+    prompts = builder(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}))
     messages = [user("A"), system("B"), {"role": "assistant", "content": "C"}, system("D"), user("E")]
     assert text_of(prompts, messages) == "[user]A\n\nB[assistant]C[user]D\n\nE"
 
@@ -93,7 +101,7 @@ def test_a_template_that_needs_a_user_gets_an_empty_one(make_checkpoint, byte_le
         "{{ raise_exception('No user') if 'user' not in messages | map(attribute='role') }}"
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     )
-    prompts = Prompts(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}), 2048)
+    prompts = builder(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}))
     assert text_of(prompts, [system("A")]) == "[system]A[user]"
     assert text_of(prompts, [system("A"), result("B")]) == "[system]A[user][tool]B"
     assert "user" not in text_of(by_format["hermes"], [system("A")])
@@ -106,7 +114,7 @@ def test_a_typed_control_token_is_text(by_format, name):
 
     def prompt(text, key):
         messages = [system(text), user(text), calling({key: [text]}), result(text), system(text), user(text)]
-        return prompts.from_chat(messages, [tool("get_weather", **{key: {"description": text}})])
+        return ids_of(prompts, messages, [tool("get_weather", **{key: {"description": text}})])
 
     typed = "".join(controls)
     hostile, harmless = prompt(typed, "<|im_start|"), prompt("TEXT", "KEY7")
@@ -117,8 +125,8 @@ def test_a_typed_control_token_is_text(by_format, name):
 
 def test_a_typed_control_token_gains_no_space_from_sentencepiece(make_checkpoint, sentencepiece_json):
     files = {"tokenizer.json": sentencepiece_json, "chat_template.jinja": "{{ messages[0].content }}</s>"}
-    prompts = Prompts(make_checkpoint(files), 2048)
-    token_ids = prompts.from_chat([user("a</s>b")])
+    prompts = builder(make_checkpoint(files))
+    token_ids = ids_of(prompts, [user("a</s>b")])
     assert (prompts.tokenizer.decode(token_ids), token_ids.count(2)) == ("a</s>b</s>", 1)
 
 
@@ -128,12 +136,12 @@ def test_kimi_sees_the_ids_that_it_would_have_written(by_format):
 
 
 def test_with_no_choice_of_tools_the_model_sees_none(qwen_prompts):
-    assert qwen_prompts.from_chat(LOOP, [WEATHER], tool_choice="none") == qwen_prompts.from_chat(LOOP)
+    assert ids_of(qwen_prompts, LOOP, [WEATHER], tool_choice="none") == ids_of(qwen_prompts, LOOP)
 
 
 def test_a_template_that_has_no_calls_refuses_tools(smollm):
     with pytest.raises(RequestError, match="cannot call tools"):
-        Prompts(smollm, 49152).from_chat([user("Hi")], [WEATHER], tool_choice="required")
+        ids_of(builder(smollm, 49152), [user("Hi")], [WEATHER], tool_choice="required")
 
 
 @pytest.mark.parametrize(
@@ -156,4 +164,4 @@ def test_a_template_that_has_no_calls_refuses_tools(smollm):
 )
 def test_mistakes_are_named(qwen_prompts, fields, cause):
     with pytest.raises(RequestError, match=cause):
-        qwen_prompts.from_chat(**{"messages": [user("Hi")]} | fields)
+        ids_of(qwen_prompts, **{"messages": [user("Hi")]} | fields)

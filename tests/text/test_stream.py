@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.text import Tokenizer
+from outrider.text import Prompt, Tokenizer
 from outrider.text.reply import ReplyReader
 from outrider.text.stream import TextStream
 
@@ -23,13 +23,13 @@ def phrases(min_size, max_size):
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(st.integers(0, 280) | st.integers(0, 2100)), st.lists(st.sampled_from(["a", "\ufffd\ufffd"])))
 def test_any_ids_stream_to_their_whole_decoding(tokenizer, ids, stop):
-    reader = ReplyReader(tokenizer, [], None, stop, 0)
+    reader = ReplyReader(tokenizer, Prompt([]), stop, 0)
     for token_id in ids:
         reader.push(token_id)
     reader.finish(is_cut=True)
     whole = tokenizer.decode(ids)
     cuts = [whole.index(string) for string in stop if string in whole]
-    assert "".join(reader.reply.text) == whole[: min(cuts, default=None)]
+    assert "".join(reader.text) == whole[: min(cuts, default=None)]
     assert reader.has_ended == bool(cuts)
 
 
@@ -37,7 +37,7 @@ def test_any_ids_stream_to_their_whole_decoding(tokenizer, ids, stop):
 @given(phrases(0, 25), st.lists(phrases(1, 3), max_size=3))
 def test_each_token_shows_all_that_is_safe_and_no_more(tokenizer, text, stop):
     ids = encode(tokenizer, text)
-    reader = ReplyReader(tokenizer, [], None, stop, 0)
+    reader = ReplyReader(tokenizer, Prompt([]), stop, 0)
     for count, token_id in enumerate(ids, 1):
         reader.push(token_id)
         seen = tokenizer.decode(ids[:count]).rstrip("\ufffd")
@@ -45,13 +45,13 @@ def test_each_token_shows_all_that_is_safe_and_no_more(tokenizer, text, stop):
         assert reader.has_ended == bool(cuts)
         if cuts:
             reader.finish(is_cut=False)
-            assert "".join(reader.reply.text) == seen[: min(cuts)]
+            assert "".join(reader.text) == seen[: min(cuts)]
             assert seen[min(cuts) :].startswith(reader.stops.found)
             return
         unsafe = [i for i in range(len(seen)) if any(string.startswith(seen[i:]) for string in stop)]
-        assert "".join(reader.reply.text) == seen[: min(unsafe, default=None)]
+        assert "".join(reader.text) == seen[: min(unsafe, default=None)]
     reader.finish(is_cut=True)
-    assert "".join(reader.reply.text) == text
+    assert "".join(reader.text) == text
 
 
 def test_an_output_continues_its_prompt(tokenizer):

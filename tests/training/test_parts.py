@@ -1,5 +1,4 @@
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +8,8 @@ from hypothesis import strategies as st
 
 from outrider.engine import Outputs
 from outrider.models import load_circuit, open_checkpoint
+from outrider.service import GenerationRequest
+from outrider.text import Prompt
 from outrider.training.acceptance import Acceptance
 from outrider.training.batches import shuffled_batches
 from outrider.training.corpus import Corpus
@@ -19,7 +20,7 @@ from outrider.training.prompts import GivenPrompts, InventedPrompts
 from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.writer import Writer, plain_sampling
 from tests.support import TINY
-from tests.support.stepping import Job, open_service, run_jobs
+from tests.support.stepping import Job, open_service, prepare, run_jobs
 
 CPU = torch.device("cpu")
 EXACT = {"weights": "f32", "kv_cache_dtype": "f32", "max_context": 512}
@@ -48,8 +49,8 @@ def test_texts_have_their_own_hidden_states_through_cache_hits_and_preemption(ra
         states = [corpus.hidden(text, range(len(text.tokens))) for text in texts]
     with open_service(model, speculate="off", prefix_cache=False, **formats) as service:
         for text, stored in zip(texts, states, strict=True):
-            request = service.prepare(text.tokens.tolist(), plain_sampling(1, 0))
-            [generation] = service.start([replace(request, outputs=Outputs(hidden=True))])
+            request = GenerationRequest([text.tokens.tolist()], plain_sampling(1, 0), outputs=Outputs(hidden=True))
+            [generation] = service.submit(request)
             generation.result()
             seen = [generation.hidden.get().hidden for _ in range(generation.hidden.qsize())]
             assert np.array_equal(stored, np.concatenate(seen).astype(np.float16))
@@ -126,8 +127,10 @@ def test_a_cut_file_keeps_its_whole_texts(tmp_path_factory, length, junk):
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=3), min_size=1, max_size=80), st.integers(0, 9))
 def test_given_prompts_are_all_used_and_none_is_both_kinds(prompts, seed):
-    taken = [GivenPrompts(prompts, seed, "").take(index) for index in range(2 * len(prompts))]
-    held_out, trained = ({tuple(prompt) for prompt, is_held in taken if is_held == kind} for kind in (True, False))
+    taken = [GivenPrompts(list(map(Prompt, prompts)), seed, "").take(index) for index in range(2 * len(prompts))]
+    held_out, trained = (
+        {tuple(prompt.token_ids) for prompt, is_held in taken if is_held == kind} for kind in (True, False)
+    )
     distinct = set(map(tuple, prompts))
     assert held_out
     assert held_out | trained == distinct

@@ -8,15 +8,15 @@ from typing import Any
 from outrider.cli import output
 from outrider.results import Result
 from outrider.sampling import SamplingParams
-from outrider.service import Service
-from outrider.service.prompts import Prompts
+from outrider.service import GenerationRequest, Service
+from outrider.text import Conversation, Prompt
 
-Message = Mapping[str, str]
+Message = dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answerer:
-    """What the flags of `run` say about every answer."""
+    """Asks for answers and prints them, as the flags of `run` say."""
 
     params: SamplingParams
     is_raw: bool
@@ -24,31 +24,32 @@ class Answerer:
     template_kwargs: Mapping[str, Any] | None
     as_json: bool
 
-    def prompt(self, prompts: Prompts, text: str, history: Sequence[Message] = ()) -> list[int]:
+    def question(self, text: str, history: Sequence[Message] = ()) -> Conversation | str:
         if self.is_raw:
-            return prompts.from_raw(text)
+            return text
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return prompts.from_chat([*system, *history, {"role": "user", "content": text}], None, self.template_kwargs)
+        messages = [*system, *history, {"role": "user", "content": text}]
+        return Conversation(messages, template_kwargs=self.template_kwargs)
 
-    def answer(self, service: Service, prompt: list[int], shown: list[str]) -> None:
-        """Adds the text to `shown` as it is printed, so that the caller has it even after Ctrl-C."""
-        [generation] = service.start([service.prepare(prompt, self.params, streams=not self.as_json)])
+    def answer(self, service: Service, prompt: Conversation | str | Prompt, shown: list[str]) -> None:
+        """Prints one answer. Its text also goes into `shown`, so that the caller has it even after Ctrl-C."""
+        [generation] = service.submit(GenerationRequest([prompt], self.params, streams=not self.as_json))
         is_in_reasoning = False
         try:
             if self.as_json:
                 output.write_json(dataclasses.asdict(generation.result()))
                 shown.append(generation.result().text)
             else:
-                for piece in generation.pieces():
-                    if piece.reasoning:
+                for delta in generation.deltas():
+                    if delta.reasoning:
                         is_in_reasoning = True
-                        output.aside(piece.reasoning)
-                    if piece.text:
+                        output.aside(delta.reasoning)
+                    if delta.text:
                         if is_in_reasoning:
                             is_in_reasoning = False
                             output.aside("\n\n")
-                        shown.append(piece.text)
-                        output.write(piece.text)
+                        shown.append(delta.text)
+                        output.write(delta.text)
         finally:
             generation.cancel()
             if is_in_reasoning:

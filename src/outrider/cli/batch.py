@@ -12,16 +12,16 @@ import typer
 
 from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
-from outrider.cli.loading import Preview, load
+from outrider.cli.loading import load
 from outrider.cli.reading import open_input, read_lines
 from outrider.cli.request_lines import read_fields, take_prompt
 from outrider.cli.wording import explain
 from outrider.errors import OutriderError
-from outrider.loading import Progress
+from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.results import Result
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, Service
+from outrider.service import Generation, GenerationRequest, Service
 
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16
@@ -48,11 +48,11 @@ def batch(
     """
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
     with open_input(path) as file:
-        preview = Preview(model, options)
-        preview.prompts.check_early(params)
+        files = ModelFiles(model)
+        files.prompts.check_early(params)
         total = _count_requests(file)
         progress = Progress(False if file.isatty() else None)
-        with load(model, options, preview) as service, progress.bar("Generating") as update:
+        with load(files, options) as service, progress.bar("Generating") as update:
             began = time.perf_counter()
             num_done = num_failed = num_tokens = 0
             start = partial(_start, service, params, template_kwargs)
@@ -108,8 +108,8 @@ def _start(
     service: Service, defaults: SamplingParams, template_kwargs: Mapping[str, Any] | None, line: str
 ) -> Generation:
     fields = read_fields(line)
-    prompt = take_prompt(service.prompts, fields, template_kwargs)
-    return service.start([service.prepare(prompt, dataclasses.replace(defaults, **fields))])[0]
+    prompt = take_prompt(fields, template_kwargs)
+    return service.submit(GenerationRequest([prompt], dataclasses.replace(defaults, **fields)))[0]
 
 
 def _describe(error: Exception, model: str) -> str:

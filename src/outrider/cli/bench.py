@@ -63,12 +63,14 @@ def bench(
     options: EngineOptions,
 ) -> None:
     """Measure speed, in tokens per second. Speculation and the prefix cache are off unless a row is about them."""
-    rows, skipped = _split_by_fit(model, options, _select(names))
+    selected = _select(names)
+    files = ModelFiles(model)
+    rows, skipped = _split_by_fit(files, options, selected)
     measurements: list[Measurement] = []
     setup: dict[str, Any] = {}
     bandwidth = Bandwidth(options.threads or usable_cores()) if profile or as_json else None
     for changes, group in itertools.groupby(rows, lambda row: row.options):
-        with load(model, dataclasses.replace(options, **changes)) as service:
+        with load(files, dataclasses.replace(options, **changes)) as service:
             setup = setup or _describe_setup(service)
             measurements += [_measure(service, row, repeats, bandwidth) for row in group]
     if as_json:
@@ -121,12 +123,12 @@ def _select(names: str) -> list[Row]:
     return [row for row in ROWS if wanted & {"all", row.name}]
 
 
-def _split_by_fit(model: str, options: EngineOptions, rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
+def _split_by_fit(files: ModelFiles, options: EngineOptions, rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
     """The rows that can run, and why each of the others cannot."""
     skipped = {}
-    for row in rows:
-        if reason := row.obstacle(plan_memory(ModelFiles(model), dataclasses.replace(options, **row.options)).capacity):
-            skipped[row.name] = reason
+    for changes, group in itertools.groupby(rows, lambda row: row.options):
+        capacity = plan_memory(files, dataclasses.replace(options, **changes)).capacity
+        skipped |= {row.name: reason for row in group if (reason := row.skip_reason(capacity))}
     if len(skipped) == len(rows):
         raise OptionError(f"Nothing can be measured: {'; '.join(f'{name} {why}' for name, why in skipped.items())}.")
     return [row for row in rows if row.name not in skipped], skipped

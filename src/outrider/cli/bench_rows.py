@@ -11,7 +11,8 @@ from outrider.cli.bench_costs import Step, decode_steps, prefill_steps
 from outrider.results import Result, Stats
 from outrider.runner import Capacity
 from outrider.sampling import SamplingParams
-from outrider.service import Service
+from outrider.service import GenerationRequest, Service
+from outrider.text import Conversation
 
 _PLAIN: Mapping[str, Any] = {"prefix_cache": False, "speculate": "off"}
 _QUESTION_TOKENS = 400
@@ -52,7 +53,7 @@ class Row:
     # Engine options that replace the user's. Rows that follow each other with equal options share a loaded model.
     options: Mapping[str, Any] = field(default_factory=lambda: _PLAIN)
 
-    def obstacle(self, capacity: Capacity) -> str | None:
+    def skip_reason(self, capacity: Capacity) -> str | None:
         if capacity.max_context < self.context_tokens:
             return f"needs a context of {self.context_tokens:,} tokens, not {capacity.max_context:,}"
         if capacity.max_seqs < self.num_seqs:
@@ -65,10 +66,11 @@ def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs
     rng = random.Random(0)
     prompts = [rng.choices(range(service.prompts.vocab_size), k=prompt_tokens) for _ in range(num_seqs)]
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)
-    requests = [service.prepare(prompt, params) for prompt in prompts]
+    generations = service.prepare(GenerationRequest(prompts, params))
     service.engine.take_kernel_seconds()
     began = time.perf_counter()
-    results = [generation.result() for generation in service.start(requests)]
+    service.start(generations)
+    results = [generation.result() for generation in generations]
     seconds = time.perf_counter() - began
     num_tokens = sum(len(result.token_ids) for result in results)
     return Run(num_tokens, seconds, service.engine.take_kernel_seconds() or None), results
@@ -100,15 +102,12 @@ def _batch(service: Service) -> Run:
 def _answer(service: Service, question: str) -> Run:
     """Greedy decoding of real text, on which drafts are worth what they are in use."""
     prompts = service.prompts
-    prompt: list[int]
     if prompts.template:
-        prompt = prompts.from_chat([{"role": "user", "content": question}])
+        prompt = prompts.build(Conversation([{"role": "user", "content": question}]))
     else:
-        prompt = prompts.from_raw(
-            question if prompts.tokenizer else [c % prompts.vocab_size for c in question.encode()]
-        )
+        prompt = prompts.build(question if prompts.tokenizer else [c % prompts.vocab_size for c in question.encode()])
     params = SamplingParams(max_tokens=1 + 96, temperature=0, ignore_eos=True)
-    result = service.start([service.prepare(prompt[-_QUESTION_TOKENS:], params)])[0].result()
+    result = service.submit(GenerationRequest([prompt.token_ids[-_QUESTION_TOKENS:]], params))[0].result()
     return Run(len(result.token_ids) - 1, result.stats.decode_seconds, None, [result.stats])
 
 

@@ -50,7 +50,7 @@ def _read_line() -> str:
 def _take_turn(service: Service, answerer: Answerer, history: list[Message], text: str) -> None:
     shown: list[str] = []
     try:
-        answerer.answer(service, answerer.prompt(service.prompts, text, history), shown)
+        answerer.answer(service, answerer.question(text, history), shown)
     finally:
         # The model remembers what the user saw: half an answer is kept, and a turn with no answer is not.
         if shown and not answerer.is_raw:

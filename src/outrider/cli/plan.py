@@ -24,13 +24,14 @@ def plan(
     options: EngineOptions,
 ) -> None:
     """Show the memory that a model would reserve. Only its config is needed: no weights are read or downloaded."""
+    files = ModelFiles(model)
     try:
-        memory = plan_memory(ModelFiles(model), options)
+        memory = plan_memory(files, options)
     except OptionError as error:
         if options.memory:
             raise
         # If this succeeds, the model was only too large for this machine, and its plan is still worth seeing.
-        memory = plan_memory(ModelFiles(model), dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
+        memory = plan_memory(files, dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
         output.note(f"{explain(error, [model])} This plan has no budget: give --memory to fit one.")
     if as_json:
         output.write_json(

@@ -2,21 +2,22 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from outrider.checks import check_names
 from outrider.cli.reading import check_text, parse_json
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
-from outrider.service.prompts import Prompts
+from outrider.text import Conversation, PromptSource
+from outrider.text.messages import check_messages
 
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
 _ONE_PER_LINE = 'Each line must be one JSON object, such as {"prompt": "Hello"}.'
 
 
-def take_prompt(prompts: Prompts, fields: dict[str, Any], template_kwargs: Mapping[str, Any] | None) -> list[int]:
-    """Leaves only the sampling fields."""
+def take_prompt(fields: dict[str, Any], template_kwargs: Mapping[str, Any] | None) -> PromptSource:
+    """Takes the prompt out of a line's fields, which leaves the sampling fields."""
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
     chat = {name: fields.pop(name) for name in _CHAT_FIELDS if name in fields}
     if (prompt is None) == (messages is None):
@@ -24,15 +25,15 @@ def take_prompt(prompts: Prompts, fields: dict[str, Any], template_kwargs: Mappi
     if messages is None:
         if chat:
             raise RequestError(f'"{next(iter(chat))}" goes with "messages", not with "prompt".')
-        return prompts.from_raw(prompt)
+        return cast("PromptSource", prompt)  # the service checks it
     own_kwargs = chat.pop("chat_template_kwargs", None)
     if template_kwargs and isinstance(own_kwargs, dict | None):
         own_kwargs = {**template_kwargs, **(own_kwargs or {})}
-    return prompts.from_chat(messages, template_kwargs=own_kwargs, **chat)
+    return Conversation(check_messages(messages), template_kwargs=own_kwargs, **chat)
 
 
 def read_fields(line: str) -> dict[str, Any]:
-    """A field that is null counts as absent."""
+    """A line's fields. One that is null counts as absent."""
     text = check_text(line, "The line")
     try:
         request = parse_json(text)

@@ -8,9 +8,10 @@ import typer
 from outrider.cli.answer import Answerer
 from outrider.cli.chat import chat
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
-from outrider.cli.loading import Preview, load
+from outrider.cli.loading import load
 from outrider.cli.reading import argument_text, open_input, read_text
 from outrider.errors import OptionError, RequestError
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 
@@ -39,27 +40,27 @@ def run(
         as_json=as_json,
     )
     is_chat = prompt is None and sys.stdin is not None and sys.stdin.isatty()
-    preview = Preview(model, options)
+    files = ModelFiles(model)
+    plan = plan_memory(files, options)
+    files.prompts.check_early(params)
     # A chat's first message is not known yet, but any will show whether the template and system message are usable.
-    token_ids = _checked_prompt(preview, answerer, "Hi" if is_chat else prompt)
-    with load(model, options, preview) as service:
+    checked = files.prompts.build(answerer.question("Hi" if is_chat else _read_prompt(prompt, is_raw=raw)))
+    plan.check_length(checked.token_ids, room_for_output=1)
+    with load(files, options) as service:
         if is_chat:
             chat(service, answerer)
         else:
-            answerer.answer(service, token_ids, [])
+            answerer.answer(service, checked, [])
 
 
-def _checked_prompt(preview: Preview, answerer: Answerer, argument: str | None) -> list[int]:
-    preview.prompts.check_early(answerer.params)
+def _read_prompt(argument: str | None, *, is_raw: bool) -> str:
     if argument is None or argument == "-":
         with open_input("-") as file:
             text = read_text(file, "Standard input")
-        if not answerer.is_raw:  # the newline that `echo` adds is no part of a message
+        if not is_raw:  # the newline that `echo` adds is no part of a message
             text = text.rstrip("\r\n")
     else:
         text = argument_text("The prompt", argument)
-    if not (text if answerer.is_raw else text.strip()):
+    if not (text if is_raw else text.strip()):
         raise RequestError("The prompt is empty. Give one after MODEL, or on standard input.")
-    token_ids = answerer.prompt(preview.prompts, text)
-    preview.plan.check_length(token_ids, room_for_output=1)
-    return token_ids
+    return text

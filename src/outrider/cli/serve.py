@@ -21,7 +21,7 @@ from outrider.options import EngineOptions
 from outrider.server.options import ServerOptions
 
 if TYPE_CHECKING:
-    from outrider.server.job import Backend
+    from outrider.server.client import EngineClient
 
 
 def serve(
@@ -33,9 +33,9 @@ def serve(
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs) or {}
     if settings.api_key is None:
         settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
-    open_backend = _replicas if settings.replicas or settings.ray_address else _one_engine
-    with bind(settings) as listener, open_backend(model, options, settings) as backend:
-        server = Server(listener, backend, settings, template_kwargs)
+    open_client = _replicas if settings.replicas or settings.ray_address else _one_engine
+    with bind(settings) as listener, open_client(model, options, settings) as client:
+        server = Server(listener, client, settings, template_kwargs)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
         _log_to_stderr()
@@ -48,15 +48,15 @@ def serve(
 
 
 @contextmanager
-def _one_engine(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["Backend"]:
+def _one_engine(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["EngineClient"]:
     from outrider.server.worker import Worker
 
-    with closing(Worker(load(model, options))) as worker:
+    with closing(Worker(load(ModelFiles(model), options))) as worker:
         yield worker
 
 
 @contextmanager
-def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["Backend"]:
+def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["EngineClient"]:
     if not options.is_on_cpu:  # Ray would give them no GPU, and their budgets would come from the host's memory
         raise OptionError(f"Replicas run only on the CPU, not with --device {options.device}. Start a server per GPU.")
     if not find_spec("ray"):

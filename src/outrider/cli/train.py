@@ -10,8 +10,6 @@ from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.errors import OptionError, OutriderError
 from outrider.loading import ModelFiles, Progress, plan_memory
-from outrider.models import open_checkpoint
-from outrider.service.prompts import Prompts
 from outrider.training.options import TrainingOptions
 from outrider.training.prompts import GivenPrompts, InventedPrompts
 from outrider.training.workspace import Workspace
@@ -46,17 +44,16 @@ def train_head(
         with Workspace(Path(os.path.expanduser(out)), overwrite=options.overwrite) as workspace:  # noqa: PTH111
             run_type = _import_run()
             with Progress().bar("Downloading", in_bytes=True) as on_download:
-                checkpoint = open_checkpoint(model)
-                plan = plan_memory(ModelFiles(model), options.engine)
-                prompts = Prompts(checkpoint, plan.circuit.vocab_size)
+                files = ModelFiles(model)
+                plan, prompts = plan_memory(files, options.engine), files.prompts
                 source: GivenPrompts | InventedPrompts
                 if prompt_file is None:
                     source = InventedPrompts(prompts, template_kwargs, options.seed)
                 else:
                     encoded = encode_prompts(prompt_file, lines, prompts, plan, template_kwargs)
                     source = GivenPrompts(encoded, options.seed, origin=[[line for _, line in lines], template_kwargs])
-                run = run_type(model, checkpoint, prompts, source, workspace, options)
-                checkpoint.open_tensors((), on_download).close()  # downloads, under the bar
+                run = run_type(files, plan, source, workspace, options)
+                files.checkpoint.open_tensors((), on_download).close()  # downloads, under the bar
             with watching() as watcher:
                 report = run.run(watcher)
     except OSError as error:

@@ -8,7 +8,7 @@ from outrider.cli.reading import check_text, open_input, read_lines
 from outrider.cli.request_lines import read_fields, take_prompt
 from outrider.errors import OutriderError, RequestError
 from outrider.loading import MemoryPlan
-from outrider.service.prompts import Prompts
+from outrider.text import Conversation, Prompt, PromptBuilder, PromptSource
 
 _OBJECT = re.compile(r'\s*\{\s*(["}]|$)')
 _ARRAY = re.compile(r'\s*\[\s*(["{]|$)')
@@ -28,26 +28,30 @@ def read_prompt_lines(path: str) -> list[tuple[int, str]]:
 def encode_prompts(
     path: str,
     lines: Sequence[tuple[int, str]],
-    prompts: Prompts,
+    prompts: PromptBuilder,
     plan: MemoryPlan,
     template_kwargs: Mapping[str, Any] | None,
-) -> list[list[int]]:
-    """The first line decides the format. A request's sampling fields are ignored."""
+) -> list[Prompt]:
+    """A prompt for each line. The first line decides the format. A request's sampling fields are ignored."""
     is_batch = _OBJECT.match(lines[0][1])
     encoded = []
     for number, line in lines:
         try:
-            prompt = take_prompt(
-                prompts, read_fields(line) if is_batch else _as_request(line, prompts), template_kwargs
-            )
-            if len(prompt) + _LEAST_REPLY_TOKENS > (context := plan.capacity.max_context):
-                raise RequestError(f"Its {len(prompt):,} tokens leave no room for a reply in a context of {context:,}.")
+            if is_batch:
+                prompt = prompts.build(take_prompt(read_fields(line), template_kwargs))
+            else:
+                prompt = prompts.build(_read_text(line, prompts, template_kwargs))
+            length, context = len(prompt.token_ids), plan.capacity.max_context
+            if length + _LEAST_REPLY_TOKENS > context:
+                raise RequestError(f"Its {length:,} tokens leave no room for a reply in a context of {context:,}.")
         except OutriderError as error:
             raise RequestError(f"Line {number} of {path}: {error}") from None
         encoded.append(prompt)
     return encoded
 
 
-def _as_request(line: str, prompts: Prompts) -> dict[str, Any]:
+def _read_text(line: str, prompts: PromptBuilder, template_kwargs: Mapping[str, Any] | None) -> PromptSource:
     text = check_text(line, "The line").strip()
-    return {"messages": [{"role": "user", "content": text}]} if prompts.template else {"prompt": text}
+    if not prompts.template:
+        return text
+    return Conversation([{"role": "user", "content": text}], template_kwargs=template_kwargs)

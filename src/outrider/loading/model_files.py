@@ -5,7 +5,7 @@ from functools import cached_property
 
 from outrider.loading.stored import with_stored_types
 from outrider.models import build_circuit, open_checkpoint
-from outrider.text import Tokenizer
+from outrider.text import PromptBuilder, Tokenizer
 
 
 class ModelFiles:
@@ -20,6 +20,10 @@ class ModelFiles:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.checkpoint) if self.checkpoint.has_tokenizer else None
+
+    @cached_property
+    def prompts(self) -> PromptBuilder:
+        return PromptBuilder(self.checkpoint, self.tokenizer, self.circuit.vocab_size)
 
     def draft_model(self, model: str | os.PathLike[str]) -> "ModelFiles":
         """The files of a model that drafts for this one."""

@@ -10,17 +10,18 @@ from starlette.exceptions import HTTPException as RoutingError
 from starlette.middleware.cors import CORSMiddleware
 
 from outrider.checks import shown
-from outrider.server.answers import Admission, Answer
 from outrider.server.bodies import JsonRoute
+from outrider.server.client import EngineClient, Json, UnavailableError
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import Guard
-from outrider.server.job import Backend, Job, Json, UnavailableError
 from outrider.server.metrics import Metrics
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, messages, models, responses, tokens
-from outrider.server.protocols.message_events import MessageReply
-from outrider.server.protocols.reply import Reply
-from outrider.server.protocols.response_events import ResponseReply
+from outrider.server.protocols.encoding import Encoder
+from outrider.server.protocols.message_events import MessageEncoder
+from outrider.server.protocols.response_events import ResponseEncoder
+from outrider.server.response import Admission, GenerationResponse
+from outrider.service import GenerationRequest
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -37,13 +38,13 @@ _REFUSED: dict[int | str, Json] = {"4XX": {"description": "The request is refuse
 _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def create_app(backend: Backend, options: ServerOptions, template_kwargs: Json, *, on_loopback: bool) -> FastAPI:
+def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Json, *, on_loopback: bool) -> FastAPI:
     """`template_kwargs` are defaults for every conversation."""
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
     app.state.max_body_bytes = options.max_body
     router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
-    _add_generation(router, backend, options, template_kwargs, metrics)
-    _add_inspection(router, backend, template_kwargs, metrics)
+    _add_generation(router, client, options, template_kwargs, metrics)
+    _add_inspection(router, client, template_kwargs, metrics)
     _add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
@@ -57,33 +58,33 @@ def create_app(backend: Backend, options: ServerOptions, template_kwargs: Json, 
 
 
 def _add_generation(
-    router: APIRouter, backend: Backend, options: ServerOptions, kwargs: Json, metrics: Metrics
+    router: APIRouter, client: EngineClient, options: ServerOptions, kwargs: Json, metrics: Metrics
 ) -> None:
-    model = backend.description
+    model = client.description
     admission = Admission(model.max_seqs + options.max_queue)
 
-    def answer(job: Job, reply: Reply) -> Response:
-        return Answer(job, reply, backend, admission, metrics)
+    def respond(request: GenerationRequest, encoder: Encoder) -> Response:
+        return GenerationResponse(request, encoder, client, admission, metrics)
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:
-        return answer(body.job(kwargs), chat.ChatReply(body, model.name))
+        return respond(body.translate(kwargs), chat.ChatEncoder(body, model.name))
 
     @router.post("/v1/completions", responses=_STREAMED)
     async def create_completion(body: completions.CompletionRequest) -> Response:
-        return answer(body.job(), completions.CompletionReply(body, model.name))
+        return respond(body.translate(), completions.CompletionEncoder(body, model.name))
 
     @router.post("/v1/responses", responses=_STREAMED)
     async def create_response(body: responses.ResponseRequest) -> Response:
-        return answer(body.job(kwargs), ResponseReply(body, model.name))
+        return respond(body.translate(kwargs), ResponseEncoder(body, model.name))
 
     @router.post("/v1/messages", responses=_STREAMED)
     async def create_message(body: messages.MessageRequest) -> Response:
-        return answer(body.job(kwargs), MessageReply(body, model.name))
+        return respond(body.translate(kwargs), MessageEncoder(body, model.name))
 
 
-def _add_inspection(router: APIRouter, backend: Backend, kwargs: Json, metrics: Metrics) -> None:
-    model, started_at = backend.description, int(time.time())
+def _add_inspection(router: APIRouter, client: EngineClient, kwargs: Json, metrics: Metrics) -> None:
+    model, started_at = client.description, int(time.time())
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> Json:
@@ -95,27 +96,27 @@ def _add_inspection(router: APIRouter, backend: Backend, kwargs: Json, metrics: 
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.CountRequest) -> Json:
-        return {"input_tokens": len(await backend.tokenize(body.conversation(kwargs)))}
+        return {"input_tokens": len(await client.tokenize(body.conversation(kwargs)))}
 
     @router.post("/tokenize")
     async def tokenize(body: tokens.TokenizeRequest) -> Json:
-        token_ids = await backend.tokenize(body.subject(kwargs), body.add_special_tokens is not False)
+        token_ids = await client.tokenize(body.subject(kwargs), body.add_special_tokens is not False)
         return {"count": len(token_ids), "max_model_len": model.max_context, "tokens": token_ids}
 
     @router.post("/detokenize")
     async def detokenize(body: tokens.DetokenizeRequest) -> Json:
-        return {"prompt": await backend.detokenize(body.tokens)}
+        return {"prompt": await client.detokenize(body.tokens)}
 
     @router.head("/health")
     @router.get("/health")
     async def health() -> Json:
-        if not backend.is_ready:
+        if not client.is_ready:
             raise UnavailableError("No engine is ready.")
         return {"status": "ok"}
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def read_metrics() -> Response:
-        return Response(metrics.render(await backend.loads()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(await client.loads()), media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_page(router: APIRouter) -> None:

@@ -22,9 +22,11 @@ from ray.serve.exceptions import RayServeException
 from outrider.errors import OptionError, OutriderError
 from outrider.options import EngineOptions
 from outrider.server import local_ray
-from outrider.server.job import Conversation, Description, Job, Load, Started, UnavailableError, Update
+from outrider.server.client import Description, Load, Started, UnavailableError
 from outrider.server.replica import Replica, machine_budget_bytes
 from outrider.server.routing import Router, cpus_per_replica, prefixes
+from outrider.service import Delta, GenerationRequest
+from outrider.text import Conversation
 
 _POLL_SECONDS, _SILENCE_SECONDS, _CLOSE_SECONDS = 0.5, 3, 60
 _LOST = (RayError, RayServeException, UnavailableError, TimeoutError)
@@ -78,7 +80,7 @@ def _connect(address: str) -> None:
 
 
 class Cluster:
-    """A `Backend`. A job whose replica is lost before its first output runs on another."""
+    """An `EngineClient` for replicas. A request whose replica is lost before its first output runs on another."""
 
     def __init__(self, handles: Sequence[Any]) -> None:
         answers = [_checked(answer.result()) for answer in [handle.describe.remote() for handle in handles]]
@@ -109,27 +111,27 @@ class Cluster:
         for watcher in self._watchers:
             watcher.join()
 
-    async def run(self, job: Job) -> AsyncGenerator[Started | list[Update], None]:
-        hashes, untried = await asyncio.to_thread(prefixes, job), set(self._loads)
+    async def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
+        hashes, untried = await asyncio.to_thread(prefixes, request), set(self._loads)
         has_started = has_output = False
         while untried and not has_output and not self._closed.is_set():
             index = self._router.choose(hashes, untried & self._up() or untried)
             untried.remove(index)
-            self._router.busy[index] += job.num_choices
-            stream = self._streams[index].run.remote(job)
+            self._router.busy[index] += request.num_choices
+            stream = self._streams[index].run.remote(request)
             try:
                 started = _checked(await self._unless_down(index, anext(stream)))
                 if not has_started:
                     has_started = True
                     yield started
                 async for item in stream:
-                    updates, has_output = _checked(item), True
-                    yield updates
+                    deltas, has_output = _checked(item), True
+                    yield deltas
                 return
             except _LOST:
                 continue
             finally:
-                self._router.busy[index] -= job.num_choices
+                self._router.busy[index] -= request.num_choices
                 stream.cancel()
         raise UnavailableError("The server is shutting down." if self._closed.is_set() else "The replica was lost.")
 

@@ -14,7 +14,7 @@ from starlette.types import Scope
 
 from outrider.checks import shown
 from outrider.errors import ContextError, OutriderError
-from outrider.server.job import Json, UnavailableError
+from outrider.server.client import Json, UnavailableError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

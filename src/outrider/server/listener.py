@@ -11,7 +11,7 @@ import uvicorn
 
 from outrider.errors import OptionError
 from outrider.server.app import create_app
-from outrider.server.job import Backend, Json
+from outrider.server.client import EngineClient, Json
 from outrider.server.options import ServerOptions, is_loopback
 
 _LAST_WORDS_SECONDS = 2  # for streams to say why they end
@@ -42,15 +42,15 @@ class Server(uvicorn.Server):
     """SIGTERM lets requests finish. Ctrl-C, a second signal, or the end of the drain fails them."""
 
     def __init__(
-        self, listener: socket.socket, backend: Backend, options: ServerOptions, template_kwargs: Json
+        self, listener: socket.socket, client: EngineClient, options: ServerOptions, template_kwargs: Json
     ) -> None:
-        app = create_app(backend, options, template_kwargs, on_loopback=is_private(listener))
+        app = create_app(client, options, template_kwargs, on_loopback=is_private(listener))
         # An idle connection outlives the 5 seconds for which clients reuse one, or the two would race.
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75)
         )
         self.was_interrupted = False
-        self._listener, self._backend, self._drain_seconds = listener, backend, options.drain_seconds
+        self._listener, self._client, self._drain_seconds = listener, client, options.drain_seconds
         try:
             listener.listen(self.config.backlog)
         except OSError as error:  # another server that was loading got there first
@@ -70,7 +70,7 @@ class Server(uvicorn.Server):
         draining, since = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
         while not draining.done() and time.monotonic() - since < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
-        await asyncio.to_thread(self._backend.close)
+        await asyncio.to_thread(self._client.close)
         await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):  # their clients neither read nor write
             connection.transport.abort()

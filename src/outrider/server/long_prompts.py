@@ -1,22 +1,21 @@
-"""Megabytes take seconds to render and tokenize, and a sample is enough to refuse them."""
+"""Refuses a huge prompt from a sample of it: megabytes take seconds to render and tokenize."""
 
 from collections.abc import Iterator
 
 from pydantic_core import to_json
 
 from outrider.errors import ContextError
-from outrider.server.job import Conversation, Prompt
-from outrider.service.prompts import Prompts
+from outrider.text import Conversation, Prompt, PromptBuilder, PromptSource
 
 _LEAST_CHARS, _CHARS_PER_TOKEN = 200_000, 8
 
 
-def check_sample(prompt: Prompt, prompts: Prompts, max_context: int) -> None:
-    """Passing proves nothing: the whole prompt is checked later."""
+def check_sample(prompt: PromptSource | Prompt, prompts: PromptBuilder, max_context: int) -> None:
+    """Raises if the prompt's beginning alone overflows the context. The whole is checked later."""
     size = max(_LEAST_CHARS, _CHARS_PER_TOKEN * max_context)
     if isinstance(prompt, Conversation):
         prompt = "\n".join(_texts(prompt))
-    if len(prompt) <= size:
+    if isinstance(prompt, Prompt) or len(prompt) <= size:
         return
     is_text = isinstance(prompt, str)
     count = len(prompts.need_tokenizer().encode(prompt[:size])) if isinstance(prompt, str) else len(prompt)
@@ -28,7 +27,7 @@ def check_sample(prompt: Prompt, prompts: Prompts, max_context: int) -> None:
 
 
 def _texts(conversation: Conversation) -> Iterator[str]:
-    """What any template keeps, which is not the reasoning."""
+    """The texts that any template keeps, which leaves out the reasoning."""
     if conversation.tools and conversation.tool_choice != "none":
         yield to_json([tool["function"] for tool in conversation.tools]).decode()
     for message in conversation.messages:

@@ -13,10 +13,10 @@ from outrider.errors import OutriderError
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.server import local_ray
+from outrider.server.client import Started, UnavailableError
 from outrider.server.failures import Failure
-from outrider.server.job import Job, Started, UnavailableError, Update
 from outrider.server.worker import Worker
-from outrider.service import Service
+from outrider.service import Delta, GenerationRequest, Service
 
 
 def machine_budget_bytes(options: EngineOptions) -> int:
@@ -48,9 +48,9 @@ class Replica:
         self._loading: asyncio.Task[Worker] | None = None
         self._summary = ""
 
-    async def run(self, job: Job) -> AsyncIterator[Started | list[Update] | Exception]:
+    async def run(self, request: GenerationRequest) -> AsyncIterator[Started | list[Delta] | Exception]:
         try:
-            async with aclosing((await self._worker()).run(job)) as news:
+            async with aclosing((await self._worker()).run(request)) as news:
                 async for item in news:
                     yield item
         except Exception as error:

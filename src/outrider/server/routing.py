@@ -1,4 +1,4 @@
-"""Sizes the replicas, and chooses one for each job. It touches no clock and no network."""
+"""Sizes the replicas, and chooses one for each request. It touches no clock and no network."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -7,10 +7,11 @@ import xxhash
 from pydantic_core import to_json
 
 from outrider.errors import OptionError
-from outrider.server.job import Conversation, Job
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
 
 _STEP_BYTES = 256
-_MOST_STEPS = 512  # for one job; a longer prompt is known by its beginning
+_MOST_STEPS = 512  # for one request; a longer prompt is known by its beginning
 _MOST_PREFIXES = 200_000
 
 
@@ -23,13 +24,13 @@ def cpus_per_replica(free_cpus: Collection[float], num_replicas: int) -> float:
     raise OptionError(f"The Ray cluster has {sum(free_cpus):g} free CPUs, too few for {num_replicas} replicas.")
 
 
-def prefixes(job: Job) -> list[int]:
+def prefixes(request: GenerationRequest) -> list[int]:
     """Hashes of ever longer beginnings of the prompt.
 
     None ends within the tools or the system prompt: many conversations share those, so every replica soon has them.
     """
-    prompt = job.prompts[0]
-    digest = xxhash.xxh3_64(to_json(job.params.cache_salt))
+    prompt = request.prompts[0]
+    digest = xxhash.xxh3_64(to_json(request.params.cache_salt))
     if isinstance(prompt, Conversation):
         num_system = next((i for i, m in enumerate(prompt.messages) if m["role"] not in ("system", "developer")), 0)
         digest.update(to_json([prompt.tools, prompt.messages[:num_system]]))
@@ -50,7 +51,10 @@ def _steps(texts: list[bytes]) -> Iterator[bytes]:
 
 
 class Router:
-    """A job follows its longest known prefix, unless that replica has `slack` more sequences than the least busy."""
+    """Chooses a replica for each request.
+
+    A request follows its longest known prefix, unless that replica has `slack` more sequences than the least busy.
+    """
 
     def __init__(self, num_replicas: int, slack: int) -> None:
         self.busy = [0] * num_replicas  # sequences in progress, which the caller counts

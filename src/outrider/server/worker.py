@@ -1,31 +1,17 @@
-"""Runs jobs on one engine, for an event loop that it never blocks."""
+"""Runs requests on one engine, for an event loop that it never blocks."""
 
 import asyncio
 import contextlib
-import dataclasses
-import secrets
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from outrider.engine import Logprobs, Request
 from outrider.errors import ContextError, OutriderError
-from outrider.results import Result
-from outrider.server.job import (
-    Conversation,
-    Description,
-    Ending,
-    Job,
-    Load,
-    Prompt,
-    Started,
-    Token,
-    UnavailableError,
-    Update,
-)
+from outrider.server.client import Description, Load, Started, UnavailableError
 from outrider.server.long_prompts import check_sample
-from outrider.service import Delta, Generation, Service
+from outrider.service import Delta, Generation, GenerationRequest, Service
+from outrider.text import Conversation
 
 T = TypeVar("T")
 
@@ -34,7 +20,7 @@ _PAUSE_SECONDS = 0.03
 
 
 class Worker:
-    """A `Backend` in this process."""
+    """An `EngineClient` in this process."""
 
     def __init__(self, service: Service) -> None:
         capacity = service.plan.capacity
@@ -42,37 +28,38 @@ class Worker:
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")
-        self._tokenizing = ThreadPoolExecutor(2, "outrider-tokens")  # its texts have no bound, so no job waits for it
+        # The texts of /tokenize have no bound, so they get threads for which no generation waits.
+        self._tokenizing = ThreadPoolExecutor(2, "outrider-tokens")
 
     def close(self) -> None:
         self.is_ready = False
         self._service.close()
 
-    async def run(self, job: Job) -> AsyncGenerator[Started | list[Update], None]:
-        requests = await asyncio.get_running_loop().run_in_executor(self._threads, lambda: list(self._prepare(job)))
+    async def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
+        running = await asyncio.get_running_loop().run_in_executor(self._threads, self._prepare, request)
         if not self.is_ready:
             raise UnavailableError("The server is shutting down.")
-        running = dict(enumerate(self._service.start(requests)))
-        bell = _Bell()
+        self._service.start(running)
+        wakeup = _Wakeup()
         try:
-            for generation in running.values():
-                bell.attach(generation)
-            yield Started(sum(len(request.prompt) for request in requests[:: job.n]))
+            for generation in running:
+                wakeup.attach(generation)
+            yield Started(sum(len(generation.prompt_ids) for generation in running[:: request.n]))
             while running:
-                await bell.wait()
-                if updates := list(self._collect(job, running)):
-                    yield updates
+                await wakeup.wait()
+                if deltas := list(self._take(running)):
+                    yield deltas
                     if running:
-                        await bell.pause()
+                        await wakeup.pause()
         finally:
-            for generation in running.values():
+            for generation in running:
                 generation.cancel()
 
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, str):
             tokenizer = self._service.prompts.need_tokenizer()
             return await self._aside(lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens))
-        return await self._aside(lambda: list(self._token_ids(prompt)))
+        return await self._aside(lambda: self._service.prompts.build(prompt).token_ids)
 
     async def detokenize(self, token_ids: list[int]) -> str:
         prompts = self._service.prompts
@@ -80,7 +67,7 @@ class Worker:
         return await self._aside(lambda: tokenizer.decode(prompts.check_ids(token_ids, "tokens must be token ids")))
 
     async def loads(self) -> dict[int, Load]:
-        """The engine may be in mid-step, so this only reads counts."""
+        """The engine's load. It may be in mid-step, so this only reads counts."""
         if not self.is_ready:
             return {}
         engine, plan = self._service.engine, self._service.plan
@@ -99,71 +86,29 @@ class Worker:
     async def _aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work)
 
-    def _prepare(self, job: Job) -> Iterator[Request]:
-        if job.wants_tokens:
-            self._service.prompts.need_tokenizer()
-        seed = secrets.randbits(32) if job.params.seed is None else job.params.seed
-        seeds = [number if number < 2**64 else number - 2**64 for number in range(seed, seed + job.n)]
-        each = [dataclasses.replace(job.params, seed=seed) for seed in seeds]
-        streams = job.streams or job.wants_tokens
+    def _prepare(self, request: GenerationRequest) -> list[Generation]:
         try:
-            for prompt in job.prompts:
+            for prompt in request.prompts:
                 check_sample(prompt, self._service.prompts, self.description.max_context)
-                token_ids = self._token_ids(prompt)
-                yield from (self._service.prepare(token_ids, params, streams=streams) for params in each)
+            return self._service.prepare(request)
         except ContextError as error:
             raise ContextError(str(error).replace("max_context", "the server's --max-context")) from None
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
-        prompts = self._service.prompts
-        return prompts.from_chat(**vars(prompt)) if isinstance(prompt, Conversation) else prompts.from_raw(prompt)
-
-    def _collect(self, job: Job, running: dict[int, Generation]) -> Iterator[Update]:
-        """Takes those that have ended out of `running`."""
-        for choice, generation in list(running.items()):
-            result = self._outcome(generation) if generation.has_ended else None
-            deltas = generation.take() if job.streams or result else []
-            if result and not deltas:  # it does not stream
-                text, reasoning, calls = result.text, result.reasoning, result.tool_calls
-                ending = Ending(result, generation.stop_string, generation.reasoning_tokens)
-                yield Update(choice, text, reasoning, calls, [], ending)
-            elif deltas:
-                yield self._update(job, choice, generation, deltas)
-            if result or (deltas and deltas[-1].piece.result):  # it may have ended since we looked
-                del running[choice]
-
-    def _outcome(self, generation: Generation) -> Result:
+    def _take(self, running: list[Generation]) -> Iterator[Delta]:
+        """The delta of each generation that has one. Those that end leave `running`."""
         try:
-            return generation.result()
+            for generation in running[:]:
+                if delta := generation.take():
+                    if delta.result:
+                        running.remove(generation)
+                    yield delta
         except OutriderError:
             if self.is_ready:
                 raise
             raise UnavailableError("The server is shutting down.") from None
 
-    def _update(self, job: Job, choice: int, generation: Generation, deltas: Sequence[Delta]) -> Update:
-        pieces = [delta.piece for delta in deltas]
-        result = pieces[-1].result
-        return Update(
-            choice,
-            text="".join(piece.text for piece in pieces),
-            reasoning="".join(piece.reasoning for piece in pieces),
-            tool_calls=[call for piece in pieces for call in piece.tool_calls],
-            tokens=[token for delta in deltas for token in self._tokens(delta)] if job.wants_tokens else [],
-            ending=Ending(result, generation.stop_string, generation.reasoning_tokens) if result else None,
-        )
 
-    def _tokens(self, delta: Delta) -> Iterator[Token]:
-        token_bytes = self._service.prompts.need_tokenizer().token_bytes
-
-        def data(token_id: int) -> bytes:
-            return token_bytes.get(token_id, opens_text=False) or b""
-
-        scores = delta.logprobs or [Logprobs(0.0, [])] * len(delta.drafted)
-        for token_id, was_drafted, score in zip(delta.piece.token_ids, delta.drafted, scores, strict=True):
-            yield Token(data(token_id), was_drafted, score.chosen, [(data(i), logprob) for i, logprob in score.top])
-
-
-class _Bell:
+class _Wakeup:
     """Wakes a task from the engine's thread. During a pause, only a generation's end does."""
 
     def __init__(self) -> None:
@@ -174,12 +119,12 @@ class _Bell:
     def attach(self, generation: Generation) -> None:
         reference = weakref.proxy(generation)  # a cycle would keep a long output until the next collection
 
-        def ring() -> None:
+        def wake() -> None:
             self._has_news = True
             if reference.has_ended or not self._is_pausing:
                 self._loop.call_soon_threadsafe(self._woken.set)
 
-        generation.watch(ring)
+        generation.watch(wake)
 
     async def wait(self) -> None:
         self._is_pausing = False

@@ -1,6 +1,11 @@
-"""A loaded model that takes requests. `LLM`, the command line and the server are thin faces of it."""
+"""A loaded model: a `GenerationRequest` goes in, and `Delta`s come out.
 
-from outrider.service.generation import Delta, Generation
+`LLM`, the command line and the server only translate to and from those two.
+"""
+
+from outrider.service.delta import Delta, Token
+from outrider.service.generation import Generation
+from outrider.service.request import GenerationRequest
 from outrider.service.service import Service
 
-__all__ = ["Delta", "Generation", "Service"]
+__all__ = ["Delta", "Generation", "GenerationRequest", "Service", "Token"]

@@ -1,90 +1,147 @@
-"""One request's output, between the engine's thread and its caller's."""
+"""One output in progress, between the engine's thread and its caller's."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Generator
 from queue import SimpleQueue
 
 from outrider.backends import Floats
-from outrider.engine import HiddenRows, Logprobs, check_not_forked
+from outrider.engine import HiddenRows, Logprobs, Outputs, Request, check_not_forked
 from outrider.errors import RequestError
-from outrider.results import Piece, Result, Stats
+from outrider.results import Result, Stats
 from outrider.sampling import SamplingParams
-from outrider.text.reply import Reply, ReplyReader
+from outrider.service.delta import Delta, Token
+from outrider.text.constraint import ReplyConstraint
+from outrider.text.reply import ReplyReader
+from outrider.text.token_bytes import TokenBytes
 
-
-@dataclass(frozen=True)
-class Delta:
-    """A piece, with what is known of each of its tokens."""
-
-    piece: Piece
-    logprobs: list[Logprobs]  # empty unless the request asks for them
-    drafted: list[bool]  # whether the token was an accepted draft
+_Lengths = tuple[int, int, int, int]  # of the output's lists: tokens, reasoning, text and calls
 
 
 class Generation:
-    """The engine's `Listener`. A thread waits in `result` or `pieces`; an event loop uses `watch` and `take`.
+    """One choice of a request: the caller's handle on it, and the engine's `Listener`.
 
-    Unless it streams, the caller is woken only at the end. With no `reader`, the model has no tokenizer.
+    A thread waits in `result` or `deltas`; an event loop uses `watch` and `take`. The engine's thread only appends to
+    the output's lists and posts their lengths. The one thread that reads deltas cuts them from those lists.
     """
 
-    def __init__(self, params: SamplingParams, reader: ReplyReader | None, *, streams: bool) -> None:
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        outputs: Outputs,
+        *,
+        reader: ReplyReader | None = None,  # without one, the output has no text
+        constraint: ReplyConstraint | None = None,
+        end_tokens: Collection[int] = (),
+        boundaries: tuple[int, ...] = (),
+        choice: int = 0,
+        streams: bool = False,
+        token_bytes: TokenBytes | None = None,  # with it, deltas have `tokens`
+    ) -> None:
+        self.prompt_ids = prompt_ids
         self.cancelled = False
-        self.stop_string: str | None = None  # at the end, the one that was met
-        self.reasoning_tokens = 0  # at the end, how many of the output's tokens were reasoning
-        self.logits: Floats | None = None  # at the end, if the request asks for them
+        self.logits: Floats | None = None  # at the end, if `outputs` asks for them
         self.hidden: SimpleQueue[HiddenRows] = SimpleQueue()  # likewise, step by step
-        self._on_news: Callable[[], object] | None = None
-        self._drafted: list[bool] = []
-        self._process = os.getpid()
-        self._params, self._reader, self._streams = params, reader, streams
-        self._reply = reader.reply if reader else Reply()
+        self._params, self._outputs, self._reader, self._constraint = params, outputs, reader, constraint
+        self._end_tokens, self._boundaries = end_tokens, boundaries
+        self._choice, self._streams, self._token_bytes = choice, streams, token_bytes
         self._token_ids: list[int] = []
+        self._drafted: list[bool] = []
         self._logprobs: list[Logprobs] = []
-        self._num_sent = 0, 0, 0, 0  # of the tokens, and of the reply's reasoning, text and calls
-        self._deltas: SimpleQueue[Delta | None] = SimpleQueue()  # None is the last
+        self._reasoning = reader.reasoning if reader else []
+        self._text = reader.text if reader else []
+        self._tool_calls = reader.tool_calls if reader else []
+        self._posts: SimpleQueue[_Lengths | None] = SimpleQueue()  # None is the last
+        self._num_posted_tokens = 0
+        self._taken: _Lengths = 0, 0, 0, 0
         self._outcome: Result | BaseException | None = None
         self._ended = threading.Event()
+        self._on_news: Callable[[], object] | None = None
+        self._process = os.getpid()
+
+    def engine_request(self) -> Request:
+        """What the engine is given. It is not kept here, as a cycle would hold a long output until a collection."""
+        return Request(
+            self.prompt_ids, self._params, self._end_tokens, self, self._outputs, self._boundaries, self._constraint
+        )
+
+    # For the caller.
 
     @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
     def result(self) -> Result:
-        """Waits for the end. Raises what made the request fail."""
+        """Waits for the end. Raises what made the generation fail."""
         self._ended.wait()
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         assert self._outcome
         return self._outcome
 
-    def pieces(self) -> Iterator[Piece]:
-        """For one reader. Leaving it early cancels the request."""
+    def deltas(self) -> Generator[Delta, None, None]:
+        """Waits for each step's delta in turn, and last for the one with the result. Leaving early cancels."""
         try:
-            for delta in iter(self._deltas.get, None):
-                yield delta.piece
+            for lengths in iter(self._posts.get, None):
+                yield self._delta(lengths)
                 check_not_forked(self._process)
-            self.result()
+            yield self._last_delta()
         finally:
             self.cancel()
 
     def watch(self, on_news: Callable[[], object]) -> None:
-        """Calls `on_news` now, after each piece, and at the end. It runs on the engine's thread, so it must be quick.
+        """Calls `on_news` now, and whenever there may be something to `take`.
 
-        Once woken, read `has_ended` before calling `take`, and no piece is missed. If it raises, the request ends.
+        It runs on the engine's thread, so it must be quick. If it raises, the generation is cancelled.
         """
         self._on_news = on_news
         self._notify()
 
-    def take(self) -> list[Delta]:
-        """What is new. It never waits. For one reader."""
-        return [delta for _ in range(self._deltas.qsize()) if (delta := self._deltas.get())]
+    def take(self) -> Delta | None:
+        """All that is new, as one delta, without waiting. Raises what made the generation fail."""
+        posts = [lengths for _ in range(self._posts.qsize()) if (lengths := self._posts.get())]
+        if self.has_ended:
+            return self._last_delta()
+        return self._delta(posts[-1]) if posts else None
 
     def cancel(self) -> None:
         if not self.has_ended:
             self.cancelled = True
             self.fail(RequestError("The request was cancelled."))
+
+    def _last_delta(self) -> Delta:
+        result = self.result()
+        return self._delta(self._lengths(), result)
+
+    def _delta(self, lengths: _Lengths, result: Result | None = None) -> Delta:
+        tokens, reasoning, text, calls = map(slice, self._taken, lengths)
+        self._taken = lengths
+        reader = self._reader if result else None
+        return Delta(
+            choice=self._choice,
+            reasoning="".join(self._reasoning[reasoning]),
+            text="".join(self._text[text]),
+            tool_calls=self._tool_calls[calls],
+            token_ids=self._token_ids[tokens],
+            tokens=self._spell(tokens, self._token_bytes) if self._token_bytes else [],
+            result=result,
+            stop_string=reader.stops.found if reader else None,
+            reasoning_tokens=reader.reasoning_tokens if reader else 0,
+        )
+
+    def _spell(self, span: slice, token_bytes: TokenBytes) -> list[Token]:
+        def data(token_id: int) -> bytes:
+            return token_bytes.get(token_id, opens_text=False) or b""
+
+        token_ids = self._token_ids[span]
+        scores = self._logprobs[span] or [Logprobs(0.0, [])] * len(token_ids)
+        return [
+            Token(data(token_id), was_drafted, score.chosen, [(data(other), logprob) for other, logprob in score.top])
+            for token_id, was_drafted, score in zip(token_ids, self._drafted[span], scores, strict=True)
+        ]
+
+    # For the engine.
 
     def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool, was_drafted: bool) -> bool:
         self._token_ids.append(token)
@@ -103,52 +160,40 @@ class Generation:
         self.hidden.put(rows)
 
     def flush(self) -> None:
-        if self._streams and self._num_sent[0] < len(self._token_ids):
-            self._send(None)
+        if self._streams and self._num_posted_tokens < len(self._token_ids):
+            self._num_posted_tokens = len(self._token_ids)
+            self._posts.put(self._lengths())
+            self._notify()
 
     def finish(self, reason: str, stats: Stats) -> None:
-        reply = self._reply
         if self._reader:
             self._reader.finish(is_cut=reason == "length")
-            self.stop_string, self.reasoning_tokens = self._reader.stops.found, reply.reasoning_tokens
-        reason = "stop" if self.stop_string else reason
+            reason = "stop" if self._reader.stops.found else reason
         has_logprobs = self._params.logprobs is not None
         assert self._params.seed is not None
         result = Result(
             token_ids=self._token_ids,
-            text="".join(reply.text),
-            reasoning="".join(reply.reasoning),
-            tool_calls=reply.tool_calls,
-            finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
+            text="".join(self._text),
+            reasoning="".join(self._reasoning),
+            tool_calls=self._tool_calls,
+            finish_reason="tool_calls" if self._tool_calls and reason == "stop" else reason,
             seed=self._params.seed,
             logprobs=[entry.chosen for entry in self._logprobs] if has_logprobs else None,
             top_logprobs=[entry.top for entry in self._logprobs] if has_logprobs else None,
             stats=stats,
         )
-        if self._streams:
-            self._send(result)
         self._end(result)
 
     def fail(self, error: BaseException) -> None:
         self._end(error)
 
-    def _send(self, result: Result | None) -> None:
-        reply, (tokens, reasoning, text, calls) = self._reply, self._num_sent
-        self._num_sent = len(self._token_ids), len(reply.reasoning), len(reply.text), len(reply.tool_calls)
-        piece = Piece(
-            text="".join(reply.text[text:]),
-            reasoning="".join(reply.reasoning[reasoning:]),
-            tool_calls=reply.tool_calls[calls:],
-            token_ids=self._token_ids[tokens:],
-            result=result,
-        )
-        self._deltas.put(Delta(piece, self._logprobs[tokens:], self._drafted[tokens:]))
-        self._notify()
+    def _lengths(self) -> _Lengths:
+        return len(self._token_ids), len(self._reasoning), len(self._text), len(self._tool_calls)
 
     def _end(self, outcome: Result | BaseException) -> None:
         self._outcome = self._outcome or outcome
         self._ended.set()
-        self._deltas.put(None)
+        self._posts.put(None)
         self._notify()
 
     def _notify(self) -> None:

@@ -1,5 +1,6 @@
-"""Loads a model, and takes requests for it from any thread."""
+"""A loaded model, which takes requests from any thread."""
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Self
@@ -7,31 +8,29 @@ from typing import Self
 from outrider import host
 from outrider.backends import Floats
 from outrider.cache import PrefixCache
-from outrider.engine import Engine, EngineThread, Outputs, Request
+from outrider.engine import Engine, EngineThread, Outputs
 from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
-from outrider.service.prompts import Prompts
+from outrider.service.request import GenerationRequest
 from outrider.sizes import format_size
-from outrider.text.chat import ChatPrompt
-from outrider.text.constraint import ReplyConstraint
-from outrider.text.formats import ReplyFormat
-from outrider.text.reply import ReplyReader, Turn
-from outrider.text.tools import Toolbox
+from outrider.text import Prompt
+from outrider.text.constraint import constrain
+from outrider.text.reply import ReplyReader
 
 _EXPORT_ATTEMPTS = 3
 
 
 class Service:
-    """It closes when it is collected, so keep it while its requests run."""
+    """A loaded model, with its engine on a thread of its own.
 
-    def __init__(
-        self, files: ModelFiles, options: EngineOptions, progress: Progress, prompts: Prompts | None = None
-    ) -> None:
-        """A caller that already has the model's `prompts` saves building its tokenizer again."""
-        self.prompts = prompts or Prompts(files.checkpoint, files.circuit.vocab_size, files.tokenizer)
+    It closes when it is collected, so keep it while its requests run.
+    """
+
+    def __init__(self, files: ModelFiles, options: EngineOptions, progress: Progress) -> None:
+        self.prompts = files.prompts
         self.threads = options.threads or host.usable_cores()
         loaded = load(files, options, progress)
         self.name, self.plan = files.name, loaded.plan
@@ -47,7 +46,7 @@ class Service:
         self.close()
 
     def close(self) -> None:
-        """Waits for the disk cache to be written, but not for a step to end."""
+        """Fails what still runs. It waits for the disk cache to be written, but not for a step to end."""
         self._finalizer()
 
     @property
@@ -64,46 +63,40 @@ class Service:
 
     @property
     def engine(self) -> Engine:
-        """It belongs to the engine's thread: while a request runs, only its counts may be read."""
+        """The engine, which belongs to its thread: while a request runs, only its counts may be read."""
         assert self._thread.engine
         return self._thread.engine
 
-    def prepare(self, prompt: list[int], params: SamplingParams, *, streams: bool = False) -> Request:
-        """Checks a request, and starts nothing. The prompt comes from `prompts`."""
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
-        self.plan.check_length(prompt, room_for_output=1)
-        self.prompts.check_params(params)
-        params = complete(params, self._defaults)
-        assert params.seed is not None
-        turn = prompt.turn if isinstance(prompt, ChatPrompt) else None
-        if params.max_reasoning_tokens is not None and not turn:
-            raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
-        tokenizer = self.prompts.tokenizer
-        reader = ReplyReader(tokenizer, prompt, turn, params.stop, params.seed) if tokenizer else None
-        constraint = self._constraint(params, prompt, turn) if tokenizer else None
-        end_tokens = () if params.ignore_eos else self.prompts.end_tokens
-        boundaries = prompt.boundaries if isinstance(prompt, ChatPrompt) and self.plan.capacity.cache_blocks else ()
-        generation = Generation(params, reader, streams=streams)
-        return Request(prompt, params, end_tokens, generation, boundaries=boundaries, constraint=constraint)
+    def submit(self, request: GenerationRequest) -> list[Generation]:
+        """Checks a request and starts it. There is a generation for each choice."""
+        generations = self.prepare(request)
+        self.start(generations)
+        return generations
 
-    def start(self, requests: Sequence[Request]) -> list[Generation]:
-        """Requests from `prepare`, which reach the scheduler together."""
-        self._thread.submit(requests)
-        return [request.listener for request in requests if isinstance(request.listener, Generation)]
+    def prepare(self, request: GenerationRequest) -> list[Generation]:
+        """The first half of `submit`: renders, tokenizes and checks a request on this thread, and starts nothing."""
+        if not isinstance(request.params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {type(request.params).__name__}.")
+        each_params = _reseeded(complete(request.params, self._defaults), request.n)
+        generations: list[Generation] = []
+        for source in request.prompts:
+            prompt = self.prompts.build(source)
+            self.plan.check_length(prompt.token_ids, room_for_output=1)
+            self.prompts.check_params(request.params)
+            for params in each_params:
+                generations.append(self._generation(request, len(generations), prompt, params))
+        return generations
+
+    def start(self, generations: Sequence[Generation]) -> None:
+        """The second half of `submit`. The generations reach the scheduler together, in order."""
+        self._thread.submit([generation.engine_request() for generation in generations])
 
     def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
-        """Those of the prompt's last `num_rows` tokens."""
+        """The logits of the prompt's last `num_rows` tokens."""
         self.plan.check_length(prompt, room_for_output=0)
         params = SamplingParams(seed=0, cache_salt=salt)
-        generation = Generation(params, None, streams=False)
-        self.start(
-            [
-                Request(
-                    prompt, params, (), generation, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,)
-                )
-            ]
-        )
+        generation = Generation(prompt, params, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,))
+        self.start([generation])
         try:
             generation.result()
         finally:
@@ -125,15 +118,32 @@ class Service:
         salt = SamplingParams(cache_salt=salt).cache_salt
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 
-    def _constraint(self, params: SamplingParams, prompt: list[int], turn: Turn | None) -> ReplyConstraint | None:
-        grammars = self.prompts.grammars
-        assert grammars
-        form, toolbox = (turn.format, turn.toolbox) if turn else (ReplyFormat(), Toolbox())
-        matcher, budget = grammars.compile(params, form, toolbox), params.max_reasoning_tokens
-        if not matcher and budget is None:
-            return None
-        reader = ReplyReader(self.prompts.need_tokenizer(), prompt, turn, (), 0)
-        return ReplyConstraint(grammars, reader, form, matcher, budget)
+    def _generation(
+        self, request: GenerationRequest, choice: int, prompt: Prompt, params: SamplingParams
+    ) -> Generation:
+        if params.max_reasoning_tokens is not None and not prompt.reply:
+            raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
+        assert params.seed is not None
+        tokenizer, grammars = self.prompts.tokenizer, self.prompts.grammars
+        return Generation(
+            prompt.token_ids,
+            params,
+            request.outputs,
+            reader=ReplyReader(tokenizer, prompt, params.stop, params.seed) if tokenizer else None,
+            constraint=constrain(grammars, prompt, params) if grammars else None,
+            end_tokens=() if params.ignore_eos else self.prompts.end_tokens,
+            boundaries=prompt.boundaries if self.plan.capacity.cache_blocks else (),
+            choice=choice,
+            streams=request.streams,
+            token_bytes=self.prompts.need_tokenizer().token_bytes if request.wants_tokens else None,
+        )
+
+
+def _reseeded(params: SamplingParams, count: int) -> list[SamplingParams]:
+    """`count` copies, whose seeds count up and wrap around after the largest."""
+    assert params.seed is not None
+    seeds = (seed if seed < 2**64 else seed - 2**64 for seed in range(params.seed + 1, params.seed + count))
+    return [params, *(dataclasses.replace(params, seed=seed) for seed in seeds)]
 
 
 def _need_cache(engine: Engine) -> PrefixCache:

@@ -7,7 +7,6 @@ from jinja2 import Template, TemplateSyntaxError
 
 from outrider.checkpoints import Checkpoint
 from outrider.errors import CheckpointError, RequestError
-from outrider.text.messages import check_messages, check_object, check_tools
 from outrider.text.sandbox import compile_template, render_template
 from outrider.text.tokenizer_config import TokenizerConfig
 
@@ -48,13 +47,12 @@ class ChatTemplate:
         template_kwargs: Mapping[str, Any] | None = None,
         max_steps: int = _MAX_STEPS,
     ) -> str:
-        """The prompt, with its special tokens as text. Every failure is a RequestError."""
-        request = {
-            "messages": check_messages(messages),
-            "tools": check_tools(tools),
-            "add_generation_prompt": add_generation_prompt,
-        }
-        extra = {} if template_kwargs is None else check_object(template_kwargs, "chat_template_kwargs")
+        """The prompt, with its special tokens as text. Every failure is a RequestError.
+
+        The arguments must be plain JSON data: the sandbox cannot tell which methods of other objects are safe.
+        """
+        request = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        extra = template_kwargs or {}
         if clashes := sorted(extra.keys() & request.keys()):
             raise RequestError(f"chat_template_kwargs may not set {', '.join(clashes)}.")
         variables = {"documents": None, **self._special_tokens, **extra, **request}

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher
 
+from outrider.sampling import SamplingParams
 from outrider.text.formats import ReplyFormat
 from outrider.text.grammar import Grammars, next_mask
+from outrider.text.prompt import Prompt
 from outrider.text.reply import ReplyReader
 
 
@@ -59,7 +61,7 @@ class ReplyConstraint:
         tokens, start = list(tokens), 0
         if self._is_reasoning:
             if self._budget is not None:
-                tokens = tokens[: max(0, self._budget - self._reader.reply.reasoning_tokens)]
+                tokens = tokens[: max(0, self._budget - self._reader.reasoning_tokens)]
             if not self._matcher or self._tag[-1] not in tokens:
                 return len(tokens)
             start = tokens.index(self._tag[-1]) + 1
@@ -73,10 +75,19 @@ class ReplyConstraint:
         return bool(self._reader.parser and self._reader.parser.is_reasoning)
 
     def _check_budget(self) -> None:
-        is_spent = self._budget is not None and self._reader.reply.reasoning_tokens >= self._budget
+        is_spent = self._budget is not None and self._reader.reasoning_tokens >= self._budget
         if is_spent and self._is_reasoning and not self._due:
             begun = max(n for n in range(len(self._tag)) if n == 0 or self._recent[-n:] == self._tag[:n])
             self._due = self._tag[begun:] if begun else self._newline + self._tag
+
+
+def constrain(grammars: Grammars, prompt: Prompt, params: SamplingParams) -> ReplyConstraint | None:
+    """The constraint on the reply to a prompt, or None if the reply is free."""
+    matcher, budget = grammars.compile(params, prompt.reply), params.max_reasoning_tokens
+    if not matcher and budget is None:
+        return None
+    reader = ReplyReader(grammars.controls.tokenizer, prompt, (), 0)
+    return ReplyConstraint(grammars, reader, prompt.reply.format if prompt.reply else ReplyFormat(), matcher, budget)
 
 
 def _with_token(mask: bytes, token: int) -> bytes:

@@ -12,7 +12,7 @@ _ANCHOR = "\n"
 
 
 class ControlTokens:
-    """`defuse` puts a mark inside each control token, the template passes it on, and `encode` cuts the text there."""
+    """`escape` puts a mark inside each control token, the template passes it on, and `encode` cuts the text there."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.added = {tokenizer.decode([token]): token for token in tokenizer.added_token_ids}
@@ -24,15 +24,15 @@ class ControlTokens:
         heads = [rf"{re.escape(t[:-1])}(?={re.escape(t[-1])}|\s*\Z)" for t in sorted(controls, key=len) if t[:-1]]
         self._heads = re.compile("|".join(heads) or "(?!)")
 
-    def defuse(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A copy of JSON data."""
         match value:
             case str():
                 return self._heads.sub(rf"\g<0>{self._mark}", value)
             case dict():
-                return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+                return {self.escape(key): self.escape(item) for key, item in value.items()}
             case list():
-                return [self.defuse(item) for item in value]
+                return [self.escape(item) for item in value]
         return value
 
     def encode(self, text: str) -> list[int]:

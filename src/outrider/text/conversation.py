@@ -1,12 +1,13 @@
-"""Renders a conversation as clients send it, for templates that expect something narrower."""
+"""A conversation as clients send it, and its adaptation to templates that expect something narrower."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from outrider.errors import RequestError
 from outrider.text.arguments import load_json
 from outrider.text.formats import ReplyFormat
-from outrider.text.messages import check_messages, check_object
+from outrider.text.messages import REASONING_FIELDS, check_object
 
 Messages = list[dict[str, Any]]
 Render = Callable[[Messages], str]
@@ -14,24 +15,47 @@ Render = Callable[[Messages], str]
 _TURN_OPEN, _TURN_CLOSE = "<|im_start|>", "<|im_end|>\n"  # ChatML's
 
 
-def read_conversation(messages: object, reply_format: ReplyFormat) -> Messages:
-    """A checked copy, in which a developer is the system, and each call has OpenAI's shape and parsed arguments."""
-    conversation = check_messages(messages)
+@dataclass(frozen=True)
+class Conversation:
+    """A chat so far, and the tools for its next turn, in the shapes of OpenAI's chat completions.
+
+    `messages` were checked where they came in, by `check_messages` or by an HTTP route's schema, and are trusted:
+    each is JSON data with a role, and any content is one string. The other fields are checked when it is rendered.
+    """
+
+    messages: Messages
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] | None = None
+
+
+def normalise(messages: Messages, reply_format: ReplyFormat) -> Messages:
+    """A copy in which a developer is the system, and each call has OpenAI's shape and parsed arguments."""
+    copies = [with_reasoning_aliases(message) for message in messages]
     new_ids: dict[str, str] = {}
     num_calls = 0
-    for index, message in enumerate(conversation):
+    for index, message in enumerate(copies):
         message.setdefault("content", "")
         if message["role"] == "developer":
             message["role"] = "system"
         if isinstance(call_id := message.get("tool_call_id"), str):
             message["tool_call_id"] = new_ids.get(call_id, call_id)
+        if "tool_calls" in message:
+            message["tool_calls"] = list(message["tool_calls"])
         for place, given in enumerate(message.get("tool_calls", ())):
             call = message["tool_calls"][place] = _read_call(given, f"messages[{index}].tool_calls[{place}]")
             if new_id := reply_format.call_id(call["function"]["name"], num_calls):
                 new_ids[str(call.get("id"))] = new_id
                 call["id"] = new_id
             num_calls += 1
-    return conversation
+    return copies
+
+
+def with_reasoning_aliases(message: dict[str, Any]) -> dict[str, Any]:
+    """A copy with its reasoning under each name that templates read."""
+    reasoning = [message[name] for name in REASONING_FIELDS if name in message]
+    return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]} if reasoning else dict(message)
 
 
 def _read_call(call: object, where: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from outrider.text.control_tokens import ControlTokens
 from outrider.text.formats import ReplyFormat
 from outrider.text.lark import Lark
 from outrider.text.messages import check_object
+from outrider.text.prompt import ReplySpec
 from outrider.text.tools import Toolbox
 
 _LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on the engine's thread
@@ -40,8 +41,9 @@ class Grammars:
         self._reasoning_masks: dict[str, dict[str, bytes]] = {}
         self._last: tuple[tuple[str | None, str], LLMatcher] | None = None  # by salt and source; only ever copied
 
-    def compile(self, params: SamplingParams, reply_format: ReplyFormat, toolbox: Toolbox) -> LLMatcher | None:
-        """None if the answer is free. The choices of a request, or the lines of a batch, share one compilation."""
+    def compile(self, params: SamplingParams, reply: ReplySpec | None = None) -> LLMatcher | None:
+        """A matcher for the answer, or None if that is free. Equal requests in a row share one compilation."""
+        reply_format, toolbox = (reply.format, reply.toolbox) if reply else (ReplyFormat(), Toolbox())
         has_calls = toolbox.must_call or any(tool.is_strict for tool in toolbox.tools.values())
         demands = [name for name in ("json_schema", "regex") if getattr(params, name) is not None]
         if not demands and not has_calls:

@@ -8,12 +8,12 @@ import numpy as np
 from outrider.errors import RequestError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MAX_DEPTH = 100
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy of the conversation in which each content is one string."""
+    """Checks messages from Python or a batch file. In the copy that it returns, each content is one string."""
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list of objects with a role and content, not {_kind(messages)}.")
     if not messages:
@@ -45,13 +45,10 @@ def _check_message(value: object, where: str) -> dict[str, Any]:
         raise RequestError(f"{where} has no role. Give one of: {', '.join(_ROLES)}.")
     if message["role"] not in _ROLES:
         raise RequestError(f"{where}.role is {message['role']!r}, but must be one of: {', '.join(_ROLES)}.")
-
-    reasoning = [message[name] for name in _REASONING_FIELDS if name in message]
-    if reasoning:  # templates differ in which name they read
-        message = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
     if "tool_calls" in message and not isinstance(message["tool_calls"], list):
         raise RequestError(f"{where}.tool_calls must be a list, not {_kind(message['tool_calls'])}.")
-    if "content" not in message and not (message["role"] == "assistant" and (reasoning or message.get("tool_calls"))):
+    says_something = any(name in message for name in REASONING_FIELDS) or message.get("tool_calls")
+    if "content" not in message and not (message["role"] == "assistant" and says_something):
         raise RequestError(f"{where} has no content.")
     return message
 

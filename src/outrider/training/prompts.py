@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from outrider.backends import Floats
 from outrider.prefixes import common_length
 from outrider.results import Result
-from outrider.service.prompts import Prompts
+from outrider.text import Conversation, Prompt, PromptBuilder
 
 _MOST_HELD_OUT = 64
 _HOLD_OUT_EVERY = 8
@@ -27,16 +27,16 @@ def is_held_out(index: int) -> bool:
 class GivenPrompts:
     """Training goes round them, with other seeds. A held-out one is never trained on, unless it is the only one."""
 
-    def __init__(self, prompts: Sequence[list[int]], seed: int, origin: object) -> None:
+    def __init__(self, prompts: Sequence[Prompt], seed: int, origin: object) -> None:
         """`origin` is what they were made from, as JSON. Their tokens change daily if the template has a date."""
-        distinct = list({tuple(prompt): prompt for prompt in prompts}.values())
+        distinct = list({tuple(prompt.token_ids): prompt for prompt in prompts}.values())
         random.Random(seed).shuffle(distinct)
         count = min(_MOST_HELD_OUT, max(1, len(distinct) // _HOLD_OUT_EVERY))
         self._held_out, self._training = distinct[:count], distinct[count:] or distinct
-        self.longest = max(map(len, distinct))
+        self.longest = max(len(prompt.token_ids) for prompt in distinct)
         self.identity = xxh3_128_hexdigest(json.dumps(origin, sort_keys=True).encode())
 
-    def take(self, index: int) -> tuple[list[int], bool]:
+    def take(self, index: int) -> tuple[Prompt, bool]:
         """Text `index`'s prompt, and whether it is held out."""
         turn = index // _HOLD_OUT_EVERY
         if is_held_out(index) and turn < len(self._held_out):
@@ -47,13 +47,13 @@ class GivenPrompts:
 class InventedPrompts:
     """A chat model goes on from an open user header, and so writes a user's turn. Any other starts a text."""
 
-    def __init__(self, prompts: Prompts, template_kwargs: Mapping[str, Any] | None, seed: int) -> None:
+    def __init__(self, prompts: PromptBuilder, template_kwargs: Mapping[str, Any] | None, seed: int) -> None:
         self._prompts, self._template_kwargs, self._seed = prompts, template_kwargs, seed
         self.identity = json.dumps(template_kwargs, sort_keys=True)
         self._header: list[int] = []
         self._first_tokens: dict[int, float] = {}
         if prompts.template and prompts.tokenizer:
-            one, other = self._ask("A"), self._ask("z")
+            one, other = self._ask("A").token_ids, self._ask("z").token_ids
             self._header = one[: common_length(one, other)]
         self.max_tokens = _CHAT_TURN_TOKENS if self._header else _RAW_OPENING_TOKENS
         self.longest = len(self._header) + 8 * self.max_tokens  # text that was decoded may encode to more tokens
@@ -73,10 +73,10 @@ class InventedPrompts:
             return self._prompts.from_raw("\n")
         return [random.Random(f"{self._seed} {index}").randrange(self._prompts.vocab_size)]
 
-    def complete(self, index: int, invention: Result) -> list[int]:
+    def complete(self, index: int, invention: Result) -> Prompt:
         if self._header and (turn := ("".join(map(self._text_of, self._first_token(index))) + invention.text).strip()):
             return self._ask(turn)
-        return self.opening(index) + invention.token_ids
+        return Prompt(self.opening(index) + invention.token_ids)
 
     def _first_token(self, index: int) -> list[int]:
         tokens, rng = list(self._first_tokens), random.Random(f"{self._seed} {index} first")
@@ -86,5 +86,6 @@ class InventedPrompts:
         assert self._prompts.tokenizer
         return self._prompts.tokenizer.decode([token])
 
-    def _ask(self, turn: str) -> list[int]:
-        return self._prompts.from_chat([{"role": "user", "content": turn}], None, self._template_kwargs)
+    def _ask(self, turn: str) -> Prompt:
+        messages = [{"role": "user", "content": turn}]
+        return self._prompts.build(Conversation(messages, template_kwargs=self._template_kwargs))

@@ -9,14 +9,11 @@ from xxhash import xxh3_128_hexdigest
 
 from outrider import host
 from outrider.backends.torch.backend import TorchBackend
-from outrider.checkpoints import Checkpoint
 from outrider.errors import OptionError, OutriderError, RequestError
-from outrider.loading import ModelFiles, Progress
+from outrider.loading import MemoryPlan, ModelFiles, Progress
 from outrider.loading.trained_head import Target, TrainedHead
-from outrider.models import build_circuit
 from outrider.models.layers.mtp import head_weights, with_head
 from outrider.service import Service
-from outrider.service.prompts import Prompts
 from outrider.sizes import format_size
 from outrider.training.corpus import Corpus
 from outrider.training.options import TrainingOptions
@@ -43,31 +40,30 @@ _DISK_BYTES_PER_WEIGHT = 16  # a saved state, and the one that replaces it
 class Run:
     def __init__(
         self,
-        model: str,
-        checkpoint: Checkpoint,
-        prompts: Prompts,
+        files: ModelFiles,
+        plan: MemoryPlan,
         source: GivenPrompts | InventedPrompts,
         workspace: Workspace,
         options: TrainingOptions,
     ) -> None:
-        self._model, self._checkpoint, self._prompts, self._source = model, checkpoint, prompts, source
+        self._files, self._source = files, source
         self._workspace, self._options = workspace, options
-        self._circuit = build_circuit(checkpoint)
+        self._circuit = files.circuit
         self._began = self._budget = 0.0
         self._device = TorchBackend(options.device, options.threads or host.usable_cores()).device
         self._given_head = TrainedHead.read(options.start_from) if options.start_from else None
         if self._given_head:
-            self._given_head.attach(checkpoint.name, self._circuit)
+            self._given_head.attach(files.name, self._circuit)
             if self._given_head.folder.samefile(workspace.folder):
                 raise OptionError("start_from is the --out folder, so a kill could lose the head. Give another --out.")
-        self._engine_options = widen(model, options.engine, source)
+        self._engine_options = widen(files, plan, source)
 
     def run(self, watcher: Watcher) -> Report:
         self._began = time.monotonic()
-        with ExitStack() as files:
-            name, from_scratch = self._checkpoint.name, self._options.from_scratch
-            store = files.enter_context(self._checkpoint.open_tensors(self._circuit.aliases))
-            start = files.enter_context(
+        with ExitStack() as opened:
+            name, from_scratch = self._files.name, self._options.from_scratch
+            store = opened.enter_context(self._files.checkpoint.open_tensors(self._circuit.aliases))
+            start = opened.enter_context(
                 open_start(name, self._circuit, store, self._given_head, from_scratch=from_scratch)
             )
             target = Target.of(name, self._circuit, store)
@@ -77,7 +73,7 @@ class Run:
             record = self._workspace.begin(target, settings, self._options.minutes)
             self._began, self._budget = self._began - record.seconds, 60 * record.minutes
             watcher.begin(self._budget)
-            corpus = files.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
+            corpus = opened.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
             if record.seconds:
                 watcher.note(f"Resuming after {record.seconds / 60:.1f} minutes, with {corpus.num_tokens:,} tokens.")
             if not (record.is_written and corpus.has_both_kinds):
@@ -100,7 +96,7 @@ class Run:
         trial, end = None, self._budget - self._trial_seconds / 4
         try:
             trial = try_head(
-                self._model, self._engine_options, head.folder, corpus.held_out, lambda: self._seconds < end
+                self._files, self._engine_options, head.folder, corpus.held_out, lambda: self._seconds < end
             )
         except OutriderError as error:
             watcher.note(f"It could not be timed. {error}")
@@ -138,7 +134,7 @@ class Run:
                 save()
             return self._seconds < end or (not writer.has_both_kinds and writer.num_begun < _MOST_VAIN_TEXTS)
 
-        with Service(ModelFiles(self._model), self._engine_options, Progress(), self._prompts) as service:
+        with Service(self._files, self._engine_options, Progress()) as service:
             watcher.note(f"{service.summary}. Writing text, up to {format_size(limit_bytes)} on disk.")
             writer = Writer(service, self._source, corpus, limit_bytes, seed)
             writer.write(record.texts_begun if corpus.has_both_kinds else 0, should_go_on)

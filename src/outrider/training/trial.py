@@ -7,7 +7,7 @@ from pathlib import Path
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.results import Result
-from outrider.service import Service
+from outrider.service import GenerationRequest, Service
 from outrider.speculation.speculator import Speculator
 from outrider.training.corpus import Text
 from outrider.training.writer import plain_sampling
@@ -22,20 +22,20 @@ class Trial:
 
 
 def try_head(
-    model: str, options: EngineOptions, head: Path, texts: Sequence[Text], should_go_on: Callable[[], bool]
+    files: ModelFiles, options: EngineOptions, head: Path, texts: Sequence[Text], should_go_on: Callable[[], bool]
 ) -> Trial:
     """At least one prompt runs. One engine serves both ways, so that the model need not fit twice."""
     plain: list[Result] = []
     drafted: list[Result] = []
     options = replace(options, speculate="mtp", draft_head=head, prefix_cache=False, max_seqs=1)
-    with Service(ModelFiles(model), options, Progress()) as service:
+    with Service(files, options, Progress()) as service:
         ways = [(Speculator([], service.prompts.vocab_size, None), plain), (service.engine.speculator, drafted)]
         service.logits(texts[0].tokens[:1].tolist(), 1)  # brings the weights into memory
         for text in texts:
             params = plain_sampling(len(text.tokens) - text.prompt_tokens + 1, 0)
             for service.engine.speculator, results in ways:
-                request = service.prepare(text.tokens[: text.prompt_tokens].tolist(), params)
-                results.append(service.start([request])[0].result())
+                request = GenerationRequest([text.tokens[: text.prompt_tokens].tolist()], params)
+                results.append(service.submit(request)[0].result())
             if not should_go_on():
                 break
     is_exact = all(one.token_ids == other.token_ids for one, other in zip(plain, drafted, strict=True))

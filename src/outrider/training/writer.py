@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from outrider.engine import Outputs
 from outrider.errors import OptionError
-from outrider.loading import ModelFiles, plan_memory
+from outrider.loading import MemoryPlan, ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, Service
+from outrider.service import Generation, GenerationRequest, Service
+from outrider.text import Prompt
 from outrider.training.corpus import Corpus, narrow
 from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
 
@@ -108,19 +109,19 @@ class Writer:
         else:
             self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
 
-    def _reply(self, job: _Job, prompt: list[int]) -> None:
-        job.prompt = prompt
+    def _reply(self, job: _Job, prompt: Prompt) -> None:
+        job.prompt = prompt.token_ids
         if job.is_held_out:
             self._start(job, prompt, HELD_OUT_TOKENS, 0)
         else:
             self._start(job, prompt, REPLY_TOKENS, random.Random(f"{self._seed} {job.index}").uniform(*_TEMPERATURES))
 
-    def _start(self, job: _Job, prompt: list[int], max_tokens: int, temperature: float) -> None:
+    def _start(self, job: _Job, prompt: Prompt | list[int], max_tokens: int, temperature: float) -> None:
         min_p = _INVENTION_MIN_P if job.prompt is None else _REPLY_MIN_P
         params = plain_sampling(max_tokens, temperature, (self._seed << 32) + job.index, min_p)
         # With a salt of its own, a request can hit only rows that this job has recorded.
-        request = self._service.prepare(prompt, replace(params, cache_salt=str(job.index)))
-        [generation] = self._service.start([replace(request, outputs=Outputs(hidden=True))])
+        params = replace(params, cache_salt=str(job.index))
+        [generation] = self._service.submit(GenerationRequest([prompt], params, outputs=Outputs(hidden=True)))
         self._running[generation] = job
         generation.watch(lambda: self._news.put(None))
 
@@ -135,17 +136,16 @@ class Writer:
             self._corpus.add(tokens, hidden, len(job.prompt), is_held_out=job.is_held_out)
 
 
-def widen(model: str, base: EngineOptions, source: GivenPrompts | InventedPrompts) -> EngineOptions:
+def widen(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
     """As wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
-    plan = plan_memory(ModelFiles(model), base)
     context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
-    base = replace(base, max_context=context)
+    base = replace(plan.options, max_context=context)
     for seqs in (_SEQS >> halvings for halvings in range(3)):
         wide = replace(base, max_seqs=seqs)
         if isinstance(source, InventedPrompts) and plan.block_bytes:
             wide = replace(wide, prefix_cache=True, cache_memory=4 * seqs * plan.block_bytes, cache_alpha=0)
         with suppress(OptionError):
-            plan_memory(ModelFiles(model), wide)
+            plan_memory(files, wide)
             return wide
     return base
 

@@ -1,1 +1,1 @@
-"""Each API, as a translation: its request to a `Job`, and the job's updates to its answer and events."""
+"""Each API, as two translations: a body to a `GenerationRequest`, and deltas to a response or its events."""

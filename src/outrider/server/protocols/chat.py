@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outrider.errors import RequestError
-from outrider.server.job import Conversation, Job, Json, Update
-from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesReply, ChoicesRequest, finish_fields
+from outrider.server.client import Json
+from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesEncoder, ChoicesRequest, finish_fields
+from outrider.server.protocols.encoding import arguments_text, token_logprobs
 from outrider.server.protocols.fields import (
     Count,
     Fields,
@@ -22,7 +23,8 @@ from outrider.server.protocols.fields import (
     function_tool,
     only_allowed,
 )
-from outrider.server.protocols.reply import arguments_text, token_logprobs
+from outrider.service import Delta, GenerationRequest
+from outrider.text import Conversation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -130,7 +132,7 @@ class ChatRequest(ChatFields, ChoicesRequest):
     top_logprobs: TopCount = 0
     modalities: Items[Literal["text"]] = []
 
-    def job(self, template_defaults: Json) -> Job:
+    def translate(self, template_defaults: Json) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
         params = self.params(
@@ -140,10 +142,12 @@ class ChatRequest(ChatFields, ChoicesRequest):
             json_schema=self.response_format.as_schema(),
         )
         wants_tokens = self.logprobs or self.stream_options.include_drafts
-        return Job([self.conversation(self.messages, template_defaults)], params, self.stream, self.n, wants_tokens)
+        return GenerationRequest(
+            [self.conversation(self.messages, template_defaults)], params, self.stream, self.n, wants_tokens
+        )
 
 
-class ChatReply(ChoicesReply):
+class ChatEncoder(ChoicesEncoder):
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest, model: str) -> None:
@@ -156,39 +160,39 @@ class ChatReply(ChoicesReply):
         opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
         return b"".join(self.chunk([{"index": choice, **opening}]) for choice in range(self._n))
 
-    def whole_choice(self, update: Update) -> Json:
-        message = {"role": "assistant", "content": _content(update), "refusal": None}
-        message |= _present(reasoning_content=update.reasoning, tool_calls=[_call(call) for call in update.tool_calls])
-        logprobs = self._logprobs(update)
-        return {"index": update.choice, "message": message, "logprobs": logprobs, **finish_fields(update.ending)}
+    def whole_choice(self, delta: Delta) -> Json:
+        message = {"role": "assistant", "content": _content(delta), "refusal": None}
+        message |= _present(reasoning_content=delta.reasoning, tool_calls=[_call(call) for call in delta.tool_calls])
+        logprobs = self._logprobs(delta)
+        return {"index": delta.choice, "message": message, "logprobs": logprobs, **finish_fields(delta.result)}
 
-    def chunk_choices(self, update: Update) -> list[Json]:
-        """A delta has one kind of thing, and the finish a chunk to itself: some clients read no more than that."""
-        deltas: list[Json] = [{"reasoning_content": update.reasoning}] if update.reasoning else []
-        result = update.ending and update.ending.result
-        if update.text or (result and not result.text and not result.tool_calls):
-            deltas.append({"content": update.text})
-        for call in update.tool_calls:
-            deltas.append({"tool_calls": [{"index": self._num_calls[update.choice], **_call(call)}]})
-            self._num_calls[update.choice] += 1
-        if update.tokens and not deltas:
-            deltas.append({})
-        head: Json = {"index": update.choice, "logprobs": None, "finish_reason": None}
-        choices = [head | {"delta": delta} for delta in deltas]
-        if update.tokens:
-            choices[0]["logprobs"] = self._logprobs(update)
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        """A choice for each kind of thing in the delta, and one for the finish: some clients read no more at once."""
+        parts: list[Json] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
+        result = delta.result
+        if delta.text or (result and not result.text and not result.tool_calls):
+            parts.append({"content": delta.text})
+        for call in delta.tool_calls:
+            parts.append({"tool_calls": [{"index": self._num_calls[delta.choice], **_call(call)}]})
+            self._num_calls[delta.choice] += 1
+        if delta.tokens and not parts:
+            parts.append({})
+        head: Json = {"index": delta.choice, "logprobs": None, "finish_reason": None}
+        choices = [head | {"delta": part} for part in parts]
+        if delta.tokens:
+            choices[0]["logprobs"] = self._logprobs(delta)
             if self._has_drafts:
-                choices[0]["tokens"] = [{"bytes": list(t.data), "drafted": t.was_drafted} for t in update.tokens]
-        if update.ending:
-            choices.append(head | {"delta": {}} | finish_fields(update.ending))
+                choices[0]["tokens"] = [{"bytes": list(t.data), "drafted": t.was_drafted} for t in delta.tokens]
+        if result:
+            choices.append(head | {"delta": {}} | finish_fields(result))
         return choices
 
-    def _logprobs(self, update: Update) -> Json | None:
-        return {"content": token_logprobs(update.tokens), "refusal": None} if self._has_logprobs else None
+    def _logprobs(self, delta: Delta) -> Json | None:
+        return {"content": token_logprobs(delta.tokens), "refusal": None} if self._has_logprobs else None
 
 
-def _content(update: Update) -> str | None:
-    return None if update.tool_calls and not update.text else update.text
+def _content(delta: Delta) -> str | None:
+    return None if delta.tool_calls and not delta.text else delta.text
 
 
 def _present(**fields: object) -> Json:

@@ -7,10 +7,12 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from outrider.results import Result
+from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.job import Ending, Json, Update
+from outrider.server.protocols.encoding import COMMENT, data_event, new_id
 from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, Sampled, Stops, Tagged
-from outrider.server.protocols.reply import COMMENT, data_event, new_id
+from outrider.service import Delta
 
 # Fields of vLLM and llama.cpp that change the answer.
 FOREIGN_FIELDS = {
@@ -65,7 +67,7 @@ class ChoicesRequest(Sampled):
     stream_options: StreamOptions = StreamOptions()
 
 
-class ChoicesReply(ABC):
+class ChoicesEncoder(ABC):
     keep_alive = COMMENT
     id_prefix: ClassVar[str]
     kind: ClassVar[str]
@@ -74,23 +76,23 @@ class ChoicesReply(ABC):
     def __init__(self, request: ChoicesRequest, model: str) -> None:
         self._streams, self._includes_usage, self._n = request.stream, request.stream_options.include_usage, request.n
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._last_updates: dict[int, Update] = {}
+        self._last_deltas: dict[int, Delta] = {}
         self._prompt_tokens = 0
 
     @abstractmethod
-    def whole_choice(self, update: Update) -> Json: ...
+    def whole_choice(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def chunk_choices(self, update: Update) -> list[Json]: ...
+    def chunk_choices(self, delta: Delta) -> list[Json]: ...
 
     def open(self, prompt_tokens: int) -> bytes:
         self._prompt_tokens = prompt_tokens
         return b""
 
-    def add(self, update: Update) -> bytes:
-        if update.ending:
-            self._last_updates[update.choice] = update
-        return b"".join(self.chunk([choice]) for choice in self.chunk_choices(update)) if self._streams else b""
+    def add(self, delta: Delta) -> bytes:
+        if delta.result:
+            self._last_deltas[delta.choice] = delta
+        return b"".join(self.chunk([choice]) for choice in self.chunk_choices(delta)) if self._streams else b""
 
     def close(self) -> bytes:
         return (self.chunk([], self._usage()) if self._includes_usage else b"") + b"data: [DONE]\n\n"
@@ -99,7 +101,7 @@ class ChoicesReply(ABC):
         return data_event(failure.for_openai())
 
     def whole(self) -> Json:
-        choices = [self.whole_choice(update) for _, update in sorted(self._last_updates.items())]
+        choices = [self.whole_choice(delta) for _, delta in sorted(self._last_deltas.items())]
         return {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()}
 
     def chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
@@ -107,22 +109,22 @@ class ChoicesReply(ABC):
         return data_event(chunk | {"usage": usage} if self._includes_usage else chunk)
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        endings = {choice: update.ending for choice, update in self._last_updates.items() if update.ending}
-        output = sum(len(ending.result.token_ids) for ending in endings.values())
-        cached = sum(ending.result.stats.cached_tokens for choice, ending in endings.items() if choice % self._n == 0)
+        """The token counts. A prompt counts once, however many choices it has."""
+        deltas = self._last_deltas.values()
+        results = {each.choice: each.result for each in deltas if each.result}
+        output = sum(len(result.token_ids) for result in results.values())
+        cached = sum(result.stats.cached_tokens for choice, result in results.items() if choice % self._n == 0)
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": output,
             "total_tokens": self._prompt_tokens + output,
             "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": sum(e.reasoning_tokens for e in endings.values())},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in deltas)},
         }
 
 
-def finish_fields(ending: Ending | None) -> Json:
-    """With the seed that repeats the choice, and the engine's statistics."""
-    if ending is None:
+def finish_fields(result: Result | None) -> Json:
+    """A choice's finish reason, with the seed that repeats it, and the engine's statistics."""
+    if result is None:
         return {"finish_reason": None}
-    result = ending.result
     return {"finish_reason": result.finish_reason, "seed": result.seed, "stats": dataclasses.asdict(result.stats)}

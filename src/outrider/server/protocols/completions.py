@@ -6,10 +6,12 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from outrider.errors import RequestError
-from outrider.server.job import Job, Json, Prompt, Update
-from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesReply, ChoicesRequest, finish_fields
+from outrider.server.client import Json
+from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesEncoder, ChoicesRequest, finish_fields
+from outrider.server.protocols.encoding import finite
 from outrider.server.protocols.fields import MOST_CHOICES, Items, TopCount
-from outrider.server.protocols.reply import finite
+from outrider.service import Delta, GenerationRequest
+from outrider.text import PromptSource
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; a base model may never end
 
@@ -20,7 +22,7 @@ class CompletionRequest(ChoicesRequest):
     logprobs: TopCount | None = None
     best_of: int | None = None
 
-    def job(self) -> Job:
+    def translate(self) -> GenerationRequest:
         prompts = self._prompts()
         if not prompts:
             raise RequestError("prompt must not be empty.")
@@ -34,16 +36,16 @@ class CompletionRequest(ChoicesRequest):
             logprobs=self.logprobs,
             json_schema=self.response_format.as_schema(),
         )
-        return Job(prompts, params, self.stream, self.n, wants_tokens=self.logprobs is not None)
+        return GenerationRequest(prompts, params, self.stream, self.n, wants_tokens=self.logprobs is not None)
 
-    def _prompts(self) -> list[Prompt]:
+    def _prompts(self) -> list[PromptSource]:
         if isinstance(self.prompt, str):
             return [self.prompt]
         token_ids = [item for item in self.prompt if isinstance(item, int)]
         return [token_ids] if token_ids else [item for item in self.prompt if not isinstance(item, int)]
 
 
-class CompletionReply(ChoicesReply):
+class CompletionEncoder(ChoicesEncoder):
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
@@ -51,22 +53,22 @@ class CompletionReply(ChoicesReply):
         self._has_logprobs = request.logprobs is not None
         self._offsets: Counter[int] = Counter()  # by choice: the characters that its tokens have begun
 
-    def whole_choice(self, update: Update) -> Json:
-        logprobs = self._logprobs(update) if self._has_logprobs else None
-        return {"index": update.choice, "text": update.text, "logprobs": logprobs, **finish_fields(update.ending)}
+    def whole_choice(self, delta: Delta) -> Json:
+        logprobs = self._logprobs(delta) if self._has_logprobs else None
+        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, **finish_fields(delta.result)}
 
-    def chunk_choices(self, update: Update) -> list[Json]:
-        return [self.whole_choice(update)] if update.text or update.tokens or update.ending else []
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        return [self.whole_choice(delta)] if delta.text or delta.tokens or delta.result else []
 
-    def _logprobs(self, update: Update) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         offsets = []
-        for token in update.tokens:
-            offsets.append(self._offsets[update.choice])
-            self._offsets[update.choice] += sum(byte & 0xC0 != 0x80 for byte in token.data)
+        for token in delta.tokens:
+            offsets.append(self._offsets[delta.choice])
+            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in token.data)
         return {
-            "tokens": [_spelled(token.data) for token in update.tokens],
-            "token_logprobs": [finite(token.logprob) for token in update.tokens],
-            "top_logprobs": [{_spelled(data): finite(logprob) for data, logprob in t.top} for t in update.tokens],
+            "tokens": [_spelled(token.data) for token in delta.tokens],
+            "token_logprobs": [finite(token.logprob) for token in delta.tokens],
+            "top_logprobs": [{_spelled(data): finite(logprob) for data, logprob in t.top} for t in delta.tokens],
             "text_offset": offsets,
         }
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, model_validato
 
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
-from outrider.server.job import Json
+from outrider.server.client import Json
 
 MOST_CHOICES = 128
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 
+from outrider.results import Result
+from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.job import Ending, Json, Update
+from outrider.server.protocols.encoding import arguments_text, named_event, new_id
 from outrider.server.protocols.messages import MessageRequest
-from outrider.server.protocols.reply import arguments_text, named_event, new_id
+from outrider.service import Delta
 
 _SIGNATURE = "outrider"  # clients drop thinking that has none; nothing checks it
 
 
-class MessageReply:
+class MessageEncoder:
     """Its blocks are thinking, text and tool calls, in that order, each if there is any."""
 
     keep_alive = named_event("ping")
@@ -34,8 +36,8 @@ class MessageReply:
         self._message["usage"] = _usage(prompt_tokens, 0, 0)
         return named_event("message_start", message=self._message)
 
-    def add(self, update: Update) -> bytes:
-        return b"".join(self._events(update))
+    def add(self, delta: Delta) -> bytes:
+        return b"".join(self._events(delta))
 
     def close(self) -> bytes:
         delta = {key: self._message[key] for key in ("stop_reason", "stop_sequence")}
@@ -47,24 +49,23 @@ class MessageReply:
     def whole(self) -> Json:
         return self._message
 
-    def _events(self, update: Update) -> Iterator[bytes]:
-        if update.reasoning:
-            yield from self._extend("thinking", update.reasoning if self._shows_thinking else "", signature="")
-        if update.text:
-            yield from self._extend("text", update.text)
-        if ending := update.ending:
-            result = ending.result
+    def _events(self, delta: Delta) -> Iterator[bytes]:
+        if delta.reasoning:
+            yield from self._extend("thinking", delta.reasoning if self._shows_thinking else "", signature="")
+        if delta.text:
+            yield from self._extend("text", delta.text)
+        if result := delta.result:
             for call in result.tool_calls:
                 yield from self._start({"type": "tool_use", "id": call["id"], "name": call["name"], "input": {}})
                 self._blocks[-1]["input"] = call["arguments"]
                 yield self._delta("input_json_delta", partial_json=arguments_text(call))
             yield from self._stop()
-            reason = self._stop_reason(ending)
+            reason = self._stop_reason(result, delta.stop_string)
             usage = _usage(result.stats.prompt_tokens, result.stats.cached_tokens, len(result.token_ids))
             self._message |= {
                 "stop_reason": reason,
-                "stop_sequence": ending.stop_string if reason == "stop_sequence" else None,
-                "usage": usage | {"output_tokens_details": {"thinking_tokens": ending.reasoning_tokens}},
+                "stop_sequence": delta.stop_string if reason == "stop_sequence" else None,
+                "usage": usage | {"output_tokens_details": {"thinking_tokens": delta.reasoning_tokens}},
             }
 
     def _extend(self, kind: str, text: str, **others: str) -> Iterator[bytes]:
@@ -91,14 +92,14 @@ class MessageReply:
     def _delta(self, kind: str, /, **fields: str) -> bytes:
         return named_event("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, **fields})
 
-    def _stop_reason(self, ending: Ending) -> str:
-        match ending.result.finish_reason:
+    def _stop_reason(self, result: Result, stop_string: str | None) -> str:
+        match result.finish_reason:
             case "tool_calls":
                 return "tool_use"
             case "length":
-                is_spent = len(ending.result.token_ids) >= self._max_tokens
+                is_spent = len(result.token_ids) >= self._max_tokens
                 return "max_tokens" if is_spent else "model_context_window_exceeded"
-        return "end_turn" if ending.stop_string is None else "stop_sequence"
+        return "end_turn" if stop_string is None else "stop_sequence"
 
 
 def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Json:

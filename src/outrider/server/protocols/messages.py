@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outrider.errors import RequestError
-from outrider.server.job import Conversation, Job, Json
+from outrider.server.client import Json
 from outrider.server.protocols.fields import (
     Count,
     Fields,
@@ -21,6 +21,8 @@ from outrider.server.protocols.fields import (
     function_choice,
     function_tool,
 )
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
 
 # Claude Code opens its system prompt with this line, which changes each time and would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -143,7 +145,7 @@ class MessageRequest(CountRequest, Sampled):
     stop_sequences: Stops = []
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
-    def job(self, template_defaults: Json) -> Job:
+    def translate(self, template_defaults: Json) -> GenerationRequest:
         if self.messages[-1].role == "assistant":
             raise RequestError("messages ends with an assistant turn, and prefilling one is not supported.")
         output = self.output_config.format or self.output_format
@@ -153,7 +155,7 @@ class MessageRequest(CountRequest, Sampled):
             json_schema=output.definition if output else None,
             max_reasoning_tokens=self.thinking.budget_tokens,
         )
-        return Job([self.conversation(template_defaults)], params, self.stream)
+        return GenerationRequest([self.conversation(template_defaults)], params, self.stream)
 
 
 def _joined(content: str | list[TextBlock]) -> str:

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from outrider.server.job import Description, Json
+from outrider.server.client import Description, Json
 
 
 def entry(model: Description, created: int, *, for_anthropic: bool) -> Json:

@@ -5,10 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from outrider.results import Result
+from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.job import Ending, Json, Update
-from outrider.server.protocols.reply import COMMENT, arguments_text, named_event, new_id, token_logprobs
+from outrider.server.protocols.encoding import COMMENT, arguments_text, named_event, new_id, token_logprobs
 from outrider.server.protocols.responses import ResponseRequest
+from outrider.service import Delta
 
 _ECHOED = {
     *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "text", "reasoning"),
@@ -16,7 +18,7 @@ _ECHOED = {
 }
 
 
-class ResponseReply:
+class ResponseEncoder:
     """Its items are reasoning, a message and function calls, in that order, each if there is any."""
 
     keep_alive = COMMENT
@@ -46,8 +48,8 @@ class ResponseReply:
     def open(self, prompt_tokens: int) -> bytes:
         return self._event("created", response=self._response) + self._event("in_progress", response=self._response)
 
-    def add(self, update: Update) -> bytes:
-        return b"".join(self._events(update))
+    def add(self, delta: Delta) -> bytes:
+        return b"".join(self._events(delta))
 
     def close(self) -> bytes:
         return self._event(self._response["status"], response=self._response)
@@ -59,28 +61,28 @@ class ResponseReply:
     def whole(self) -> Json:
         return self._response
 
-    def _events(self, update: Update) -> Iterator[bytes]:
-        self._logprobs += token_logprobs(update.tokens)
-        if update.reasoning:
+    def _events(self, delta: Delta) -> Iterator[bytes]:
+        self._logprobs += token_logprobs(delta.tokens)
+        if delta.reasoning:
             if self._part is None:
                 item = {"type": "reasoning", "id": new_id("rs_"), "summary": []}
                 yield from self._start(item, {"type": "reasoning_text", "text": ""})
-            yield self._extend(update.reasoning)
-        if update.text:
+            yield self._extend(delta.reasoning)
+        if delta.text:
             if self._part is None or self._part["type"] != "output_text":
                 item = {"type": "message", "id": new_id("msg_"), "role": "assistant"}
                 yield from self._start(item, {"type": "output_text", "text": "", "annotations": [], "logprobs": []})
-            yield self._extend(update.text, logprobs=self._take_logprobs())
-        if ending := update.ending:
-            is_cut = ending.result.finish_reason == "length"
+            yield self._extend(delta.text, logprobs=self._take_logprobs())
+        if result := delta.result:
+            is_cut = result.finish_reason == "length"
             self._take_logprobs()
-            yield from self._stop("incomplete" if is_cut and not ending.result.tool_calls else "completed")
-            for call in ending.result.tool_calls:
+            yield from self._stop("incomplete" if is_cut and not result.tool_calls else "completed")
+            for call in result.tool_calls:
                 yield from self._call(call)
             self._response |= {
                 "status": "incomplete" if is_cut else "completed",
                 "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-                "usage": _usage(ending),
+                "usage": _usage(result, delta.reasoning_tokens),
             }
 
     def _start(self, item: Json, part: Json) -> Iterator[bytes]:
@@ -132,12 +134,12 @@ class ResponseReply:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
 
-def _usage(ending: Ending) -> Json:
-    stats, output = ending.result.stats, len(ending.result.token_ids)
+def _usage(result: Result, reasoning_tokens: int) -> Json:
+    stats, output = result.stats, len(result.token_ids)
     return {
         "input_tokens": stats.prompt_tokens,
         "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": output,
-        "output_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
+        "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": stats.prompt_tokens + output,
     }

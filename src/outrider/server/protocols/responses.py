@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from outrider.server.job import Conversation, Job, Json
+from outrider.server.client import Json
 from outrider.server.protocols.chat import Effort, RefusalPart
 from outrider.server.protocols.choices import ObjectFormat, TextFormat
 from outrider.server.protocols.fields import (
@@ -23,6 +23,8 @@ from outrider.server.protocols.fields import (
     function_tool,
     only_allowed,
 )
+from outrider.service import GenerationRequest
+from outrider.text import Conversation
 
 _STATELESS = "This server stores nothing: send the whole conversation as input."
 
@@ -124,7 +126,7 @@ class ResponseRequest(Templated, Sampled):
     truncation: Literal["disabled"] = "disabled"
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
 
-    def job(self, template_defaults: Json) -> Job:
+    def translate(self, template_defaults: Json) -> GenerationRequest:
         has_logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
         params = self.params(
             max_tokens=self.max_output_tokens,
@@ -142,7 +144,7 @@ class ResponseRequest(Templated, Sampled):
                 choice = mode
         kwargs = self.template_kwargs(template_defaults, effort_kwargs(self.reasoning.effort))
         conversation = Conversation(self._messages(), tools or None, choice, self.parallel_tool_calls, kwargs)
-        return Job([conversation], params, self.stream, wants_tokens=has_logprobs)
+        return GenerationRequest([conversation], params, self.stream, wants_tokens=has_logprobs)
 
     def functions(self) -> Iterator[tuple[str, str | None, FunctionTool]]:
         """Each with the name that the model sees, and its namespace."""

@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from outrider.errors import RequestError
-from outrider.server.job import Conversation, Json
+from outrider.server.client import Json
 from outrider.server.protocols.chat import ChatFields, ChatMessage
 from outrider.server.protocols.fields import Fields, Items
+from outrider.text import Conversation
 
 
 class TokenizeRequest(ChatFields):

@@ -6,21 +6,22 @@ from typing import Any, Protocol
 
 from pydantic_core import to_json
 
+from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.job import Json, Token, Update
+from outrider.service import Delta, Token
 
 COMMENT = b": keep-alive\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply(Protocol):
-    """One job's answer. A stream sends the bytes that each method returns; otherwise only `whole` is sent."""
+class Encoder(Protocol):
+    """One request's answer. A stream sends the bytes that each method returns; otherwise only `whole` is sent."""
 
     keep_alive: bytes
 
     def open(self, prompt_tokens: int) -> bytes: ...
 
-    def add(self, update: Update) -> bytes: ...
+    def add(self, delta: Delta) -> bytes: ...
 
     def close(self) -> bytes: ...
 

@@ -1,4 +1,4 @@
-"""Takes a job from its admission to its last byte, and cancels it if the client hangs up."""
+"""Takes a request from its admission to its last byte, and cancels it if the client hangs up."""
 
 import asyncio
 import logging
@@ -11,10 +11,11 @@ from fastapi import HTTPException, Response
 from starlette.types import Receive, Scope, Send
 
 from outrider.results import Result
+from outrider.server.client import EngineClient, Started
 from outrider.server.failures import Failure
-from outrider.server.job import Backend, Job, Started
 from outrider.server.metrics import Metrics
-from outrider.server.protocols.reply import Reply, encode
+from outrider.server.protocols.encoding import Encoder, encode
+from outrider.service import GenerationRequest
 
 KEEP_ALIVE_SECONDS = 5.0
 _HUNG_UP = 499
@@ -32,7 +33,7 @@ class Admission:
         self._limit, self._taken = limit, 0
 
     @contextmanager
-    def seats(self, count: int) -> Iterator[None]:
+    def admit(self, count: int) -> Iterator[None]:
         if self._taken and self._taken + count > self._limit:
             message = f"The queue is full, with {self._taken} in progress. Retry soon, or raise --max-queue."
             raise HTTPException(429, message, {"Retry-After": "1"})
@@ -43,13 +44,15 @@ class Admission:
             self._taken -= count
 
 
-class Answer(Response):
-    """No header is sent until the job has passed its checks, so a stream's mistakes get a status too."""
+class GenerationResponse(Response):
+    """No header is sent until the request has passed its checks, so a stream's mistakes get a status too."""
 
-    def __init__(self, job: Job, reply: Reply, backend: Backend, admission: Admission, metrics: Metrics) -> None:
+    def __init__(
+        self, request: GenerationRequest, encoder: Encoder, client: EngineClient, admission: Admission, metrics: Metrics
+    ) -> None:
         super().__init__()
-        self._job, self._reply = job, reply
-        self._backend, self._admission, self._metrics = backend, admission, metrics
+        self._request, self._encoder = request, encoder
+        self._client, self._admission, self._metrics = client, admission, metrics
         self._arrived_at = self._sent_at = time.perf_counter()
         self._results: list[Result] = []
         self._is_streaming = False
@@ -57,40 +60,40 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _until_first(self._answer(scope, receive, send), _hang_up(receive), self._keep_alive(send))
+            await _until_first(self._respond(scope, receive, send), _hang_up(receive), self._keep_alive(send))
         finally:
             self._metrics.count_request(scope["path"], self._status)
             self._log(scope["path"])
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._admission.seats(self._job.num_choices):
+            with self._admission.admit(self._request.num_choices):
                 await self._run(send)
         except Exception as error:
             failure = Failure.of(error)
             self._status = failure.status
             if self._is_streaming:
-                await self._write(send, self._reply.fail(failure), is_last=True)
+                await self._write(send, self._encoder.fail(failure), is_last=True)
             else:
                 await failure.response(scope)(scope, receive, send)
             return
         self._status = 200
         if self._is_streaming:
-            await self._write(send, self._reply.close(), is_last=True)
+            await self._write(send, self._encoder.close(), is_last=True)
         else:
-            await Response(encode(self._reply.whole()), media_type="application/json")(scope, receive, send)
+            await Response(encode(self._encoder.whole()), media_type="application/json")(scope, receive, send)
 
     async def _run(self, send: Send) -> None:
-        async with aclosing(self._backend.run(self._job)) as news:
-            async for updates in news:
-                if isinstance(updates, Started):
-                    data = self._reply.open(updates.prompt_tokens)
-                    if self._job.streams:
+        async with aclosing(self._client.run(self._request)) as news:
+            async for deltas in news:
+                if isinstance(deltas, Started):
+                    data = self._encoder.open(deltas.prompt_tokens)
+                    if self._request.streams:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                         self._is_streaming = True
                 else:
-                    data = b"".join(map(self._reply.add, updates))
-                    for result in (update.ending.result for update in updates if update.ending):
+                    data = b"".join(map(self._encoder.add, deltas))
+                    for result in (delta.result for delta in deltas if delta.result):
                         self._results.append(result)
                         self._metrics.count_result(result, time.perf_counter() - self._arrived_at)
                 if self._is_streaming and data:
@@ -101,7 +104,7 @@ class Answer(Response):
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
             if self._is_streaming and time.perf_counter() - self._sent_at >= KEEP_ALIVE_SECONDS / 2:
-                await self._write(send, self._reply.keep_alive)
+                await self._write(send, self._encoder.keep_alive)
 
     async def _write(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
         self._sent_at, self._is_streaming = time.perf_counter(), not is_last

@@ -1,8 +1,7 @@
-"""From what a user gives to checked token ids."""
+"""Turns what a user gives into a checked `Prompt`."""
 
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,22 +9,29 @@ from outrider.checkpoints import Checkpoint
 from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
-from outrider.text import ChatTemplate, Tokenizer, end_token_ids
-from outrider.text.chat import Chat, ChatPrompt
+from outrider.text.chat import ChatRenderer
+from outrider.text.chat_template import ChatTemplate
 from outrider.text.control_tokens import ControlTokens
-from outrider.text.formats import ReplyFormat
+from outrider.text.conversation import Conversation
+from outrider.text.end_tokens import end_token_ids
 from outrider.text.grammar import Grammars
-from outrider.text.tools import Toolbox
+from outrider.text.prompt import Prompt
+from outrider.text.tokenizer import Tokenizer
+
+PromptSource = Conversation | str | Sequence[int]
 
 
-class Prompts:
-    """A checkpoint with no tokenizer runs on token ids."""
+class PromptBuilder:
+    """One model's tokenizer, chat template and grammars. It needs no weights, and any thread may use it.
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, tokenizer: Tokenizer | None = None) -> None:
-        self.tokenizer = tokenizer or (Tokenizer.load(checkpoint) if checkpoint.has_tokenizer else None)
+    A model with no tokenizer runs on token ids.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self.tokenizer = tokenizer
         self.template = ChatTemplate.load(checkpoint)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
-        self._chat = Chat(self.template, self.controls) if self.template and self.controls else None
+        self._chat = ChatRenderer(self.template, self.controls) if self.template and self.controls else None
         self.end_tokens = end_token_ids(checkpoint, self.tokenizer, self.template)
         self.grammars = Grammars(self.controls, vocab_size, self.end_tokens) if self.controls else None
         self.vocab_size = vocab_size
@@ -36,8 +42,21 @@ class Prompts:
             raise RequestError(f"{self._model} has no tokenizer.json, so it works on token ids alone.")
         return self.tokenizer
 
+    def build(self, source: PromptSource | Prompt) -> Prompt:
+        """The prompt for a conversation, a text or token ids. One that is already built stays as it is."""
+        if isinstance(source, Prompt):
+            return source
+        if not isinstance(source, Conversation):
+            return Prompt(self.from_raw(source))
+        self.need_tokenizer()
+        if self._chat is None:
+            raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
+        prompt = self._chat.prompt(source)
+        self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
+        return prompt
+
     def from_raw(self, prompt: object) -> list[int]:
-        """A text or token ids."""
+        """The checked token ids of a raw prompt, which is a text or token ids."""
         if isinstance(prompt, str):  # an empty text would still get a BOS
             prompt = self.need_tokenizer().encode(prompt) if prompt else []
         token_ids = self.check_ids(prompt, "A prompt must be a text or a list of token ids")
@@ -45,32 +64,16 @@ class Prompts:
             raise RequestError("The prompt is empty.")
         return token_ids
 
-    def from_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        *,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-    ) -> ChatPrompt:
-        self.need_tokenizer()
-        if self._chat is None:
-            raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
-        prompt = self._chat.prompt(messages, tools, tool_choice, parallel_tool_calls, template_kwargs)
-        self.from_raw(prompt)  # a tokenizer may have ids that the model lacks
-        return prompt
-
     def check_params(self, params: SamplingParams) -> None:
         self.check_ids(list(params.logit_bias or ()), "logit_bias must name token ids")
         if params.stop or params.json_schema is not None or params.regex is not None:
             self.need_tokenizer()
 
     def check_early(self, params: SamplingParams) -> None:
-        """Also compiles the grammar, for a caller that has yet to load the weights."""
+        """`check_params`, and a trial of the grammar, for a caller that has yet to load the weights."""
         self.check_params(params)
         if self.grammars:
-            self.grammars.compile(params, ReplyFormat(), Toolbox())
+            self.grammars.compile(params)
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:
         if isinstance(token_ids, np.ndarray):

@@ -1,0 +1,65 @@
+"""What the HTTP routes need of an engine, whether it is in this process or in replicas."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, NamedTuple, Protocol
+
+from outrider.errors import OutriderError
+from outrider.service import Delta, GenerationRequest
+from outrider.text import Conversation
+
+Json = dict[str, Any]
+
+
+class UnavailableError(OutriderError):
+    """No engine can serve the request now, through no fault of its own."""
+
+
+class Started(NamedTuple):
+    """The sign that a request has passed every check."""
+
+    prompt_tokens: int
+
+
+class Description(NamedTuple):
+    """The served model, and how much its engines take."""
+
+    name: str
+    max_context: int
+    max_seqs: int
+
+
+class Load(NamedTuple):
+    """How busy one engine is, at a moment."""
+
+    running_sequences: int
+    waiting_sequences: int
+    slots: int
+    kv_blocks_used: int
+    kv_blocks: int
+    cache_bytes_used: int
+    cache_bytes: int
+
+
+class EngineClient(Protocol):
+    """The server's handle on its engines: a `Worker` in this process, or a `Cluster` of replicas."""
+
+    description: Description
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    def close(self) -> None:
+        """Fails the requests that still run, and flushes the disk cache."""
+        ...
+
+    def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
+        """Runs a request: `Started`, and then its deltas. Closing the generator cancels it."""
+        ...
+
+    async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]: ...
+
+    async def detokenize(self, token_ids: list[int]) -> str: ...
+
+    async def loads(self) -> dict[int, Load]:
+        """The load of each replica that is up."""
+        ...

@@ -1,0 +1,32 @@
+"""A prompt as the model reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from outrider.text.formats import ReplyFormat
+from outrider.text.tools import Toolbox
+
+
+@dataclass(frozen=True)
+class ReplySpec:
+    """What is known of a chat's reply before it begins."""
+
+    format: ReplyFormat
+    toolbox: Toolbox
+    is_reasoning: bool  # the prompt has opened the think block
+    think_token: int | None  # if not, the token with which the reply may open it
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Checked token ids, and what they say about the reply."""
+
+    token_ids: list[int]
+    reply: ReplySpec | None = None  # None for a raw prompt, whose output is all text
+    find_boundaries: Callable[[], tuple[int, ...]] = field(default=tuple, compare=False, repr=False)
+
+    @cached_property
+    def boundaries(self) -> tuple[int, ...]:
+        """The offsets at which a later prompt is likely to branch off. Finding them takes up to three renderings."""
+        return self.find_boundaries()
