@@ -17,7 +17,6 @@ from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, GenerationRequest, Service
 from outrider.text import Conversation, PromptSource
-from outrider.text.messages import check_messages
 from outrider.text.prompt_builder import is_token_id
 
 Prompt = str | Sequence[int]
@@ -78,7 +77,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Result:
         """The assistant's next turn in one conversation. Messages, tools and tool_choice have OpenAI's shapes."""
-        chat = Conversation(check_messages(messages), tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        chat = Conversation.checked(messages, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         return self._run([self._prepare(chat, params)])[0]
 
     def stream(
@@ -97,7 +96,7 @@ class LLM:
         """
         source: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            source = Conversation(check_messages(prompt), tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+            source = Conversation.checked(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
             raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
         return self._pieces(self._prepare(source, params, streams=True))

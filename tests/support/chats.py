@@ -6,7 +6,6 @@ from importlib import resources
 
 from outrider.service import GenerationRequest
 from outrider.text import Conversation
-from outrider.text.messages import check_messages
 from tests.support import TINY
 
 _HERMES = """
@@ -65,7 +64,7 @@ def user(text):
 
 
 def chat_prompt(prompts, messages, tools=None, **how):
-    return prompts.build(Conversation(check_messages(messages), tools, **how))
+    return prompts.build(Conversation.checked(messages, tools, **how))
 
 
 def prepare_chat(service, messages, params, *, streams=False, **how):

@@ -29,7 +29,7 @@ class Answerer:
             return text
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         messages = [*system, *history, {"role": "user", "content": text}]
-        return Conversation(messages, template_kwargs=self.template_kwargs)
+        return Conversation.checked(messages, template_kwargs=self.template_kwargs)
 
     def answer(self, service: Service, prompt: Conversation | str | Prompt, shown: list[str]) -> None:
         """Prints one answer. Its text also goes into `shown`, so that the caller has it even after Ctrl-C."""

@@ -9,7 +9,6 @@ from outrider.cli.reading import check_text, parse_json
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.text import Conversation, PromptSource
-from outrider.text.messages import check_messages
 
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
@@ -29,7 +28,7 @@ def take_prompt(fields: dict[str, Any], template_kwargs: Mapping[str, Any] | Non
     own_kwargs = chat.pop("chat_template_kwargs", None)
     if template_kwargs and isinstance(own_kwargs, dict | None):
         own_kwargs = {**template_kwargs, **(own_kwargs or {})}
-    return Conversation(check_messages(messages), template_kwargs=own_kwargs, **chat)
+    return Conversation.checked(messages, template_kwargs=own_kwargs, **chat)
 
 
 def read_fields(line: str) -> dict[str, Any]:

@@ -54,4 +54,4 @@ def _read_text(line: str, prompts: PromptBuilder, template_kwargs: Mapping[str, 
     text = check_text(line, "The line").strip()
     if not prompts.template:
         return text
-    return Conversation([{"role": "user", "content": text}], template_kwargs=template_kwargs)
+    return Conversation.checked([{"role": "user", "content": text}], template_kwargs=template_kwargs)

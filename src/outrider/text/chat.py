@@ -9,7 +9,6 @@ from outrider.text.chat_template import ChatTemplate
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Conversation, Messages, Render, find_system_rule, normalise, with_empty_query
 from outrider.text.formats import ReplyFormat, find_format
-from outrider.text.messages import check_object, check_tools
 from outrider.text.prompt import Prompt, ReplySpec
 from outrider.text.tools import Toolbox, choose_tools
 
@@ -23,10 +22,8 @@ class ChatRenderer:
     def prompt(self, conversation: Conversation) -> Prompt:
         escape = self._controls.escape
         messages = escape(normalise(conversation.messages, self._format))
-        definitions = check_tools(conversation.tools)
+        definitions, kwargs = conversation.tools, conversation.template_kwargs
         toolbox = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
-        kwargs = conversation.template_kwargs
-        kwargs = None if kwargs is None else check_object(kwargs, "chat_template_kwargs")
         shown_tools = None if conversation.tool_choice == "none" else definitions
         render = partial(self._template.render, tools=escape(shown_tools), template_kwargs=escape(kwargs))
         try:

@@ -1,13 +1,14 @@
 """A conversation as clients send it, and its adaptation to templates that expect something narrower."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.text.arguments import load_json
 from outrider.text.formats import ReplyFormat
-from outrider.text.messages import REASONING_FIELDS, check_object
+from outrider.text.messages import REASONING_FIELDS, check_messages, check_object, check_tools
 
 Messages = list[dict[str, Any]]
 Render = Callable[[Messages], str]
@@ -19,15 +20,30 @@ _TURN_OPEN, _TURN_CLOSE = "<|im_start|>", "<|im_end|>\n"  # ChatML's
 class Conversation:
     """A chat so far, and the tools for its next turn, in the shapes of OpenAI's chat completions.
 
-    `messages` were checked where they came in, by `check_messages` or by an HTTP route's schema, and are trusted:
-    each is JSON data with a role, and any content is one string. The other fields are checked when it is rendered.
+    Its shape was checked where it came in, by `checked` or by an HTTP route's schema, and is trusted: all is plain
+    JSON data, each message has a role, and any content is one string. Rendering judges only what that data means.
     """
 
     messages: Messages
-    tools: Sequence[Mapping[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
-    template_kwargs: Mapping[str, Any] | None = None
+    template_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        messages: object,
+        tools: object = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: object = True,
+        template_kwargs: object = None,
+    ) -> Self:
+        """A conversation from values that no schema has seen: Python's arguments, or a line of a batch file."""
+        if not isinstance(parallel_tool_calls, bool):
+            raise RequestError(f"parallel_tool_calls must be true or false, not {shown(parallel_tool_calls)}.")
+        kwargs = None if template_kwargs is None else check_object(template_kwargs, "chat_template_kwargs")
+        return cls(check_messages(messages), check_tools(tools), tool_choice, parallel_tool_calls, kwargs)
 
 
 def normalise(messages: Messages, reply_format: ReplyFormat) -> Messages:

@@ -27,14 +27,12 @@ class Toolbox:
     is_parallel: bool = True
 
 
-def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel: object) -> Toolbox:
+def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel: bool) -> Toolbox:
     tools: dict[str, Tool] = {}
     for index, definition in enumerate(definitions):
         tool = _read_tool(definition, f"tools[{index}]")
         if tools.setdefault(tool.name, tool) is not tool:
             raise RequestError(f"tools[{index}] is the second tool named {tool.name!r}.")
-    if not isinstance(is_parallel, bool):
-        raise RequestError(f"parallel_tool_calls must be true or false, not {shown(is_parallel)}.")
     match choice:
         case "none":
             return Toolbox()

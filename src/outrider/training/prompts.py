@@ -88,4 +88,4 @@ class InventedPrompts:
 
     def _ask(self, turn: str) -> Prompt:
         messages = [{"role": "user", "content": turn}]
-        return self._prompts.build(Conversation(messages, template_kwargs=self._template_kwargs))
+        return self._prompts.build(Conversation.checked(messages, template_kwargs=self._template_kwargs))
