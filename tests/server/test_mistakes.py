@@ -48,7 +48,9 @@ def message_of(response, status=400):
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"top_p": 7}, "top_p must be"),
         (CHAT, {"temperature": "0.5"}, "temperature must be a number"),
-        (CHAT, {"max_tokens": 0}, "max_tokens must be"),
+        (CHAT, {"max_tokens": 0}, "max_tokens must be greater than or equal to 1, not 0."),
+        (CHAT, {"stream": "yes"}, "stream must be a boolean, not 'yes'."),
+        (CHAT, {"json_schema": []}, "json_schema must be an object, not []."),
         (CHAT, {"max_tokens": True}, "max_tokens must be an integer"),
         (CHAT, {"n": 10**9}, "n must be less than or equal to 128"),
         (CHAT, {"seed": 2**70}, "seed must be"),
@@ -93,7 +95,8 @@ def test_a_bad_field(server, route, change, cause):
 
 @pytest.mark.parametrize("route", VALID)
 def test_a_bad_body(server, route):
-    assert server.http.post(route, content=json.dumps(VALID[route])).status_code == 200  # with no content type
+    as_saved = json.dumps(VALID[route]).encode("utf-8-sig")  # and with no content type, as from `curl -d @FILE`
+    assert server.http.post(route, content=as_saved).status_code == 200
     for body, cause in [
         (b"", "body is required"),
         (b"{", "not valid JSON"),

@@ -1,5 +1,8 @@
 """Reads a request's body as JSON, within limits, and makes an answer of whatever a route raises."""
 
+import asyncio
+import codecs
+import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,12 +16,6 @@ from outrider.server.failures import Failure
 from outrider.sizes import format_size
 
 _MOST_PARTS = 100_000
-_PLAIN_WORDS = {
-    "recursion limit exceeded": "it is nested more than 200 levels deep",
-    "unexpected end of hex escape": "it has a lone surrogate",
-    "lone leading surrogate in hex escape": "it has a lone surrogate",
-    "invalid unicode code point": "it is not valid UTF-8",
-}
 
 
 class JsonRoute(APIRoute):
@@ -52,13 +49,13 @@ class _JsonRequest(Request):
         return self._data
 
     async def json(self) -> Any:
-        """Unlike the standard parser, this one limits nesting, and refuses NaN and lone surrogates."""
+        """The parsed body. Unlike the standard parser, pydantic's limits nesting, and refuses NaN and lone surrogates."""
+        body = (await self.body()).removeprefix(codecs.BOM_UTF8)
         try:
-            value = from_json(await self.body(), allow_inf_nan=False, cache_strings=False)
+            value = from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
-            problem = str(error)
-            for theirs, ours in _PLAIN_WORDS.items():
-                problem = problem.replace(theirs, ours)
+            cause = await asyncio.to_thread(_hidden_cause, body)
+            problem = f"{cause} ({error})" if cause else error
             raise HTTPException(400, f"The body is not valid JSON: {problem}.") from None
         _check_breadth(value)
         return value
@@ -66,6 +63,21 @@ class _JsonRequest(Request):
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > (limit := self.app.state.max_body_bytes):
             raise HTTPException(413, f"The body is too large: the server's --max-body is {format_size(limit)}.")
+
+
+def _hidden_cause(body: bytes) -> str | None:
+    """The fault of a refused body that looks like good JSON. Pydantic has one error type for all; Python has three."""
+    try:
+        json.dumps(json.loads(body.decode()), ensure_ascii=False).encode()
+    except UnicodeDecodeError:
+        return "it is not valid UTF-8"
+    except UnicodeEncodeError:
+        return "it has a lone surrogate"
+    except RecursionError:
+        return "it is nested more than 200 levels deep"
+    except ValueError:
+        pass
+    return None
 
 
 def _check_breadth(body: object) -> None:

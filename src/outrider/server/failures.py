@@ -1,7 +1,6 @@
 """What went wrong, in each API's own shape."""
 
 import logging
-import re
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,11 +25,17 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-_IN_JSON_TERMS = {
-    "a valid dictionary or object to extract fields from": "an object",
-    "a valid dictionary": "an object",
-    "a valid integer": "an integer",
-    "a valid ": "a ",
+# By pydantic's error type: what a value must be, in JSON's terms. The braces are filled from the error's context.
+_EXPECTED = {
+    **dict.fromkeys(("dict_type", "model_type", "model_attributes_type"), "an object"),
+    "list_type": "a list",
+    "string_type": "a string",
+    "int_type": "an integer",
+    "float_type": "a number",
+    "bool_type": "a boolean",
+    "literal_error": "{expected}",
+    "greater_than_equal": "greater than or equal to {ge}",
+    "less_than_equal": "less than or equal to {le}",
 }
 
 
@@ -99,11 +104,10 @@ def _invalid(errors: Sequence[Mapping[str, Any]], body: object) -> Failure:
             message = f"{subject} must not be empty."
         case "too_long" | "string_too_long":
             message = f"{subject} is too long: its limit is {context['max_length']}."
+        case kind if kind in _EXPECTED:
+            message = f"{subject} must be {_EXPECTED[kind].format_map(context)}, not {shown(error['input'])}."
         case _:
-            expected = re.sub(r"^\w+ should", "must", error["msg"])
-            for python_term, json_term in _IN_JSON_TERMS.items():
-                expected = expected.replace(python_term, json_term)
-            message = f"{subject} {expected}, not {shown(error['input'])}."
+            message = f"{subject} cannot be {shown(error['input'])}: {error['msg']}."
     return Failure(400, message, path or None)
 
 
