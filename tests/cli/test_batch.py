@@ -92,7 +92,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encod
     path = tmp_path / "requests.jsonl"
     path.write_bytes(newline.join(["\ufeff北京 👋", "", " \t", "\ufeffa\u2028b", "last"]).encode(encoding))
     with reading.open_input(str(path)) as file:
-        assert list(reading.read_lines(file)) == [(1, "北京 👋"), (4, "a\u2028b"), (5, "last")]
+        assert list(filter(None, reading.read_lines(file))) == [(1, "北京 👋"), (4, "a\u2028b"), (5, "last")]
+
+
+def test_nul_bytes_are_not_taken_for_a_byte_order_mark(tmp_path):
+    path = tmp_path / "names"
+    path.write_bytes(b".\0./notes\0")
+    with reading.open_input(str(path)) as file:
+        assert reading.read_text(file, "It") == ".\0./notes\0"
 
 
 def test_utf_16_that_is_cut_short_spoils_only_its_last_line(cli):

@@ -15,13 +15,7 @@ from outrider.errors import OutriderError, RequestError
 
 _CHUNK_BYTES = 1 << 16
 _PAUSE_SECONDS = 0.02
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_LONGEST_MARK_BYTES = 4
 # A byte that cannot be decoded becomes a lone surrogate, which valid text never has, and spoils only its own line.
 _MARK_ERRORS = "outrider.mark"
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -41,7 +35,7 @@ def open_input(path: str) -> io.FileIO:
 
 
 def read_text(file: io.FileIO, what: str) -> str:
-    return check_text("".join(text for text in _decode(file) if text), what)
+    return check_text("".join(_decode(file)), what)
 
 
 def read_lines(file: io.FileIO) -> Iterator[tuple[int, str] | None]:
@@ -50,7 +44,7 @@ def read_lines(file: io.FileIO) -> Iterator[tuple[int, str] | None]:
     number = 0
     parts: list[str] = []
     for text in chain(_decode(file), ["\n"]):
-        if text is None:
+        if not text:
             yield None
             continue
         *endings, rest = newlines.decode(text).split("\n")
@@ -92,30 +86,28 @@ def parse_json(text: str) -> Any:
         raise RequestError("The JSON has a number with too many digits.") from None
 
 
-def _decode(file: io.FileIO) -> Iterator[str | None]:
-    """UTF-8, unless a byte-order mark says otherwise."""
-    decoder = None
-    held = b""
-    for chunk in _chunks(file):
-        if chunk is None:
-            yield None
-            continue
-        held += chunk
-        if decoder is None:
-            if chunk and any(mark.startswith(held) for mark in _ENCODINGS):
-                continue
-            encoding = next((name for mark, name in _ENCODINGS.items() if held.startswith(mark)), "utf-8-sig")
-            decoder = codecs.getincrementaldecoder(encoding)(_MARK_ERRORS)
-        yield decoder.decode(held, final=not chunk)
-        held = b""
+def _decode(file: io.FileIO) -> Iterator[str]:
+    """The file's text as it arrives, and "" when none has. It is UTF-8, unless a byte-order mark says otherwise."""
+    chunks, head = _chunks(file), b""
+    for chunk in chunks:
+        head += chunk
+        if len(head) >= _LONGEST_MARK_BYTES or b"\n" in head:
+            break
+    encoding = json.detect_encoding(head)
+    if encoding.endswith(("-le", "-be")):  # a guess from NUL bytes, which would misread what `find -print0` writes
+        encoding = "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)(_MARK_ERRORS)
+    yield from map(decoder.decode, chain([head], chunks))
+    yield decoder.decode(b"", final=True)
 
 
-def _chunks(file: io.FileIO) -> Iterator[bytes | None]:
-    """The last is empty."""
-    chunk = None
-    while chunk != b"":
-        try:
+def _chunks(file: io.FileIO) -> Iterator[bytes]:
+    """The file's bytes as they arrive, and b"" whenever a pipe pauses."""
+    try:
+        while True:
             chunk = file.read(_CHUNK_BYTES) if host.has_input(file, _PAUSE_SECONDS) else None
-        except OSError as error:
-            raise OutriderError(f"Cannot read the input: {error.strerror}.") from None
-        yield chunk
+            if chunk == b"":
+                return
+            yield chunk or b""
+    except OSError as error:
+        raise OutriderError(f"Cannot read the input: {error.strerror}.") from None
