@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -18,34 +18,39 @@ from outrider.sizes import format_size
 CacheFolder = Annotated[str, typer.Argument(metavar="FOLDER", help="A folder that was given as --cache-dir.")]
 
 
+class _Usage(NamedTuple):
+    """What one model's folder holds."""
+
+    name: str
+    size_bytes: int
+    num_blocks: int
+    num_resume_points: int
+    used_at: int  # in seconds since the epoch
+
+
 def info(
     path: CacheFolder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
-    """Show what a disk cache holds. Each model, set of formats and drafter has a shelf."""
-    shelves = []
-    with _opened(path) as folder:
-        for shelf in folder.shelves():
-            files = folder.files(shelf)
-            num_blocks = sum(Path(file.path).parent.name == "blocks" for file in files)
-            used_at = max((file.used_at_ns for file in files), default=0) // 10**9
-            shelves.append((shelf.name, sum(f.size_bytes for f in files), num_blocks, len(files) - num_blocks, used_at))
-    total = sum(shelf[1] for shelf in shelves)
+    """Show what a disk cache holds. Each model, set of formats and drafter has a folder in it."""
+    with _opened(path) as cache:
+        usages = [_usage(cache, model_folder) for model_folder in cache.shelves()]
+    total = sum(usage.size_bytes for usage in usages)
     if as_json:
         keys = "name", "bytes", "blocks", "points", "used_at"
-        output.write_json({"total_bytes": total, "shelves": [dict(zip(keys, s, strict=True)) for s in shelves]})
+        output.write_json({"total_bytes": total, "shelves": [dict(zip(keys, each, strict=True)) for each in usages]})
         return
     rows = [
         (
-            name,
-            format_size(size),
-            f"{blocks:,}",
-            f"{points:,}",
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(used_at)),
+            usage.name,
+            format_size(usage.size_bytes),
+            f"{usage.num_blocks:,}",
+            f"{usage.num_resume_points:,}",
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(usage.used_at)),
         )
-        for name, size, blocks, points, used_at in shelves
+        for usage in usages
     ]
     rows.append(("total", format_size(total), "", "", ""))
-    output.write_table(("shelf", "size", "blocks", "resume points", "last used"), rows, numeric=(1, 2, 3))
+    output.write_table(("model's folder", "size", "blocks", "resume points", "last used"), rows, numeric=(1, 2, 3))
 
 
 def prune(
@@ -61,6 +66,13 @@ def prune(
 def clear(path: CacheFolder) -> None:
     """Delete all cached state. Other files in the folder stay."""
     _cut(path, 0)
+
+
+def _usage(cache: Folder, model_folder: Path) -> _Usage:
+    files = cache.files(model_folder)
+    num_blocks = sum(Path(file.path).parent.name == "blocks" for file in files)
+    used_at = max((file.used_at_ns for file in files), default=0) // 10**9
+    return _Usage(model_folder.name, sum(f.size_bytes for f in files), num_blocks, len(files) - num_blocks, used_at)
 
 
 def _cut(path: str, limit_bytes: int) -> None:
