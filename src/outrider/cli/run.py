@@ -39,7 +39,7 @@ def run(
         template_kwargs=parse_object("chat_template_kwargs", chat_template_kwargs),
         as_json=as_json,
     )
-    is_chat = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    is_chat = prompt is None and _is_terminal()
     files = ModelFiles(model)
     plan = plan_memory(files, options)
     files.prompts.check_early(params)
@@ -51,6 +51,10 @@ def run(
             chat(service, answerer)
         else:
             answerer.answer(service, checked, [])
+
+
+def _is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def _read_prompt(argument: str | None, *, is_raw: bool) -> str:
