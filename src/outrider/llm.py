@@ -50,9 +50,9 @@ class LLM:
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
-        """A result per prompt, in order. A lone text, or a lone list of token ids, is one prompt.
+        """Completes raw prompts, and gives a result for each, in order.
 
-        Every prompt is checked before any runs.
+        A lone text, or a lone list of token ids, is one prompt. Every prompt is checked before any runs.
         """
         batch = _as_batch(prompts)
         each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
@@ -102,16 +102,16 @@ class LLM:
         return self._pieces(self._prepare(source, params, streams=True))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """[tokens, vocab]: row i scores the token after token i."""
+        """The logits of a prompt, as [tokens, vocab]. Row i scores the token after token i."""
         token_ids = self._service.prompts.from_raw(prompt)
         return self._service.logits(token_ids, len(token_ids))
 
     def verify_batch(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[list[tuple[int, float]]]:
-        """Makes this a `speculation.TargetModel`. Its distributions are the plain softmax."""
+        """The plain softmax after the prefix and after each draft, as a `speculation.TargetModel` gives it."""
         return self._distributions(prefix, draft_tokens, every_position=True)
 
     def draft_distribution(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[tuple[int, float]]:
-        """Makes this a `speculation.DraftModel`."""
+        """The plain softmax after the prefix and all the drafts, as a `speculation.DraftModel` gives it."""
         return self._distributions(prefix, draft_tokens, every_position=False)[0]
 
     def export_prefix(self, token_ids: Prompt, *, cache_salt: str | None = None) -> bytes:
@@ -123,10 +123,11 @@ class LLM:
         return self._service.import_prefix(blob, cache_salt)
 
     def tokenize(self, text: str) -> list[int]:
-        """With what the checkpoint's tokenizer adds, such as a BOS, as in a raw prompt."""
+        """A text's token ids as a raw prompt has them, with what the tokenizer adds, such as a BOS."""
         return self._service.prompts.need_tokenizer().encode(text)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of token ids, special tokens included."""
         prompts = self._service.prompts
         return prompts.need_tokenizer().decode(prompts.check_ids(token_ids, "detokenize takes a list of token ids"))
 

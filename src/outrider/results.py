@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
+    """The counts and times of one request."""
+
     prompt_tokens: int
     cached_tokens: int
     drafted_tokens: int
@@ -19,6 +21,8 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The whole output of one request."""
+
     token_ids: list[int]  # all that was sampled, the end token included
     text: str  # without the end token or stop string; from a chat, also without the reasoning and the tool calls
     reasoning: str
@@ -32,7 +36,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """What is new in a stream. Only the last piece has the result."""
+    """What is new in a stream since its last piece. Only the final one has the result."""
 
     text: str
     reasoning: str  # all of it comes before any text

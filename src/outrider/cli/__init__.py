@@ -30,5 +30,5 @@ def _on_interrupt(handler: Callable[..., object]) -> None:
 
 
 def _quit(*_: object) -> NoReturn:
-    """Output is flushed as it is written, and an orderly exit would wait for a download's threads."""
+    """Exits at once. Output is flushed as it is written, and an orderly exit would wait for a download's threads."""
     os._exit(_INTERRUPTED)

@@ -119,7 +119,7 @@ def _describe(error: Exception, model: str) -> str:
 
 
 def _count_requests(file: io.FileIO) -> int:
-    """For the progress bar. 0 for a pipe, which can be read only once."""
+    """How many requests a file has, for the progress bar. 0 for a pipe, which can be read only once."""
     if not Progress().is_shown or file.isatty() or not file.seekable():
         return 0
     position = file.tell()

@@ -30,7 +30,7 @@ _DEFAULT_ROWS = ",".join(row.name for row in ROWS if row.is_default)
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """The attributes are also the JSON keys."""
+    """The figures of one row. The attributes are also the JSON keys."""
 
     name: str
     work: str

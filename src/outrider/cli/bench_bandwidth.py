@@ -23,7 +23,7 @@ _READERS: tuple[Callable[[_Part], object], ...] = (
 
 
 class Bandwidth:
-    """Keeps a buffer to read, until it is dropped."""
+    """A gauge of memory bandwidth. It keeps a large buffer to read, until it is dropped."""
 
     def __init__(self, threads: int) -> None:
         size_bytes = min(_BUFFER_BYTES, host.available_memory_bytes() // 4)

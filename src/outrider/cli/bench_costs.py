@@ -11,7 +11,7 @@ from outrider.runner import RunnerPlan
 
 @dataclass(frozen=True)
 class Step:
-    """Each of `num_seqs` sequences has `start` tokens, and is fed `num_tokens` more."""
+    """One step, in which each of `num_seqs` sequences has `start` tokens and is fed `num_tokens` more."""
 
     start: int
     num_tokens: int = 1
@@ -21,7 +21,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Costs:
-    """By kind of kernel. Weights and state count once a step; activations stay in the caches, and do not count."""
+    """The bytes read and the operations done, by kind of kernel.
+
+    Weights and state count once a step; activations stay in the caches, and do not count.
+    """
 
     read_bytes: Counter[str] = field(default_factory=Counter)
     operations: Counter[str] = field(default_factory=Counter)  # a multiplication and an addition are two

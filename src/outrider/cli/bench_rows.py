@@ -35,6 +35,8 @@ def read(lines):
 
 @dataclass(frozen=True)
 class Run:
+    """One timed run of a row."""
+
     num_tokens: int
     seconds: float
     kernel_seconds: Mapping[str, float] | None  # by kind of kernel, within `seconds`; None if that is not known
@@ -44,6 +46,8 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One kind of work to measure."""
+
     name: str
     work: str
     run: Callable[[Service], Run]
@@ -62,7 +66,7 @@ class Row:
 
 
 def _generate(service: Service, *, prompt_tokens: int, max_tokens: int, num_seqs: int = 1) -> tuple[Run, list[Result]]:
-    """The run counts the output tokens, over the whole time that a caller waits, sampling included."""
+    """A run on random prompts. It counts the output tokens, over the whole time that a caller waits."""
     rng = random.Random(0)
     prompts = [rng.choices(range(service.prompts.vocab_size), k=prompt_tokens) for _ in range(num_seqs)]
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)

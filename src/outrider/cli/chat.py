@@ -15,7 +15,7 @@ _PROMPT = ">>> "
 
 
 def chat(service: Service, answerer: Answerer) -> None:
-    """With `--raw` there is no history: each line is continued on its own."""
+    """Reads and answers messages until the user leaves. With `--raw`, each line is continued on its own."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # gives `input` line editing and history
     if isinstance(sys.stdin, io.TextIOWrapper):

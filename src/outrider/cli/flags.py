@@ -122,7 +122,7 @@ def _type_names(annotation: Any) -> set[str]:
 
 
 def _number(name: str, text: str) -> int | float | str:
-    """Other text goes on to the field's check, which takes it (8GiB) or says what it expects."""
+    """The number in a flag. Other text goes on to the field's check, which takes it (8GiB) or says what it expects."""
     for kind in (int, float):
         try:
             return kind(text)

@@ -23,11 +23,11 @@ _RISKY_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
 
 class OutputClosed(Exception):
-    """Whoever read stdout has gone, as `head` does."""
+    """Raised when whoever read stdout has gone, as `head` does."""
 
 
 def prepare_streams() -> None:
-    """After this, stdout and stderr exist, and take any character whatever the locale."""
+    """Makes sure that stdout and stderr exist, and take any character whatever the locale."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:
@@ -37,7 +37,7 @@ def prepare_streams() -> None:
 
 
 def write(text: str) -> None:
-    """A pipe or a file gets the text as it is. A terminal gets no control characters, as it would obey them."""
+    """Prints to stdout. A terminal gets no control characters, as it would obey them; a pipe or a file gets all."""
     try:
         sys.stdout.write(_defused(text.replace("\r", "")) if sys.stdout.isatty() else text)
         sys.stdout.flush()
@@ -49,14 +49,14 @@ def write(text: str) -> None:
 
 
 def write_json(value: Any) -> None:
-    """One line of strict JSON, in which a number that is not finite is null. It is valid UTF-8 in any locale."""
+    """Prints one line of strict JSON, valid UTF-8 in any locale. A number that is not finite is null."""
     is_utf8 = codecs.lookup(getattr(sys.stdout, "encoding", None) or "ascii").name == "utf-8"
     line = json.dumps(_strict(value), ensure_ascii=not is_utf8, allow_nan=False)
     write(_RISKY_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
 
 
 def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: Sequence[int]) -> None:
-    """The `numeric` columns are set to the right. No cell is cut or wrapped, however narrow the terminal."""
+    """Prints a table, with the `numeric` columns set to the right. No cell is ever cut or wrapped."""
     table = Table(box=None, pad_edge=False)
     for index, header in enumerate(headers):
         table.add_column(Text(header), justify="right" if index in numeric else "left")
@@ -68,12 +68,12 @@ def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeri
 
 
 def note(paragraph: str, *, end: str = "\n") -> None:
-    """To stderr. A command does not fail because nobody reads that."""
+    """Prints one line to stderr. A command does not fail because nobody reads that."""
     _write_stderr(_defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
 
 
 def aside(text: str) -> None:
-    """To stderr, line breaks and all, and dimmed on a terminal."""
+    """Prints to stderr, line breaks and all, and dimmed on a terminal."""
     is_dimmed = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     text = _defused(text.replace("\r", ""))
     _write_stderr(f"\x1b[2m{text}\x1b[0m" if is_dimmed else text)
@@ -109,6 +109,6 @@ def _strict(value: Any) -> Any:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python flushes the stream again as it exits, and would complain of the same failure."""
+    """Points a broken stream at the null device. Python flushes it again as it exits, and would complain."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

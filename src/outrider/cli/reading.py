@@ -23,7 +23,7 @@ codecs.register_error(_MARK_ERRORS, lambda error: ("\udc80", getattr(error, "end
 
 
 def open_input(path: str) -> io.FileIO:
-    """`-` is standard input. It has no buffer, so the system knows whether a read would wait."""
+    """Opens a file, or standard input for `-`. It has no buffer, so the system knows whether a read would wait."""
     try:
         if path != "-":
             return io.FileIO(os.path.expanduser(path))  # noqa: PTH111, as Path raises for an unknown user

@@ -15,7 +15,7 @@ _LINES_WHILE_WRITING = 12  # per budget, where there is no bar
 
 
 class _Display:
-    """A line for each evaluation. On a terminal, also a bar of the time."""
+    """A training run's progress: a line for each evaluation and, on a terminal, a bar of the time."""
 
     def __init__(self, bar: progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("Starting", total=None, left="")

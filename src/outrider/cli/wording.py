@@ -18,7 +18,7 @@ _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)"""
 
 
 def explain(error: OutriderError, typed: Iterable[str] = (), groups: Sequence[type[Options]] = _ALL_OPTIONS) -> str:
-    """Renames the fields of `groups`. Paths, quoted text and the `typed` arguments stay as they are."""
+    """An error's message, with flags for the fields of `groups`. Paths, quotes and `typed` arguments stay."""
     if not isinstance(error, OptionError | RequestError):  # a checkpoint's config has keys of the same names
         return str(error)
     fields = [field.name for group in groups for field in dataclasses.fields(group)]

@@ -39,7 +39,7 @@ _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
 
 def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Json, *, on_loopback: bool) -> FastAPI:
-    """`template_kwargs` are defaults for every conversation."""
+    """The HTTP application over an engine. `template_kwargs` are defaults for every conversation."""
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
     app.state.max_body_bytes = options.max_body
     router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()

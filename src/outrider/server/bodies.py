@@ -19,6 +19,8 @@ _MOST_PARTS = 100_000
 
 
 class JsonRoute(APIRoute):
+    """A route whose body is strict JSON, and whose every exception becomes an error response."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -33,6 +35,8 @@ class JsonRoute(APIRoute):
 
 
 class _JsonRequest(Request):
+    """A request whose body is read within the server's limits."""
+
     _data: bytes | None = None
 
     async def body(self) -> bytes:
@@ -81,7 +85,7 @@ def _hidden_cause(body: bytes) -> str | None:
 
 
 def _check_breadth(body: object) -> None:
-    """Validation runs on the event loop, and takes time for each of these. Long texts and lists of ids take little."""
+    """Refuses a body of too many objects, lists and fields, as each takes the event loop time to validate."""
     unseen, count = [body], 0
     while unseen:
         value = unseen.pop()

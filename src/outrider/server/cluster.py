@@ -35,7 +35,10 @@ _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 @contextlib.contextmanager
 def open_cluster(model: str, options: EngineOptions, num_replicas: int, address: str | None) -> Iterator["Cluster"]:
-    """With no address, `local_ray.prepare_environment` must have run before this module was imported."""
+    """Starts replicas, on a running Ray cluster or on a new local one.
+
+    For a local one, `local_ray.prepare_environment` must have run before this module was imported.
+    """
     logging.getLogger("ray.serve").disabled = True  # it ignores `logging_config` in this process
     with contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
@@ -154,7 +157,7 @@ class Cluster:
         raise UnavailableError("No replica is up.")
 
     async def _unless_down(self, index: int, answer: Awaitable[Any]) -> Any:
-        """Serve would keep the call until the replica is back. That is best only while no other is up."""
+        """Awaits a replica's answer, but gives up if it goes down while another is up. Serve would wait for it."""
         waiting = asyncio.ensure_future(answer)
         # Serve answers a cancellation with an error, which asyncio would log if nobody took it.
         waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -173,7 +176,7 @@ class Cluster:
                 logging.getLogger(__name__).warning("Replica %d is %s.", index, "down" if was_up else "back")
 
     def _ask_load(self, index: int) -> Load | None:
-        """This also makes a replica that Serve has restarted load its model."""
+        """A replica's load, or None if it is down. Asking makes one that Serve has restarted load its model."""
         answer = self._handles[index].call.remote("loads")
         try:
             loads: dict[int, Load] = _checked(answer.result(timeout_s=_SILENCE_SECONDS))

@@ -41,6 +41,8 @@ _EXPECTED = {
 
 @dataclass(frozen=True)
 class Failure:
+    """An error response, before it takes the shape of OpenAI's or Anthropic's API."""
+
     status: int
     message: str
     param: str | None = None
@@ -85,7 +87,10 @@ def is_anthropic(scope: Scope) -> bool:
 
 
 def _invalid(errors: Sequence[Mapping[str, Any]], body: object) -> Failure:
-    """Of a union's errors, the deepest is from the member that the client meant."""
+    """The failure for a body that its schema refused.
+
+    Of a union's errors, the deepest is from the member that the client meant.
+    """
     error = max(errors, key=lambda error: len(_steps(error, body)))
     steps = _steps(error, body)
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps).removeprefix(".")
@@ -128,5 +133,5 @@ def _steps(error: Mapping[str, Any], value: Any) -> list[str | int]:
 
 
 def _is_nested(value: Json) -> bool:
-    """As {"type": "function", "function": {...}} is, and {"type": "text", "text": "..."} is not."""
+    """Whether its type names an object in it, as in {"type": "function", "function": {...}}."""
     return isinstance(value[value["type"]], dict)

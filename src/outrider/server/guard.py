@@ -14,7 +14,10 @@ _PUBLIC = re.compile(r"/|/health|/page/[\w.]+")
 
 
 class Guard:
-    """Any web page can send a request to loopback, and read the answer if its own name is made to resolve there."""
+    """Middleware that checks a request's host, origin and API key.
+
+    Any web page can send a request to loopback, and read the answer if its own name is made to resolve there.
+    """
 
     def __init__(self, app: ASGIApp, options: ServerOptions, on_loopback: bool) -> None:
         self._app, self._options, self._on_loopback = app, options, on_loopback

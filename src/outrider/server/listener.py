@@ -18,7 +18,7 @@ _LAST_WORDS_SECONDS = 2  # for streams to say why they end
 
 
 def bind(options: ServerOptions) -> socket.socket:
-    """It does not listen yet, so a client that comes during the load is refused, and not left hanging."""
+    """The server's socket. It does not listen yet, so a client that comes during the load is refused at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -39,7 +39,10 @@ def is_private(listener: socket.socket) -> bool:
 
 
 class Server(uvicorn.Server):
-    """SIGTERM lets requests finish. Ctrl-C, a second signal, or the end of the drain fails them."""
+    """Uvicorn's server, with our way of stopping.
+
+    SIGTERM lets requests finish. Ctrl-C, a second signal, or the end of the drain fails them.
+    """
 
     def __init__(
         self, listener: socket.socket, client: EngineClient, options: ServerOptions, template_kwargs: Json
@@ -60,7 +63,7 @@ class Server(uvicorn.Server):
         self.run([self._listener])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own would raise the signal again at the end, before the disk cache is flushed."""
+        """Notes a signal. Uvicorn's handler would raise it again at the end, before the disk cache is flushed."""
         self.was_interrupted |= sig == signal.SIGINT
         if self.should_exit or self.was_interrupted:
             self._drain_seconds = 0

@@ -10,7 +10,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # only requests and tokens pass through it
 
 
 def prepare_environment() -> None:
-    """Ray reads these as it is imported, and its processes inherit them."""
+    """Sets the variables that Ray reads as it is imported, and that its processes inherit."""
     os.environ |= {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,7 +37,7 @@ def start(num_cpus: int) -> None:
 
 
 def keep_replica_on_loopback() -> None:
-    """After a deployment's constructor, Serve opens a port on every interface, for calls between deployments."""
+    """Binds a replica's port for calls between deployments to loopback. Serve would open it on every interface."""
     from ray.serve._private import replica
 
     module: Any = replica

@@ -28,6 +28,8 @@ _LOADS = {
 
 
 class Metrics:
+    """The server's counters, gauges and histograms."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -29,6 +29,8 @@ _ORIGIN = matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as ht
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(Options, kind="server option"):
+    """The options of `outrider serve` that are not the engine's."""
+
     host: str = option("127.0.0.1", _ADDRESS, "The address to listen on; 0.0.0.0 is open to other machines.")
     port: int = option(8000, whole_number(0, 65535), "0 takes any free port.")
     api_key: str | None = option(None, _key, "The key that clients must send. By default $OUTRIDER_API_KEY, or none.")

@@ -24,7 +24,7 @@ def machine_budget_bytes(options: EngineOptions) -> int:
 
 
 def share_of(options: EngineOptions, num_sharing: int) -> EngineOptions:
-    """`threads`, `memory` and `cache_memory` are a machine's."""
+    """One replica's options. `threads`, `memory` and `cache_memory` are a machine's, so they are divided."""
     return dataclasses.replace(
         options,
         threads=max(1, (options.threads or host.usable_cores()) // num_sharing),
@@ -34,9 +34,10 @@ def share_of(options: EngineOptions, num_sharing: int) -> EngineOptions:
 
 
 class Replica:
-    """Errors are returned, not raised: Ray would log their messages, which may quote a prompt.
+    """A `Worker` in a Ray actor.
 
-    The model loads at the first call, so that a failure to load is such an error too.
+    Errors are returned, not raised: Ray would log their messages, which may quote a prompt. The model loads at the
+    first call, so that a failure to load is such an error too.
     """
 
     def __init__(self, model: str, options: EngineOptions, num_cpus: float, is_local: bool) -> None:

@@ -45,7 +45,10 @@ class Admission:
 
 
 class GenerationResponse(Response):
-    """No header is sent until the request has passed its checks, so a stream's mistakes get a status too."""
+    """The HTTP response to a request that generates, streamed or whole.
+
+    No header is sent until the request has passed its checks, so a stream's mistakes get a status too.
+    """
 
     def __init__(
         self, request: GenerationRequest, encoder: Encoder, client: EngineClient, admission: Admission, metrics: Metrics
@@ -100,7 +103,7 @@ class GenerationResponse(Response):
                     await self._write(send, data)
 
     async def _keep_alive(self, send: Send) -> None:
-        """A queue, a long prefill and a long tool call are all silent."""
+        """Keeps a silent stream open, as through a queue, a long prefill or a long tool call."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
             if self._is_streaming and time.perf_counter() - self._sent_at >= KEEP_ALIVE_SECONDS / 2:

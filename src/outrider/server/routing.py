@@ -16,7 +16,7 @@ _MOST_PREFIXES = 200_000
 
 
 def cpus_per_replica(free_cpus: Collection[float], num_replicas: int) -> float:
-    """The most that each can reserve, given each node's free CPUs. Ray takes whole numbers, or parts of one."""
+    """The most CPUs that each replica can reserve, given each node's free ones. Ray takes integers, or parts of 1."""
     sizes = [*range(int(max(free_cpus, default=0)), 0, -1), 1 / 2, 1 / 4, 1 / 8]
     for size in sizes:
         if sum(cpus // size for cpus in free_cpus) >= num_replicas:

@@ -46,7 +46,7 @@ class Service:
         self.close()
 
     def close(self) -> None:
-        """Fails what still runs. It waits for the disk cache to be written, but not for a step to end."""
+        """Stops the engine and fails what still runs. It waits for the disk cache, but not for a step to end."""
         self._finalizer()
 
     @property
@@ -105,6 +105,7 @@ class Service:
         return generation.logits
 
     def export_prefix(self, prompt: list[int], salt: str | None) -> bytes:
+        """The cached state of a prompt, as a blob. It is computed if need be."""
         if len(prompt) < 2:
             raise RequestError("A prefix needs at least 2 tokens, as the state of its last is never kept.")
         self._thread.call(_need_cache)
@@ -115,6 +116,7 @@ class Service:
         raise self._thread.call(lambda engine: _need_cache(engine).too_small(len(prompt) - 1))
 
     def import_prefix(self, blob: bytes, salt: str | None) -> int:
+        """Puts a blob's state in the cache, and returns how many tokens it covers."""
         salt = SamplingParams(cache_salt=salt).cache_salt
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 

@@ -15,7 +15,7 @@ _MOST_STEPS = 2048  # references may form a loop, or fan out without end
 
 
 def load_json(text: str) -> Any:
-    """Raises ValueError unless the value can be sent on as strict JSON in UTF-8."""
+    """Parses JSON. Raises ValueError unless the value can be sent on as strict JSON in UTF-8."""
     try:
         value = json.loads(text, strict=False)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
@@ -31,7 +31,7 @@ def properties(parameters: Schema) -> dict[str, Any]:
 
 
 def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
-    """With all its parameters named at the root.
+    """A tool's schema, with all its parameters named at the root.
 
     Pydantic writes a reference there for a recursive model, and Zod an `allOf` for an intersection.
     """
@@ -97,7 +97,7 @@ def _types(key: str, parameters: Schema) -> set[str]:
 
 
 def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | None]:
-    """Yields None for each step, so that the caller can bound the work."""
+    """The alternatives of a schema, with a None for each step, so that the caller can bound the work."""
     yield None
     if depth > 32:
         return
@@ -143,7 +143,7 @@ def _walk_both(one: Any, other: Any, root: Schema, depth: int) -> Iterator[dict[
 
 
 def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any] | None:
-    """Of two schemas of one type each. A value that is listed is held to no bound or pattern."""
+    """The intersection of two schemas of one type each. A value that is listed is held to no bound or pattern."""
     names = {first["type"], second["type"]}
     if len(names) > 1 and names != {"integer", "number"}:
         return None

@@ -29,7 +29,7 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self | None:
-        """None for a checkpoint with no template, as base models are."""
+        """A checkpoint's templates, or None if it has none, as with base models."""
         try:
             config = TokenizerConfig.load(checkpoint)
             sources = _find_sources(checkpoint, config.settings)
@@ -80,7 +80,7 @@ class ChatTemplate:
 
 
 def _find_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Template files win over tokenizer_config.json, and that over a processor's chat_template.json."""
+    """The templates by name. Their own files win over tokenizer_config.json, and that over chat_template.json."""
     filenames = {"default": "chat_template.jinja"}
     for path in (checkpoint.folder / "additional_chat_templates").glob("*.jinja"):
         filenames[path.stem] = f"{path.parent.name}/{path.name}"

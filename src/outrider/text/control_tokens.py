@@ -12,7 +12,10 @@ _ANCHOR = "\n"
 
 
 class ControlTokens:
-    """`escape` puts a mark inside each control token, the template passes it on, and `encode` cuts the text there."""
+    """Tokenizes a rendered chat so that only the template's own control tokens count.
+
+    `escape` puts a mark inside each that a user typed, the template passes it on, and `encode` cuts the text there.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.added = {tokenizer.decode([token]): token for token in tokenizer.added_token_ids}
@@ -25,7 +28,7 @@ class ControlTokens:
         self._heads = re.compile("|".join(heads) or "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """A copy of JSON data."""
+        """A copy of JSON data, with its control tokens marked."""
         match value:
             case str():
                 return self._heads.sub(rf"\g<0>{self._mark}", value)
@@ -40,7 +43,7 @@ class ControlTokens:
         return self._encode(first) + [token for piece in others for token in self.encode_continuation(piece)]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before a text."""
+        """The token ids of text in mid-stream, without the space that SentencePiece puts before a text."""
         anchored, start = self._encode(_ANCHOR + text), len(self._anchor)
         return anchored[start:] if anchored[:start] == self._anchor else self._encode(text)
 

@@ -92,7 +92,7 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
 
 
 def with_empty_query(messages: Messages) -> Messages:
-    """Qwen3.5's template refuses a conversation with no user, which OpenAI's API takes."""
+    """The messages with an empty user turn. Qwen3.5's template refuses a chat with none, which OpenAI's API takes."""
     count = _count_leading(messages)
     return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
 
@@ -115,7 +115,7 @@ def find_system_rule(render: Render) -> Callable[[Render, Messages], str]:
 
 
 def _as_spliced_turns(render: Render, messages: Messages) -> str:
-    """As a user's message, it would make the template drop the reasoning of the turns before it."""
+    """Renders late system messages as ChatML turns. As a user's, they would drop the reasoning before them."""
     messages = _join_leading(messages)
     late = [message for message in messages[1:] if message["role"] == "system"]
     if not late:
@@ -141,7 +141,7 @@ def _as_spliced_turns(render: Render, messages: Messages) -> str:
 
 
 def _as_user_text(render: Render, messages: Messages) -> str:
-    """It joins the user's messages beside it, as such templates tend to insist that roles alternate."""
+    """Renders late system messages as part of the user's beside them, as templates may insist that roles alternate."""
     first, *others = _join_leading(messages)
     joined, follows_system = [first], False
     for message in others:

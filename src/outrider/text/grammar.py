@@ -30,7 +30,7 @@ _NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
 
 
 class Grammars:
-    """One model's. Several threads may use it at once. Its tables are built when the first grammar needs them."""
+    """One model's grammar compiler, for any thread. Its tables are built when the first grammar needs them."""
 
     def __init__(self, controls: ControlTokens, vocab_size: int, end_tokens: Collection[int]) -> None:
         self.controls, self._tokenizer = controls, controls.tokenizer
@@ -69,7 +69,10 @@ class Grammars:
         return matcher
 
     def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
-        """By the text that the tag still lacks: all tokens but those that end the reply, or run on into the answer."""
+        """The tokens allowed while reasoning, by the text that the closing tag still lacks.
+
+        They are all but those that end the reply, or run on into the answer.
+        """
         with self._lock:
             if think_close not in self._reasoning_masks:
                 tag, table = think_close.encode(), self._tokenizer.token_bytes.table()[: self.num_tokens]
@@ -123,7 +126,7 @@ def next_mask(matcher: LLMatcher, subject: str) -> bytes:
 
 
 def _explain(error: str) -> str:
-    """llguidance's errors are laid out for a terminal, and quote the grammar that we wrote."""
+    """An error of llguidance as one sentence. Its own are laid out for a terminal, and quote our grammar."""
     if found := _BAD_PATTERN.search(error):
         return f"the pattern {shown(found[1])} is invalid ({found[2]})"
     if "<backtrace>" in error:

@@ -16,9 +16,9 @@ _AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ?", "k
 
 
 class Lark:
-    """Each method returns an expression, for use in further rules. Text never matches an added token.
+    """A grammar that is being written. Text in it never matches an added token.
 
-    Any of them raises ValueError once the grammar is too large.
+    Each method returns an expression for use in further rules, or raises ValueError once the grammar is too large.
     """
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
@@ -52,7 +52,7 @@ class Lark:
         return self._json(schema, _BOUNDED_BLANKS)
 
     def json_argument(self, schema: Schema, root: Schema | None, *, is_strict: bool) -> str:
-        """`root` is the schema that it was cut from. Unless strict, it skips the keywords that llguidance lacks."""
+        """JSON that fits a part of the schema `root`. Unless strict, it skips the keywords that llguidance lacks."""
         if root is not None and '"$ref"' in json.dumps(schema):
             whole = json.dumps({**schema, "$defs": {"root": root}})
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))

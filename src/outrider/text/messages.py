@@ -30,7 +30,7 @@ def check_tools(tools: object) -> list[dict[str, Any]] | None:
 
 
 def check_object(value: object, where: str) -> dict[str, Any]:
-    """A copy made only of JSON's types: the sandbox cannot tell which methods of other objects are safe."""
+    """A copy of an object in JSON's types alone: the sandbox cannot tell which methods of other types are safe."""
     if not isinstance(value, Mapping):
         raise RequestError(f"{where} must be an object, not {_kind(value)}.")
     return {str(key): _plain(item, f"{where}.{key}", 0) for key, item in value.items()}

@@ -13,6 +13,8 @@ _MOST_CLOSERS = 8  # a call's closing tag may also stand inside its values
 
 
 class _Tags:
+    """Patterns for any of some tags: whole, or begun at the end of a text."""
+
     def __init__(self, tags: Iterable[str]) -> None:
         tags = list(tags)
         heads = {tag[:length] for tag in tags for length in range(1, len(tag))}
@@ -21,8 +23,9 @@ class _Tags:
 
 
 class ReplyParser:
-    """A call counts if it is well formed and names a tool. One in the reasoning counts only if that never closes.
+    """Splits a reply's text into reasoning, answer and tool calls, as it arrives.
 
+    A call counts if it is well formed and names a tool. One in the reasoning counts only if that never closes.
     Blanks around the reasoning and around calls belong to the format, and are dropped.
     """
 
@@ -56,7 +59,7 @@ class ReplyParser:
         return self._read(None)
 
     def finish(self, *, is_cut: bool) -> list[Part]:
-        """A reply that was cut off loses its unfinished call."""
+        """The parts that were held back. A reply that was cut off loses its unfinished call."""
         parts = self._read("cut" if is_cut else "whole")
         if self._blanks and not self.is_reasoning and not self._has_called:
             parts.append(("text", self._blanks))

@@ -28,12 +28,14 @@ def compile_template(source: str) -> Template:
 
 
 def render_template(template: Template, variables: Mapping[str, Any], max_steps: int) -> str:
-    """A step is a call, a turn of a loop, or a kilobyte of built text. Counting them needs no clock."""
+    """Renders within a budget of steps: a call, a turn of a loop, or a kilobyte of built text. It needs no clock."""
     return template.render({**variables, _BUDGET: _Budget(max_steps)})
 
 
 @dataclass
 class _Budget:
+    """The steps that one rendering has left."""
+
     steps_left: int
 
     def spend(self, steps: int) -> None:
@@ -48,6 +50,8 @@ class _Budget:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which also charges calls and multiplications to the budget."""
+
     intercepted_binops = frozenset({"*", "**"})  # their cost must be judged before they run
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +70,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _InsertMeters(NodeTransformer):
-    """Jinja has no hook for loops or concatenation, so they are routed through filters."""
+    """Routes loops and concatenations through filters that charge the budget, as Jinja has no hook for them."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -109,7 +113,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """The `tojson` filter. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -8,7 +8,7 @@ from outrider.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Never splits a character.
+    """An incremental detokenizer, which never splits a character.
 
     The output continues `prompt_ids`, so after a prompt its first token keeps a leading space.
     """
@@ -26,12 +26,12 @@ class TextStream:
         return self._utf8.decode(data)
 
     def finish(self) -> str:
-        """U+FFFD, if half a character is left."""
+        """The rest of the text: U+FFFD, if half a character is left."""
         return self._utf8.decode(b"", final=True)
 
 
 class StopStrings:
-    """Never shows part of a stop string."""
+    """Cuts a stream of text at its first stop string, and holds back whatever may begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None  # the one that ended the text

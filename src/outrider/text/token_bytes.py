@@ -10,7 +10,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # those that are no
 
 
 class TokenBytes:
-    """Works each token out on first use: a table of a whole vocabulary would slow every start."""
+    """The bytes of each token, worked out on first use: a table of a whole vocabulary would slow every start."""
 
     def __init__(self, backend: tokenizers.Tokenizer, size: int) -> None:
         self._backend = backend
@@ -21,7 +21,7 @@ class TokenBytes:
         self._known: dict[int, tuple[bytes, bytes]] = {}
 
     def get(self, token_id: int, *, opens_text: bool) -> bytes | None:
-        """None for an id that names no token. SentencePiece drops the space of a token that opens the text."""
+        """A token's bytes, or None for an id that names none. SentencePiece drops the space that opens a text."""
         forms = self._known.get(token_id)
         if forms is None:
             token = self._backend.id_to_token(token_id) if 0 <= token_id < self._size else None

@@ -14,7 +14,7 @@ from outrider.text.tokenizer_vocabulary import build_backend
 
 
 class Tokenizer:
-    """Gives AutoTokenizer's ids or, for a GGUF file, llama.cpp's. Several threads may use it at once."""
+    """A model's tokenizer, for any thread. It gives AutoTokenizer's ids or, for a GGUF file, llama.cpp's."""
 
     def __init__(self, backend: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
         self._backend = backend
@@ -53,7 +53,7 @@ class Tokenizer:
         return dict(self._backend.get_vocab())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A rendered chat already has its special tokens, so it needs `add_special_tokens=False`."""
+        """A text's token ids. A rendered chat has its special tokens, so it needs `add_special_tokens=False`."""
         if not isinstance(text, str):
             raise RequestError(f"Text to tokenize must be a string, not {type(text).__name__}.")
         try:
@@ -68,7 +68,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are kept, ids that name no token give nothing, and invalid bytes give U+FFFD."""
+        """The text of ids. Special tokens are kept, an id of no token gives nothing, and bad bytes give U+FFFD."""
         pieces: list[bytes] = []
         for token_id in ids:
             piece = self.token_bytes.get(token_id, opens_text=not pieces)

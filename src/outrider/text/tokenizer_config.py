@@ -17,6 +17,8 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class TokenizerConfig:
+    """A tokenizer's settings and special tokens, from tokenizer_config.json and the older files beside it."""
+
     settings: Mapping[str, Any]  # tokenizer_config.json as it stands
     kind: TokenizerClass | None
     added_tokens: tuple[AddedToken, ...]  # in the order of their ids

@@ -23,7 +23,7 @@ def _words(letters: str, digits: int) -> str:
 
 
 def _cased_words(digits: int, *, among: str = "", ending: str = "", after_marks: str = "") -> str:
-    """A word ends where lower case turns to upper."""
+    """A pattern for words that end where lower case turns to upper."""
     upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{among}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
     words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|{_BLANKS}"
@@ -31,6 +31,8 @@ def _cased_words(digits: int, *, among: str = "", ending: str = "", after_marks:
 
 @dataclass(frozen=True)
 class _Splitter:
+    """A pre-tokenizer, as llama.cpp names one."""
+
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     keeps_words: bool = False  # a word that is a token is taken whole, whatever the merges would make of it
     adds_bos: bool = False

@@ -15,6 +15,8 @@ _BEYOND_RUST = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-referen
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     parameters: Schema
     is_strict: bool  # its calls must fit the schema even where the model is free not to call
@@ -22,6 +24,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolbox:
+    """The tools of one reply, after `tool_choice` has narrowed them."""
+
     tools: Mapping[str, Tool] = field(default_factory=dict)
     must_call: bool = False
     is_parallel: bool = True
@@ -74,7 +78,7 @@ def _read_tool(definition: dict[str, Any], where: str) -> Tool:
 
 
 def _without_hard_patterns(schema: Any) -> Any:
-    """Even a lenient llguidance refuses them, and Zod writes one for every email address."""
+    """A schema without look-around or back-references, which llguidance refuses and Zod writes for an email."""
     if isinstance(schema, list):
         return [_without_hard_patterns(item) for item in schema]
     if not isinstance(schema, dict):

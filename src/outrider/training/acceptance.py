@@ -11,12 +11,14 @@ DEPTH = 3  # of the drafts that training and its report make
 
 @dataclass(frozen=True)
 class Acceptance:
+    """How many guesses were drafted and accepted at each depth."""
+
     drafted: tuple[int, ...]
     accepted: tuple[int, ...]
 
     @classmethod
     def of_runs(cls, texts: Iterable[Sequence[int]], depth: int) -> "Acceptance":
-        """From the accepted length of a draft at each token. Decoding skips the tokens that a draft wins."""
+        """Counts from the accepted length of a draft at each token. Decoding skips the tokens that a draft wins."""
         drafted, accepted = [0] * depth, [0] * depth
         for runs in texts:
             token = 0
@@ -36,5 +38,5 @@ class Acceptance:
 
     @property
     def shares(self) -> list[float]:
-        """Of the guesses at each depth."""
+        """The accepted share of the guesses at each depth."""
         return [accepted / max(1, drafted) for accepted, drafted in zip(self.accepted, self.drafted, strict=True)]

@@ -38,7 +38,7 @@ class Rows:
 
 
 def shuffled_batches(corpus: Corpus, num_rows: int, rng: random.Random, device: torch.device) -> Iterator[Rows]:
-    """Without end. All are of one size, as torch compiles a kernel for each new shape."""
+    """Batches without end. All are of one size, as torch compiles a kernel for each new shape."""
     runs: list[tuple[Text, range]] = []
     room, shared = num_rows, _shared_tokens(corpus.training)
     while True:
@@ -54,6 +54,6 @@ def shuffled_batches(corpus: Corpus, num_rows: int, rng: random.Random, device: 
 
 
 def _shared_tokens(texts: Sequence[Text]) -> int:
-    """At least 1, as position 0 has no row."""
+    """The length of the opening that all prompts share. It is at least 1, as position 0 has no row."""
     prompts = [text.tokens[: text.prompt_tokens].tolist() for text in texts]
     return max(1, common_length(min(prompts), max(prompts)))

@@ -19,6 +19,8 @@ _LARGEST_F16 = 65504
 
 @dataclass(frozen=True)
 class Text:
+    """One prompt and its reply, in the corpus."""
+
     tokens: NDArray[np.int32]
     prompt_tokens: int
     is_held_out: bool
@@ -26,12 +28,12 @@ class Text:
 
 
 def narrow(hidden: NDArray[np.floating[Any]]) -> NDArray[np.float16]:
-    """A copy, as the file holds it."""
+    """A copy of hidden states, as the file holds them."""
     return hidden.clip(-_LARGEST_F16, _LARGEST_F16).astype("<f2")
 
 
 class Corpus:
-    """A text that a kill cut short is dropped when the file is next opened."""
+    """The file of texts and hidden states. A text that a kill cut short is dropped when it is next opened."""
 
     def __init__(self, path: Path, width: int) -> None:
         self.training: list[Text] = []
@@ -59,7 +61,7 @@ class Corpus:
         return bool(self.training and self.held_out)
 
     def count_tokens(self, vocab_size: int) -> NDArray[np.intp]:
-        """By id, in the training texts."""
+        """How often each id occurs in the training texts."""
         return np.bincount(np.concatenate([text.tokens for text in self.training]), minlength=vocab_size)
 
     def bytes_for(self, num_tokens: int) -> int:

@@ -41,7 +41,7 @@ def _evaluate_group(head: Head, corpus: Corpus, texts: Sequence[Text], scored: T
 
 
 class _Choices:
-    """A draft may be any token of the trimmed vocabulary, or any that its text has had so far."""
+    """The tokens that a draft may be: the trimmed vocabulary, and any that its text has had so far."""
 
     def __init__(self, head: Head, rows: Rows, places: Tensor, scored: Tensor) -> None:
         rare = places[~torch.isin(places, scored)].unique()

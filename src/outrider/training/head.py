@@ -30,7 +30,7 @@ class Tables:
 
     @classmethod
     def read(cls, circuit: Circuit, store: TensorStore, tokens: Sequence[int], device: torch.device) -> "Tables":
-        """`tokens` ascend."""
+        """Reads the rows of `tokens`, which ascend."""
 
         def table(weight: Weight) -> Tensor:
             values = read_rows(store.read, replace(weight, rows=as_ranges(tokens)), 0, len(tokens))
@@ -44,6 +44,8 @@ class Tables:
 
 
 class Head:
+    """A draft head's trainable tensors."""
+
     def __init__(self, circuit: Circuit, tensors: Mapping[str, Tensor], tables: Tables, dtype: torch.dtype) -> None:
         """`tensors` are as a checkpoint stores them. Matrices are multiplied in `dtype`."""
         self.tensors = {name: tensor.to(tables.places.device).requires_grad_() for name, tensor in tensors.items()}
@@ -101,7 +103,7 @@ class Chains:
         return self._hidden
 
     def go_on(self, kept: Tensor) -> None:
-        """With the drafts at these ascending indices."""
+        """Takes the drafts at these ascending indices one depth further."""
         self.starts, self._hidden, self.depth = self.starts[kept], self._hidden[kept], self.depth + 1
 
     @property

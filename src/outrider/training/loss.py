@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 128  # so that their logits stay in the cache
 
 
 class Distillation:
-    """The loss is a KL divergence, plus the squared error of the head's hidden state, which the next depth reads.
+    """The loss: a KL divergence, plus the squared error of the head's hidden state, which the next depth reads.
 
     Each batch compares the two distributions over a few thousand tokens: its own, and others drawn by their counts.
     Both are normalised over those, so the best head is the same as over all tokens.

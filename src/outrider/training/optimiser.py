@@ -15,6 +15,8 @@ _ROUNDS = 5
 
 
 class Optimiser:
+    """Muon for a head's matrices, and Adam for its vectors."""
+
     def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self._matrices = [tensor for tensor in tensors.values() if tensor.dim() == 2]
         self._momenta = [torch.zeros_like(matrix) for matrix in self._matrices]
@@ -23,7 +25,10 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """`rate` is the typical change of a matrix's value, times the square root of its inputs. Clears gradients."""
+        """Applies the gradients, and clears them.
+
+        `rate` is the typical change of a matrix's value, times the square root of its inputs.
+        """
         for matrix, momentum in zip(self._matrices, self._momenta, strict=True):
             assert matrix.grad is not None
             momentum.lerp_(matrix.grad, 1 - _MOMENTUM)

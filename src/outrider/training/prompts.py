@@ -20,12 +20,12 @@ _FIRST_TOKENS, _FIRST_TEMPERATURE = 64, 6.0
 
 
 def is_held_out(index: int) -> bool:
-    """By a text's number. They are spread out, so that a short run has both kinds."""
+    """Whether the text of this number is held out. Those are spread out, so that a short run has both kinds."""
     return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
 
 
 class GivenPrompts:
-    """Training goes round them, with other seeds. A held-out one is never trained on, unless it is the only one."""
+    """The user's prompts, which training goes round with new seeds. Held-out ones are apart, unless there is one."""
 
     def __init__(self, prompts: Sequence[Prompt], seed: int, origin: object) -> None:
         """`origin` is what they were made from, as JSON. Their tokens change daily if the template has a date."""
@@ -45,7 +45,7 @@ class GivenPrompts:
 
 
 class InventedPrompts:
-    """A chat model goes on from an open user header, and so writes a user's turn. Any other starts a text."""
+    """Prompts that the model writes itself. A chat model goes on from an open user header; any other starts a text."""
 
     def __init__(self, prompts: PromptBuilder, template_kwargs: Mapping[str, Any] | None, seed: int) -> None:
         self._prompts, self._template_kwargs, self._seed = prompts, template_kwargs, seed
@@ -59,7 +59,7 @@ class InventedPrompts:
         self.longest = len(self._header) + 8 * self.max_tokens  # text that was decoded may encode to more tokens
 
     def choose_first_tokens(self, logits_after: Callable[[list[int]], Floats]) -> None:
-        """Left to itself, a model begins most turns with the same few words. The rest of a turn follows from them."""
+        """Picks varied first words for the user's turns. Left alone, a model begins most with the same few."""
         if self._header:
             logits = logits_after(self._header)
             likeliest = np.argsort(-logits, kind="stable")[:_FIRST_TOKENS].tolist()

@@ -7,7 +7,7 @@ from outrider.training.trial import Trial
 
 
 class Point(NamedTuple):
-    """Of the curve of training."""
+    """One evaluation, on the curve of a training run."""
 
     minutes: float
     steps: int
@@ -16,6 +16,8 @@ class Point(NamedTuple):
 
 
 class Watcher(Protocol):
+    """Takes a run's progress, to show it."""
+
     def begin(self, budget_seconds: float) -> None: ...
 
     def note(self, message: str) -> None: ...
@@ -27,6 +29,8 @@ class Watcher(Protocol):
 
 @dataclass(frozen=True)
 class Report:
+    """What a finished run has made."""
+
     minutes: float
     num_tokens: int
     vocab_size: int

@@ -38,6 +38,8 @@ _DISK_BYTES_PER_WEIGHT = 16  # a saved state, and the one that replaces it
 
 
 class Run:
+    """One training run, from writing the text to timing the head."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -111,7 +113,7 @@ class Run:
         return min(_TRIAL_SHARE * self._budget, _LONGEST_TRIAL_SECONDS)
 
     def _check_memory(self, head_size: int) -> None:
-        """Before the text is written, which takes half the time."""
+        """Refuses a head that cannot fit, before half the time goes on writing the text."""
         needed, available = _MEMORY_BYTES_PER_WEIGHT * head_size, host.available_memory_bytes()
         if self._device.type == "cpu" and needed > available:
             raise OutriderError(
@@ -153,7 +155,7 @@ class Run:
     def _train(
         self, trainer: Trainer, record: Record, watcher: Watcher, *, is_adapting: bool
     ) -> tuple[list[Point], Point, bytes]:
-        """The curve, and the point and the weights to keep."""
+        """Trains until the time is up. Returns the curve, and the point and the weights to keep."""
         first_weights, path = trainer.weights_file() if is_adapting else b"", self._workspace.state_path
         curve = [Point(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
         end = self._budget - self._trial_seconds
@@ -187,7 +189,7 @@ class Run:
 
 
 class _Chore:
-    """Work between steps. One that is slow is done more seldom."""
+    """Work that recurs between steps. The slower it is, the more seldom it is done."""
 
     def __init__(self, work: Callable[[], None], interval_seconds: float) -> None:
         self._work, self._interval = work, interval_seconds

@@ -13,6 +13,8 @@ from outrider.models.layers.mtp import HeadShape
 
 @dataclass(frozen=True)
 class Start:
+    """A head to start from, or only the shape of a new one."""
+
     description: str
     identity: str
     shape: HeadShape
@@ -24,7 +26,7 @@ class Start:
 def open_start(
     name: str, circuit: Circuit, store: TensorStore, given: TrainedHead | None, *, from_scratch: bool
 ) -> Iterator[Start]:
-    """A given head need only fit the model's sizes: it may be from before a fine-tune."""
+    """Opens the head to start from. A given one need only fit the model's sizes: it may be from before a fine-tune."""
     if given:
         with given.open_tensors(given.attach(name, circuit)) as tensors:
             yield Start(str(given.folder), given.checksum, given.shape, tensors, given.vocabulary)

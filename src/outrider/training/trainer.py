@@ -31,6 +31,8 @@ _LOSS_MEMORY_STEPS = 16
 
 
 class Trainer:
+    """Trains a head on a corpus, a batch at a time."""
+
     def __init__(
         self,
         circuit: Circuit,
@@ -58,7 +60,7 @@ class Trainer:
         self.steps, self.loss = 0, 0.0
 
     def step(self, progress: float) -> None:
-        """`progress` is the share of the training time that has gone."""
+        """Trains on one batch. `progress` is the share of the training time that has gone."""
         loss = self._loss.backward(next(self._batches))
         if not math.isfinite(loss):
             raise CheckpointError("The loss is not finite. The weights of the model or the head may be damaged.")
@@ -73,7 +75,7 @@ class Trainer:
         return save({name: tensor.detach().cpu().bfloat16() for name, tensor in self._head.tensors.items()})
 
     def state_file(self, notes: Mapping[str, Any]) -> memoryview:
-        """`notes` are plain values, which `restore` gives back."""
+        """All that `restore` needs, as a file's bytes. `notes` are plain values, which it gives back."""
         state = {"tensors": self._head.tensors, "optimiser": self._optimiser.state(), "notes": notes}
         torch.save(state | {"steps": self.steps, "loss": self.loss}, file := io.BytesIO())
         return file.getbuffer()

@@ -15,6 +15,8 @@ from outrider.training.writer import plain_sampling
 
 @dataclass(frozen=True)
 class Trial:
+    """A head's speed in the engine, against plain decoding."""
+
     num_prompts: int
     plain_rate: float  # tokens per second
     drafted_rate: float
@@ -24,7 +26,7 @@ class Trial:
 def try_head(
     files: ModelFiles, options: EngineOptions, head: Path, texts: Sequence[Text], should_go_on: Callable[[], bool]
 ) -> Trial:
-    """At least one prompt runs. One engine serves both ways, so that the model need not fit twice."""
+    """Times a head on at least one prompt. One engine serves both ways, so that the model need not fit twice."""
     plain: list[Result] = []
     drafted: list[Result] = []
     options = replace(options, speculate="mtp", draft_head=head, prefix_cache=False, max_seqs=1)

@@ -33,7 +33,7 @@ class Record:
 
 
 class Workspace:
-    """It holds a lock on the folder, and touches no file in it but its own."""
+    """The output folder of a run. It holds a lock on it, and touches no file in it but its own."""
 
     def __init__(self, folder: Path, *, overwrite: bool) -> None:
         self.folder, self._overwrite = folder, overwrite
@@ -78,7 +78,7 @@ class Workspace:
         self.write(self._work / _RECORD_FILE, json.dumps(values).encode())
 
     def write(self, path: Path, data: bytes | memoryview) -> None:
-        """Whole or not at all."""
+        """Writes a file whole, or not at all."""
         partial = self._work / "partial"
         with partial.open("wb") as file:
             file.write(data)
@@ -87,7 +87,7 @@ class Workspace:
         partial.replace(path)
 
     def publish(self, weights: bytes, config: Mapping[str, Any]) -> None:
-        """A kill between the two files leaves a checksum that fails, and the run, which can be resumed."""
+        """Writes the head. A kill between its two files leaves a checksum that fails, and a run that resumes."""
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in config.items())
         self.write(self.folder / WEIGHTS_FILE, weights)
         self.write(self.folder / CONFIG_FILE, f"{{\n{lines}\n}}\n".encode())

@@ -29,6 +29,8 @@ _POLL_SECONDS = 0.25
 
 @dataclass(eq=False)
 class _Job:
+    """One text that is being written, with the hidden states of its steps so far."""
+
     index: int
     is_held_out: bool
     prompt: list[int] | None = None  # None while it is being invented
@@ -46,7 +48,7 @@ class _Job:
         return self.prompt is not None and start + len(tokens) >= len(self.prompt) + 2
 
     def join_steps(self) -> tuple[list[int], NDArray[np.float16]]:
-        """A reply starts again where it parts from the cached invention, and so does a request after a preemption."""
+        """The tokens and their states. A step may go back: where a reply leaves the cache, or after a preemption."""
         tokens: list[int] = []
         rows: list[NDArray[np.float16]] = []
         for start, own_tokens, hidden in self.steps:
@@ -55,6 +57,8 @@ class _Job:
 
 
 class Writer:
+    """Fills a corpus with the model's replies, a batch at a time."""
+
     def __init__(
         self, service: Service, source: GivenPrompts | InventedPrompts, corpus: Corpus, limit_bytes: int, seed: int
     ) -> None:
@@ -73,7 +77,7 @@ class Writer:
         return bool((self._corpus.training or False in kinds) and (self._corpus.held_out or True in kinds))
 
     def write(self, first_index: int, should_go_on: Callable[[], bool]) -> None:
-        """Until it is told to stop or the corpus is full. A reply that is then under way is kept as far as it got."""
+        """Writes until it is told to stop or the corpus is full. A reply under way is kept as far as it got."""
         self.num_begun = first_index
         if isinstance(self._source, InventedPrompts):
             self._source.choose_first_tokens(lambda tokens: self._service.logits(tokens, 1)[0])
@@ -137,7 +141,7 @@ class Writer:
 
 
 def widen(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
-    """As wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
+    """Engine options for as wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
     context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
     base = replace(plan.options, max_context=context)
     for seqs in (_SEQS >> halvings for halvings in range(3)):
@@ -151,7 +155,7 @@ def widen(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPr
 
 
 def plain_sampling(max_tokens: int, temperature: float, seed: int = 0, min_p: float = 0.0) -> SamplingParams:
-    """Every default that a checkpoint could set is given."""
+    """Sampling options that leave nothing to a checkpoint's defaults."""
     return SamplingParams(
         max_tokens=max_tokens,
         temperature=temperature,

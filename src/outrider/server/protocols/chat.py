@@ -96,7 +96,7 @@ class AllowedChoice(Fields):
 
 
 class ChatFields(Templated):
-    """What decides the prompt."""
+    """The fields that decide a chat's prompt, which /tokenize also takes."""
 
     refused: ClassVar = {"functions": "Use tools.", "function_call": "Use tool_choice.", "continue_final_message": ""}
     tools: Items[Tool] = []
@@ -121,6 +121,8 @@ class ChatFields(Templated):
 
 
 class ChatRequest(ChatFields, ChoicesRequest):
+    """The body of /v1/chat/completions."""
+
     refused: ClassVar = {
         **ChatFields.refused,
         **FOREIGN_FIELDS,
@@ -148,6 +150,8 @@ class ChatRequest(ChatFields, ChoicesRequest):
 
 
 class ChatEncoder(ChoicesEncoder):
+    """The `Encoder` of chat completions."""
+
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest, model: str) -> None:

@@ -60,6 +60,8 @@ class StreamOptions(Fields):
 
 
 class ChoicesRequest(Sampled):
+    """The fields that completions and chat completions share."""
+
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Count | None = None
     stop: Stops | Annotated[str, Field(max_length=1024)] = []
@@ -68,6 +70,8 @@ class ChoicesRequest(Sampled):
 
 
 class ChoicesEncoder(ABC):
+    """The `Encoder` of an API with choices. A subclass says what one choice looks like."""
+
     keep_alive = COMMENT
     id_prefix: ClassVar[str]
     kind: ClassVar[str]

@@ -17,6 +17,8 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's; a base model may never end
 
 
 class CompletionRequest(ChoicesRequest):
+    """The body of /v1/completions."""
+
     refused: ClassVar = FOREIGN_FIELDS | {"suffix": ""}
     prompt: str | Annotated[Items[int], Field(min_length=1)] | Items[str] | Items[Items[int]]
     logprobs: TopCount | None = None
@@ -46,6 +48,8 @@ class CompletionRequest(ChoicesRequest):
 
 
 class CompletionEncoder(ChoicesEncoder):
+    """The `Encoder` of completions."""
+
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
@@ -74,7 +78,7 @@ class CompletionEncoder(ChoicesEncoder):
 
 
 def _spelled(data: bytes) -> str:
-    """As OpenAI spells part of a character, which keeps the keys of `top_logprobs` apart."""
+    """A token's text. Part of a character is spelled as OpenAI does, which keeps the keys of `top_logprobs` apart."""
     try:
         return data.decode()
     except UnicodeDecodeError:

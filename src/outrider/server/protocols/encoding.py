@@ -15,7 +15,10 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Encoder(Protocol):
-    """One request's answer. A stream sends the bytes that each method returns; otherwise only `whole` is sent."""
+    """Turns one request's deltas into an API's response.
+
+    A stream sends the bytes that each method returns; otherwise only `whole` is sent.
+    """
 
     keep_alive: bytes
 
@@ -35,7 +38,7 @@ def encode(value: Any) -> bytes:
 
 
 def data_event(value: Json) -> bytes:
-    """Some clients split lines at Unicode's other line ends, so these are escaped."""
+    """A server-sent event. Some clients split lines at Unicode's other line ends, so these are escaped."""
     data = encode(value)
     if not data.isascii():
         data = to_json(value, inf_nan_mode="null", ensure_ascii=True)

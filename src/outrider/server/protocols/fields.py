@@ -21,7 +21,10 @@ Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_lengt
 
 
 class Fields(BaseModel):
-    """Null is the same as absent. An unknown field is ignored; one in `refused` is an error if it asks for anything."""
+    """The base of every object in a request's body.
+
+    Null is the same as absent. An unknown field is ignored; one in `refused` is an error if it asks for anything.
+    """
 
     model_config = ConfigDict(strict=True, extra="ignore")
     refused: ClassVar[Mapping[str, str]] = {}  # what to do instead
@@ -38,6 +41,8 @@ class Fields(BaseModel):
 
 
 class Templated(Fields):
+    """The fields of every route that renders a conversation."""
+
     model: str | None = None
     chat_template_kwargs: Json = {}
 
@@ -75,14 +80,14 @@ class Sampled(Fields):
 
 
 def effort_kwargs(effort: str | None) -> Json:
-    """Most templates know only on and off."""
+    """The template variables for a reasoning effort. Most templates know only on and off."""
     if effort is None:
         return {}
     return {"enable_thinking": False} if effort == "none" else {"enable_thinking": True, "reasoning_effort": effort}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    """The keys have one order whichever API they came by, as the template prints them."""
+    """A tool in OpenAI's shape. Its keys have one order whichever API it came by, as the template prints them."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 

@@ -13,7 +13,7 @@ _SIGNATURE = "outrider"  # clients drop thinking that has none; nothing checks i
 
 
 class MessageEncoder:
-    """Its blocks are thinking, text and tool calls, in that order, each if there is any."""
+    """The `Encoder` of messages. Its blocks are thinking, text and tool calls, in that order, each if there is any."""
 
     keep_alive = named_event("ping")
 
@@ -32,7 +32,7 @@ class MessageEncoder:
         }
 
     def open(self, prompt_tokens: int) -> bytes:
-        """What is cached is not known yet. The usage at the end replaces this."""
+        """The first event. What is cached is not known yet, so the usage at the end replaces this one's."""
         self._message["usage"] = _usage(prompt_tokens, 0, 0)
         return named_event("message_start", message=self._message)
 
@@ -103,7 +103,7 @@ class MessageEncoder:
 
 
 def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Json:
-    """In this API, the input does not include what was cached."""
+    """The token counts. In this API, the input does not include what was cached."""
     return {
         "input_tokens": prompt_tokens - cached_tokens,
         "cache_read_input_tokens": cached_tokens,

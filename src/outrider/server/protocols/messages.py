@@ -65,7 +65,7 @@ class Turn(Fields):
     content: str | Items[Tagged[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]]
 
     def plain(self, index: int) -> Iterator[Json]:
-        """Tool results are turns of their own, before the user's text."""
+        """The turn as OpenAI's messages. Each tool result is a message of its own, before the user's text."""
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         for block in blocks:
             role = "user" if isinstance(block, ToolResultBlock) else "assistant"
@@ -120,6 +120,8 @@ class OutputConfig(Fields):
 
 
 class CountRequest(Templated):
+    """The body of /v1/messages/count_tokens: the fields that decide the prompt."""
+
     refused: ClassVar = {"container": "", "mcp_servers": ""}
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[TextBlock] = ""
@@ -141,6 +143,8 @@ class CountRequest(Templated):
 
 
 class MessageRequest(CountRequest, Sampled):
+    """The body of /v1/messages."""
+
     max_tokens: Count
     stop_sequences: Stops = []
     output_format: OutputFormat | None = None  # the older place of output_config.format

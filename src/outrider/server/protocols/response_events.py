@@ -19,7 +19,7 @@ _ECHOED = {
 
 
 class ResponseEncoder:
-    """Its items are reasoning, a message and function calls, in that order, each if there is any."""
+    """The `Encoder` of responses. Its items are reasoning, a message and calls, in that order, if there are any."""
 
     keep_alive = COMMENT
 

@@ -109,6 +109,8 @@ class ReasoningConfig(Fields):
 
 
 class ResponseRequest(Templated, Sampled):
+    """The body of /v1/responses."""
+
     refused: ClassVar = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
         **dict.fromkeys(("background", "context_management", "moderation"), ""),
@@ -147,13 +149,13 @@ class ResponseRequest(Templated, Sampled):
         return GenerationRequest([conversation], params, self.stream, wants_tokens=has_logprobs)
 
     def functions(self) -> Iterator[tuple[str, str | None, FunctionTool]]:
-        """Each with the name that the model sees, and its namespace."""
+        """Each function tool, after the name that the model sees and its namespace."""
         for tool in self.tools:
             namespace, functions = (tool.name, tool.tools) if isinstance(tool, Namespace) else (None, [tool])
             yield from ((_qualified(namespace, function.name), namespace, function) for function in functions)
 
     def _messages(self) -> list[Json]:
-        """The assistant's reasoning, text and calls are items here, and one turn for a template."""
+        """The input as chat messages. An assistant's reasoning, text and calls are items here, and one turn there."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def assistant() -> Json:

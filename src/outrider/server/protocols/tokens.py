@@ -12,6 +12,8 @@ from outrider.text import Conversation
 
 
 class TokenizeRequest(ChatFields):
+    """The body of /tokenize."""
+
     refused: ClassVar = ChatFields.refused | {"return_token_strs": "Use /detokenize."}
     prompt: str | None = None
     messages: Annotated[Items[ChatMessage], Field(min_length=1)] | None = None
@@ -28,5 +30,7 @@ class TokenizeRequest(ChatFields):
 
 
 class DetokenizeRequest(Fields):
+    """The body of /detokenize."""
+
     model: str | None = None
     tokens: Items[int]

@@ -10,9 +10,9 @@ Call = tuple[str, dict[str, Any]]  # a name and its arguments
 
 
 class ReplyFormat:
-    """On its own, a format with think tags and no calls. A reply in full is
+    """The tags with which a model writes reasoning and calls. This base has think tags, and no calls.
 
-    think_open REASONING think_close think_gap TEXT, and then either answer_close or
+    A reply in full is think_open REASONING think_close think_gap TEXT, and then either answer_close or
     calls_open (call_open BODY call_close, with calls_gap between them) calls_close.
     """
 
@@ -24,7 +24,7 @@ class ReplyFormat:
     silent_tags: tuple[str, ...] = ()  # no part of the text
 
     def is_used_in(self, prompt: str) -> bool:
-        """Given a rendered conversation that has a call."""
+        """Whether a rendered conversation that has a call is in this format."""
         return False
 
     def call_id(self, name: str, index: int) -> str | None:
@@ -32,10 +32,11 @@ class ReplyFormat:
         return None
 
     def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        """Raises ValueError if it is malformed. The name may be that of no tool."""
+        """The call in a body. Raises ValueError if it is malformed. The name may be that of no tool."""
         raise NotImplementedError
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
+        """The grammar of a body that calls this tool."""
         raise NotImplementedError
 
 

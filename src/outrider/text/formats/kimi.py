@@ -22,7 +22,7 @@ class Kimi(ReplyFormat):
         return _ARGUMENTS in prompt
 
     def call_id(self, name: str, index: int) -> str:
-        """The model copies the form of earlier ids, and with any other its next call would have no name."""
+        """The id in Kimi's form. The model copies earlier ids, and with any other its next call would have no name."""
         return f"functions.{name}:{index}"
 
     def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
