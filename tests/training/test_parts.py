@@ -20,7 +20,7 @@ from outrider.training.prompts import GivenPrompts, InventedPrompts
 from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.writer import Writer, plain_sampling
 from tests.support import TINY
-from tests.support.stepping import Job, open_service, prepare, run_jobs
+from tests.support.stepping import Job, open_service, run_jobs
 
 CPU = torch.device("cpu")
 EXACT = {"weights": "f32", "kv_cache_dtype": "f32", "max_context": 512}

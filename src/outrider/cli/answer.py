@@ -15,7 +15,7 @@ Message = dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Answerer:
+class AnswerPrinter:
     """Asks for answers and prints them, as the flags of `run` say."""
 
     params: SamplingParams

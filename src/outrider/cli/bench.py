@@ -125,7 +125,7 @@ def _select(names: str) -> list[Row]:
 
 def _split_by_fit(files: ModelFiles, options: EngineOptions, rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
     """The rows that can run, and why each of the others cannot."""
-    skipped = {}
+    skipped: dict[str, str] = {}
     for changes, group in itertools.groupby(rows, lambda row: row.options):
         capacity = plan_memory(files, dataclasses.replace(options, **changes)).capacity
         skipped |= {row.name: reason for row in group if (reason := row.skip_reason(capacity))}

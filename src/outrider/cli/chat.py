@@ -5,7 +5,7 @@ import io
 import sys
 
 from outrider.cli import output
-from outrider.cli.answer import Answerer, Message
+from outrider.cli.answer import AnswerPrinter, Message
 from outrider.cli.reading import argument_text
 from outrider.cli.wording import explain
 from outrider.errors import RequestError
@@ -14,7 +14,7 @@ from outrider.service import Service
 _PROMPT = ">>> "
 
 
-def chat(service: Service, answerer: Answerer) -> None:
+def chat(service: Service, printer: AnswerPrinter) -> None:
     """Reads and answers messages until the user leaves. With `--raw`, each line is continued on its own."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # gives `input` line editing and history
@@ -30,7 +30,7 @@ def chat(service: Service, answerer: Answerer) -> None:
             if line.strip() == "/clear":
                 history.clear()
             elif line.strip():
-                _take_turn(service, answerer, history, argument_text("A message", line))
+                _take_turn(service, printer, history, argument_text("A message", line))
         except EOFError:
             output.note("")
             return
@@ -47,11 +47,11 @@ def _read_line() -> str:
     return input()
 
 
-def _take_turn(service: Service, answerer: Answerer, history: list[Message], text: str) -> None:
+def _take_turn(service: Service, printer: AnswerPrinter, history: list[Message], text: str) -> None:
     shown: list[str] = []
     try:
-        answerer.answer(service, answerer.question(text, history), shown)
+        printer.answer(service, printer.question(text, history), shown)
     finally:
         # The model remembers what the user saw: half an answer is kept, and a turn with no answer is not.
-        if shown and not answerer.is_raw:
+        if shown and not printer.is_raw:
             history += [{"role": "user", "content": text}, {"role": "assistant", "content": "".join(shown)}]

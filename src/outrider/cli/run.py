@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli.answer import Answerer
+from outrider.cli.answer import AnswerPrinter
 from outrider.cli.chat import chat
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load
@@ -32,7 +32,7 @@ def run(
     """Answer a prompt, or open a chat on a terminal. The answer goes to stdout, reasoning and statistics to stderr."""
     if raw and (system is not None or chat_template_kwargs is not None):
         raise OptionError("--raw skips the chat template, so it cannot go with --system or --chat-template-kwargs.")
-    answerer = Answerer(
+    printer = AnswerPrinter(
         params=params,
         is_raw=raw,
         system=None if system is None else argument_text("--system", system),
@@ -44,13 +44,13 @@ def run(
     plan = plan_memory(files, options)
     files.prompts.check_early(params)
     # A chat's first message is not known yet, but any will show whether the template and system message are usable.
-    checked = files.prompts.build(answerer.question("Hi" if is_chat else _read_prompt(prompt, is_raw=raw)))
+    checked = files.prompts.build(printer.question("Hi" if is_chat else _read_prompt(prompt, is_raw=raw)))
     plan.check_length(checked.token_ids, room_for_output=1)
     with load(files, options) as service:
         if is_chat:
-            chat(service, answerer)
+            chat(service, printer)
         else:
-            answerer.answer(service, checked, [])
+            printer.answer(service, checked, [])
 
 
 def _is_terminal() -> bool:

@@ -54,8 +54,8 @@ def train_head(
                     source = GivenPrompts(encoded, options.seed, origin=[[line for _, line in lines], template_kwargs])
                 run = run_type(files, plan, source, workspace, options)
                 files.checkpoint.open_tensors((), on_download).close()  # downloads, under the bar
-            with watching() as watcher:
-                report = run.run(watcher)
+            with watching() as observer:
+                report = run.run(observer)
     except OSError as error:
         raise OutriderError(f"Cannot write to {out}: {error.strerror}. Once it can, this command resumes.") from None
     write_report(report, model, out)

@@ -9,7 +9,7 @@ from rich import console, progress
 from outrider.cli import output
 from outrider.loading import Progress
 from outrider.training.acceptance import DEPTH
-from outrider.training.report import Point, Report, Watcher
+from outrider.training.report import CurvePoint, Observer, Report
 
 _LINES_WHILE_WRITING = 12  # per budget, where there is no bar
 
@@ -19,7 +19,7 @@ class _Display:
 
     def __init__(self, bar: progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("Starting", total=None, left="")
-        self._last: Point | None = None
+        self._last: CurvePoint | None = None
         self._budget = self._next_line = 0.0
 
     def begin(self, budget_seconds: float) -> None:
@@ -35,7 +35,7 @@ class _Display:
             self._next_line = seconds + self._budget / _LINES_WHILE_WRITING
             output.note(f"{seconds / 60:5.1f} min: {num_tokens:,} tokens written")
 
-    def training(self, seconds: float, loss: float, last: Point) -> None:
+    def training(self, seconds: float, loss: float, last: CurvePoint) -> None:
         self._show(seconds, f"Training: loss {loss:.3f}, held-out acceptance {last.acceptance[0]:.1%}")
         if last is not self._last:
             self._last = last
@@ -50,7 +50,7 @@ class _Display:
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
+def watching() -> Iterator[Observer]:
     columns = (
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),

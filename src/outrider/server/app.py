@@ -13,7 +13,7 @@ from outrider.checks import shown
 from outrider.server.bodies import JsonRoute
 from outrider.server.client import EngineClient, Json, UnavailableError
 from outrider.server.failures import Failure, is_anthropic
-from outrider.server.guard import Guard
+from outrider.server.guard import AccessMiddleware
 from outrider.server.metrics import Metrics
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, messages, models, responses, tokens
@@ -48,7 +48,7 @@ def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Js
     _add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
-    app.add_middleware(Guard, options=options, on_loopback=on_loopback)
+    app.add_middleware(AccessMiddleware, options=options, on_loopback=on_loopback)
     if options.allow_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(
@@ -60,7 +60,7 @@ def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Js
 def _add_generation(
     router: APIRouter, client: EngineClient, options: ServerOptions, kwargs: Json, metrics: Metrics
 ) -> None:
-    model = client.description
+    model = client.model_info
     admission = Admission(model.max_seqs + options.max_queue)
 
     def respond(request: GenerationRequest, encoder: Encoder) -> Response:
@@ -84,7 +84,7 @@ def _add_generation(
 
 
 def _add_inspection(router: APIRouter, client: EngineClient, kwargs: Json, metrics: Metrics) -> None:
-    model, started_at = client.description, int(time.time())
+    model, started_at = client.model_info, int(time.time())
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> Json:

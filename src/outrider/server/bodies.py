@@ -53,7 +53,7 @@ class _JsonRequest(Request):
         return self._data
 
     async def json(self) -> Any:
-        """The parsed body. Unlike the standard parser, pydantic's limits nesting, and refuses NaN and lone surrogates."""
+        """The parsed body. Unlike Python's parser, this one limits nesting, and refuses NaN and lone surrogates."""
         body = (await self.body()).removeprefix(codecs.BOM_UTF8)
         try:
             value = from_json(body, allow_inf_nan=False, cache_strings=False)

@@ -20,7 +20,7 @@ class Started(NamedTuple):
     prompt_tokens: int
 
 
-class Description(NamedTuple):
+class ModelInfo(NamedTuple):
     """The served model, and how much its engines take."""
 
     name: str
@@ -28,7 +28,7 @@ class Description(NamedTuple):
     max_seqs: int
 
 
-class Load(NamedTuple):
+class EngineLoad(NamedTuple):
     """How busy one engine is, at a moment."""
 
     running_sequences: int
@@ -43,7 +43,7 @@ class Load(NamedTuple):
 class EngineClient(Protocol):
     """The server's handle on its engines: a `Worker` in this process, or a `Cluster` of replicas."""
 
-    description: Description
+    model_info: ModelInfo
 
     @property
     def is_ready(self) -> bool: ...
@@ -60,6 +60,6 @@ class EngineClient(Protocol):
 
     async def detokenize(self, token_ids: list[int]) -> str: ...
 
-    async def loads(self) -> dict[int, Load]:
+    async def loads(self) -> dict[int, EngineLoad]:
         """The load of each replica that is up."""
         ...

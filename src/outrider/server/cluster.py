@@ -22,7 +22,7 @@ from ray.serve.exceptions import RayServeException
 from outrider.errors import OptionError, OutriderError
 from outrider.options import EngineOptions
 from outrider.server import local_ray
-from outrider.server.client import Description, Load, Started, UnavailableError
+from outrider.server.client import EngineLoad, ModelInfo, Started, UnavailableError
 from outrider.server.replica import Replica, machine_budget_bytes
 from outrider.server.routing import Router, cpus_per_replica, prefixes
 from outrider.service import Delta, GenerationRequest
@@ -87,9 +87,9 @@ class Cluster:
 
     def __init__(self, handles: Sequence[Any]) -> None:
         answers = [_checked(answer.result()) for answer in [handle.describe.remote() for handle in handles]]
-        models: list[Description] = [model for model, _ in answers]
+        models: list[ModelInfo] = [model for model, _ in answers]
         self.summaries: list[str] = [summary for _, summary in answers]
-        self.description = Description(
+        self.model_info = ModelInfo(
             models[0].name, min(model.max_context for model in models), sum(model.max_seqs for model in models)
         )
         self._handles, self._streams = handles, [handle.options(stream=True) for handle in handles]
@@ -144,7 +144,7 @@ class Cluster:
     async def detokenize(self, token_ids: list[int]) -> str:
         return str(await self._call("detokenize", token_ids))
 
-    async def loads(self) -> dict[int, Load]:
+    async def loads(self) -> dict[int, EngineLoad]:
         return {index: load for index, load in self._loads.items() if load}
 
     def _up(self) -> set[int]:
@@ -175,11 +175,11 @@ class Cluster:
             if was_up != bool(self._loads[index]) and not self._closed.is_set():
                 logging.getLogger(__name__).warning("Replica %d is %s.", index, "down" if was_up else "back")
 
-    def _ask_load(self, index: int) -> Load | None:
+    def _ask_load(self, index: int) -> EngineLoad | None:
         """A replica's load, or None if it is down. Asking makes one that Serve has restarted load its model."""
         answer = self._handles[index].call.remote("loads")
         try:
-            loads: dict[int, Load] = _checked(answer.result(timeout_s=_SILENCE_SECONDS))
+            loads: dict[int, EngineLoad] = _checked(answer.result(timeout_s=_SILENCE_SECONDS))
         except (*_LOST, OutriderError, RuntimeError):
             answer.cancel()
             return None

@@ -13,7 +13,7 @@ from outrider.server.options import ServerOptions, is_loopback
 _PUBLIC = re.compile(r"/|/health|/page/[\w.]+")
 
 
-class Guard:
+class AccessMiddleware:
     """Middleware that checks a request's host, origin and API key.
 
     Any web page can send a request to loopback, and read the answer if its own name is made to resolve there.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from outrider.results import Result
-from outrider.server.client import Load
+from outrider.server.client import EngineLoad
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
@@ -65,7 +65,7 @@ class Metrics:
         if num_tokens > 1:
             self._per_token.observe(stats.decode_seconds / (num_tokens - 1))
 
-    def render(self, loads: Mapping[int, Load]) -> bytes:
+    def render(self, loads: Mapping[int, EngineLoad]) -> bytes:
         self._replicas.set(len(loads))
         for name, gauge in self._loads.items():
             gauge.clear()

@@ -65,7 +65,7 @@ class Replica:
 
     async def describe(self) -> Any:
         try:
-            return (await self._worker()).description, self._summary
+            return (await self._worker()).model_info, self._summary
         except OutriderError as error:
             return error
 

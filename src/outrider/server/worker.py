@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from outrider.errors import ContextError, OutriderError
-from outrider.server.client import Description, Load, Started, UnavailableError
+from outrider.server.client import EngineLoad, ModelInfo, Started, UnavailableError
 from outrider.server.long_prompts import check_sample
 from outrider.service import Delta, Generation, GenerationRequest, Service
 from outrider.text import Conversation
@@ -24,7 +24,7 @@ class Worker:
 
     def __init__(self, service: Service) -> None:
         capacity = service.plan.capacity
-        self.description = Description(service.name, capacity.max_context, capacity.max_seqs)
+        self.model_info = ModelInfo(service.name, capacity.max_context, capacity.max_seqs)
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")
@@ -66,13 +66,13 @@ class Worker:
         tokenizer = prompts.need_tokenizer()
         return await self._aside(lambda: tokenizer.decode(prompts.check_ids(token_ids, "tokens must be token ids")))
 
-    async def loads(self) -> dict[int, Load]:
+    async def loads(self) -> dict[int, EngineLoad]:
         """The engine's load. It may be in mid-step, so this only reads counts."""
         if not self.is_ready:
             return {}
         engine, plan = self._service.engine, self._service.plan
         scheduler, capacity = engine.scheduler, plan.capacity
-        load = Load(
+        load = EngineLoad(
             running_sequences=len(scheduler.running),
             waiting_sequences=len(scheduler.waiting),
             slots=capacity.max_seqs,
@@ -89,7 +89,7 @@ class Worker:
     def _prepare(self, request: GenerationRequest) -> list[Generation]:
         try:
             for prompt in request.prompts:
-                check_sample(prompt, self._service.prompts, self.description.max_context)
+                check_sample(prompt, self._service.prompts, self.model_info.max_context)
             return self._service.prepare(request)
         except ContextError as error:
             raise ContextError(str(error).replace("max_context", "the server's --max-context")) from None

@@ -10,7 +10,7 @@ from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Conversation, Messages, Render, find_system_rule, normalise, with_empty_query
 from outrider.text.formats import ReplyFormat, find_format
 from outrider.text.prompt import Prompt, ReplySpec
-from outrider.text.tools import Toolbox, choose_tools
+from outrider.text.tools import ToolSet, choose_tools
 
 
 class ChatRenderer:
@@ -23,7 +23,7 @@ class ChatRenderer:
         escape = self._controls.escape
         messages = escape(normalise(conversation.messages, self._format))
         definitions, kwargs = conversation.tools, conversation.template_kwargs
-        toolbox = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
+        tool_set = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
         shown_tools = None if conversation.tool_choice == "none" else definitions
         render = partial(self._template.render, tools=escape(shown_tools), template_kwargs=escape(kwargs))
         try:
@@ -33,7 +33,7 @@ class ChatRenderer:
                 raise
             messages = with_empty_query(messages)
             text = self._system_rule(render, messages)
-        if toolbox.tools and not self._format.call_open:
+        if tool_set.tools and not self._format.call_open:
             raise RequestError(
                 "This model cannot call tools: its chat template writes no call in a format that Outrider reads "
                 '(Qwen\'s XML, Hermes or Kimi). Leave out tools, or set tool_choice to "none".'
@@ -41,13 +41,13 @@ class ChatRenderer:
         render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
         token_ids = self._controls.encode(text)
         find = partial(find_boundaries, render_history, self._controls, messages, text, token_ids)
-        return Prompt(token_ids, self._reply_spec(text.rstrip(), toolbox), find)
+        return Prompt(token_ids, self._reply_spec(text.rstrip(), tool_set), find)
 
-    def _reply_spec(self, prompt: str, toolbox: Toolbox) -> ReplySpec:
+    def _reply_spec(self, prompt: str, tool_set: ToolSet) -> ReplySpec:
         form = self._format
         is_open, is_closed = prompt.endswith(form.think_open), prompt.endswith(form.think_close)
         think_token = None if is_open or is_closed else self._controls.added.get(form.think_open)
-        return ReplySpec(form, toolbox, is_open, think_token)
+        return ReplySpec(form, tool_set, is_open, think_token)
 
     @cached_property
     def _format(self) -> ReplyFormat:

@@ -17,7 +17,7 @@ from outrider.text.formats import ReplyFormat
 from outrider.text.lark import Lark
 from outrider.text.messages import check_object
 from outrider.text.prompt import ReplySpec
-from outrider.text.tools import Toolbox
+from outrider.text.tools import ToolSet
 
 _LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on the engine's thread
 _NOISE = re.compile(
@@ -43,18 +43,18 @@ class Grammars:
 
     def compile(self, params: SamplingParams, reply: ReplySpec | None = None) -> LLMatcher | None:
         """A matcher for the answer, or None if that is free. Equal requests in a row share one compilation."""
-        reply_format, toolbox = (reply.format, reply.toolbox) if reply else (ReplyFormat(), Toolbox())
-        has_calls = toolbox.must_call or any(tool.is_strict for tool in toolbox.tools.values())
+        reply_format, tool_set = (reply.format, reply.tool_set) if reply else (ReplyFormat(), ToolSet())
+        has_calls = tool_set.must_call or any(tool.is_strict for tool in tool_set.tools.values())
         demands = [name for name in ("json_schema", "regex") if getattr(params, name) is not None]
         if not demands and not has_calls:
             return None
-        subject = " with ".join(demands + ["the tools' parameters"] * bool(toolbox.tools))
+        subject = " with ".join(demands + ["the tools' parameters"] * bool(tool_set.tools))
         if params.ignore_eos or not self._end_tokens:
             cause = "ignore_eos is set" if params.ignore_eos else "the model has none"
             raise RequestError(f"Enforcing {subject} needs an end token, but {cause}.")
         schema = None if params.json_schema is None else check_object(params.json_schema, "json_schema")
         try:
-            source = _write(Lark(self._added), schema, params.regex, reply_format, toolbox)
+            source = _write(Lark(self._added), schema, params.regex, reply_format, tool_set)
             source.encode()
         except (TypeError, ValueError) as error:
             raise RequestError(f"Cannot enforce {subject}: {error}.") from None
@@ -87,13 +87,13 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        spelling = _Spelling(self.controls, self.num_tokens, self._end_tokens)
-        vocabulary = LLTokenizer(TokenizerWrapper(spelling), eos_token=self._end_tokens)
-        spelling.tokens = []  # llguidance has its copy
+        adapter = _GuidanceTokenizer(self.controls, self.num_tokens, self._end_tokens)
+        vocabulary = LLTokenizer(TokenizerWrapper(adapter), eos_token=self._end_tokens)
+        adapter.tokens = []  # llguidance has its copy
         return vocabulary
 
 
-class _Spelling:
+class _GuidanceTokenizer:
     """A tokenizer as llguidance wants it. Forced text is split as the model's own tokenizer would split it."""
 
     bos_token_id = None
@@ -137,7 +137,7 @@ def _explain(error: str) -> str:
     return (fault if len(fault) < 400 else f"{fault[:200]} ... {fault[-200:]}").rstrip(".")
 
 
-def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, toolbox: Toolbox) -> str:
+def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, tool_set: ToolSet) -> str:
     preface = ""
     if schema is not None:
         answer = lark.json_answer(schema)
@@ -146,10 +146,10 @@ def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyForm
     else:
         answer = preface = lark.any_text()
     answer = f"{answer} {lark.markup(form.answer_close)}"
-    if not toolbox.tools:
+    if not tool_set.tools:
         return lark.source(answer)
-    body = lark.either(form.body_grammar(lark, tool) for tool in toolbox.tools.values())
+    body = lark.either(form.body_grammar(lark, tool) for tool in tool_set.tools.values())
     call = lark.either([f"{lark.markup(form.call_open)} {body} {lark.markup(form.call_close)}"])
-    more = f"({lark.markup(form.calls_gap)} {call})*" if toolbox.is_parallel else ""
+    more = f"({lark.markup(form.calls_gap)} {call})*" if tool_set.is_parallel else ""
     calls = f"{lark.markup(form.calls_open)} {call} {more} {lark.markup(form.calls_close)}"
-    return lark.source(calls if toolbox.must_call else f"{answer} | {preface} {calls}")
+    return lark.source(calls if tool_set.must_call else f"{answer} | {preface} {calls}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from outrider.text.formats import ReplyFormat
-from outrider.text.tools import Toolbox
+from outrider.text.tools import ToolSet
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class ReplySpec:
     """What is known of a chat's reply before it begins."""
 
     format: ReplyFormat
-    toolbox: Toolbox
+    tool_set: ToolSet
     is_reasoning: bool  # the prompt has opened the think block
     think_token: int | None  # if not, the token with which the reply may open it
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outrider.text.prompt import Prompt
-from outrider.text.reply_parser import Part, ReplyParser
+from outrider.text.reply_parser import ReplyParser, ReplyPart
 from outrider.text.stream import StopStrings, TextStream
 from outrider.text.tokenizer import Tokenizer
 
@@ -23,11 +23,11 @@ class ReplyReader:
         self.tool_calls: list[dict[str, Any]] = []
         self.reasoning_tokens = 0  # the tags included
         self.stops = StopStrings(stop)
-        self.parser = ReplyParser(spec.format, spec.toolbox.tools, is_reasoning=spec.is_reasoning) if spec else None
+        self.parser = ReplyParser(spec.format, spec.tool_set.tools, is_reasoning=spec.is_reasoning) if spec else None
         self.think_token = spec.think_token if spec else None  # until the first token
         self.has_ended = False
         self._stream = TextStream(tokenizer, prompt_ids=prompt.token_ids)
-        self._is_one_call_enough = bool(spec and not spec.toolbox.is_parallel)
+        self._is_one_call_enough = bool(spec and not spec.tool_set.is_parallel)
         self._prompt_ids, self._seed = prompt.token_ids, seed
 
     def push(self, token: int) -> None:
@@ -46,7 +46,7 @@ class ReplyReader:
         self._add(self.parser.push(rest) + self.parser.finish(is_cut=is_cut) if self.parser else [("text", rest)])
         self.text.append(self.stops.release("", final=True))
 
-    def _add(self, parts: list[Part]) -> None:
+    def _add(self, parts: list[ReplyPart]) -> None:
         for part in parts:
             if self.has_ended:
                 return

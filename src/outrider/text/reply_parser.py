@@ -7,7 +7,7 @@ from typing import Literal
 from outrider.text.formats.base import Call, ReplyFormat
 from outrider.text.tools import Tool
 
-Part = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
+ReplyPart = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
 
 _MOST_CLOSERS = 8  # a call's closing tag may also stand inside its values
 
@@ -41,7 +41,7 @@ class ReplyParser:
         self._gap_newlines = 0
         self._has_reasoned = self._has_called = False
         self._num_closers_tried = self._searched_to = 0  # in the call that is open
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
 
     @property
     def missing_to_close(self) -> str:
@@ -49,7 +49,7 @@ class ReplyParser:
         tag, text = self._format.think_close, self._tail or self._unread
         return next(tag[length:] for length in reversed(range(len(tag))) if text.endswith(tag[:length]))
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[ReplyPart]:
         self._held.append(text)
         if self._tail is not None:
             recent, closers = self._tail + text, (self._format.call_close, self._format.think_close)
@@ -58,14 +58,14 @@ class ReplyParser:
                 return []
         return self._read(None)
 
-    def finish(self, *, is_cut: bool) -> list[Part]:
+    def finish(self, *, is_cut: bool) -> list[ReplyPart]:
         """The parts that were held back. A reply that was cut off loses its unfinished call."""
         parts = self._read("cut" if is_cut else "whole")
         if self._blanks and not self.is_reasoning and not self._has_called:
             parts.append(("text", self._blanks))
         return parts
 
-    def _read(self, ending: str | None) -> list[Part]:
+    def _read(self, ending: str | None) -> list[ReplyPart]:
         self._unread, self._held, self._tail = "".join([self._unread, *self._held]), [], None
         while self._unread:
             tags = self._reasoning_tags if self.is_reasoning else self._answer_tags

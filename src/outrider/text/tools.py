@@ -23,7 +23,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     """The tools of one reply, after `tool_choice` has narrowed them."""
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Toolbox:
     is_parallel: bool = True
 
 
-def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel: bool) -> Toolbox:
+def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel: bool) -> ToolSet:
     tools: dict[str, Tool] = {}
     for index, definition in enumerate(definitions):
         tool = _read_tool(definition, f"tools[{index}]")
@@ -39,15 +39,15 @@ def choose_tools(definitions: list[dict[str, Any]], choice: object, is_parallel:
             raise RequestError(f"tools[{index}] is the second tool named {tool.name!r}.")
     match choice:
         case "none":
-            return Toolbox()
+            return ToolSet()
         case None | "auto":
-            return Toolbox(tools, is_parallel=is_parallel)
+            return ToolSet(tools, is_parallel=is_parallel)
         case "required" if tools:
-            return Toolbox(tools, must_call=True, is_parallel=is_parallel)
+            return ToolSet(tools, must_call=True, is_parallel=is_parallel)
         case "required":
             raise RequestError("tool_choice is required, but there are no tools.")
         case {"type": "function", "function": {"name": str(name)}} if name in tools:
-            return Toolbox({name: tools[name]}, must_call=True, is_parallel=False)
+            return ToolSet({name: tools[name]}, must_call=True, is_parallel=False)
         case {"type": "function", "function": {"name": name}}:
             raise RequestError(f"tool_choice names {shown(name)}, which is not among the tools.")
     raise RequestError(

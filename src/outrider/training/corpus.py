@@ -27,7 +27,7 @@ class Text:
     hidden_offset: int  # in the file
 
 
-def narrow(hidden: NDArray[np.floating[Any]]) -> NDArray[np.float16]:
+def to_f16(hidden: NDArray[np.floating[Any]]) -> NDArray[np.float16]:
     """A copy of hidden states, as the file holds them."""
     return hidden.clip(-_LARGEST_F16, _LARGEST_F16).astype("<f2")
 
@@ -71,7 +71,7 @@ class Corpus:
         self, tokens: list[int], hidden: NDArray[np.floating[Any]], prompt_tokens: int, *, is_held_out: bool
     ) -> None:
         body = _HEADER.pack(0, len(tokens), prompt_tokens, is_held_out)[_CHECKSUM_BYTES:]
-        body += np.array(tokens, "<i4").tobytes() + narrow(hidden).tobytes()
+        body += np.array(tokens, "<i4").tobytes() + to_f16(hidden).tobytes()
         record = xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
         host.write_at(self._file, record, self.size_bytes)
         self._index(record)

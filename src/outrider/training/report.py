@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from outrider.training.trial import Trial
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     """One evaluation, on the curve of a training run."""
 
     minutes: float
@@ -15,7 +15,7 @@ class Point(NamedTuple):
     acceptance: list[float]  # on the held-out texts, by depth
 
 
-class Watcher(Protocol):
+class Observer(Protocol):
     """Takes a run's progress, to show it."""
 
     def begin(self, budget_seconds: float) -> None: ...
@@ -24,7 +24,7 @@ class Watcher(Protocol):
 
     def writing(self, seconds: float, num_tokens: int) -> None: ...
 
-    def training(self, seconds: float, loss: float, last: Point) -> None: ...
+    def training(self, seconds: float, loss: float, last: CurvePoint) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,6 @@ class Report:
     minutes: float
     num_tokens: int
     vocab_size: int
-    curve: list[Point]
-    kept: Point  # the last, unless the head that the run started from was better
+    curve: list[CurvePoint]
+    kept: CurvePoint  # the last, unless the head that the run started from was better
     trial: Trial | None

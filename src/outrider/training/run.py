@@ -18,20 +18,20 @@ from outrider.sizes import format_size
 from outrider.training.corpus import Corpus
 from outrider.training.options import TrainingOptions
 from outrider.training.prompts import GivenPrompts, InventedPrompts
-from outrider.training.report import Point, Report, Watcher
+from outrider.training.report import CurvePoint, Observer, Report
 from outrider.training.start import open_start
 from outrider.training.trainer import Trainer
 from outrider.training.trial import try_head
 from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.workspace import Record, Workspace
-from outrider.training.writer import Writer, widen
+from outrider.training.writer import Writer, writing_options
 
 _WRITING_SHARE = 0.52
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.08, 40
-_MOST_VAIN_TEXTS = 1024
+_MOST_EMPTY_REPLIES = 1024
 _MOST_POINTS = 12
 _FEW_STEPS = 50
-_CHORES_SHARE = 0.04  # of the time, at most, for each of saving and evaluating
+_PERIODIC_SHARE = 0.04  # of the time, at most, for each of saving and evaluating
 _SAVE_SECONDS = 20
 _MEMORY_BYTES_PER_WEIGHT = 24  # itself, its gradient, its momentum, and copies while they are saved
 _DISK_BYTES_PER_WEIGHT = 16  # a saved state, and the one that replaces it
@@ -58,9 +58,9 @@ class Run:
             self._given_head.attach(files.name, self._circuit)
             if self._given_head.folder.samefile(workspace.folder):
                 raise OptionError("start_from is the --out folder, so a kill could lose the head. Give another --out.")
-        self._engine_options = widen(files, plan, source)
+        self._engine_options = writing_options(files, plan, source)
 
-    def run(self, watcher: Watcher) -> Report:
+    def run(self, observer: Observer) -> Report:
         self._began = time.monotonic()
         with ExitStack() as opened:
             name, from_scratch = self._files.name, self._options.from_scratch
@@ -74,19 +74,19 @@ class Run:
             self._check_memory(head_size)
             record = self._workspace.begin(target, settings, self._options.minutes)
             self._began, self._budget = self._began - record.seconds, 60 * record.minutes
-            watcher.begin(self._budget)
+            observer.begin(self._budget)
             corpus = opened.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
             if record.seconds:
-                watcher.note(f"Resuming after {record.seconds / 60:.1f} minutes, with {corpus.num_tokens:,} tokens.")
+                observer.note(f"Resuming after {record.seconds / 60:.1f} minutes, with {corpus.num_tokens:,} tokens.")
             if not (record.is_written and corpus.has_both_kinds):
-                self._write(corpus, record, watcher, _DISK_BYTES_PER_WEIGHT * head_size)
+                self._write(corpus, record, observer, _DISK_BYTES_PER_WEIGHT * head_size)
             counts = corpus.count_tokens(self._circuit.vocab_size)
             vocabulary = choose_vocabulary(counts, self._options.draft_vocab, start.vocabulary)
             circuit = with_head(self._circuit, start.shape, vocabulary)
-            watcher.note(f"Training on {corpus.num_tokens:,} tokens, from {start.description}.")
+            observer.note(f"Training on {corpus.num_tokens:,} tokens, from {start.description}.")
             try:
                 trainer = Trainer(circuit, store, start.tensors, corpus, self._device, self._options.seed)
-                curve, kept, weights = self._train(trainer, record, watcher, is_adapting=start.tensors is not None)
+                curve, kept, weights = self._train(trainer, record, observer, is_adapting=start.tensors is not None)
             except (MemoryError, torch.OutOfMemoryError):
                 raise OutriderError(f"Training ran out of memory on {self._device}. This command resumes it.") from None
             head = TrainedHead(self._workspace.folder, target, start.shape, vocabulary, xxh3_128_hexdigest(weights))
@@ -94,14 +94,14 @@ class Run:
             self._workspace.publish(weights, head.to_json() | {"training": history})
         del trainer, weights
         self._workspace.finish()
-        watcher.note(f"The head is in {head.folder}. Timing it in the engine.")
+        observer.note(f"The head is in {head.folder}. Timing it in the engine.")
         trial, end = None, self._budget - self._trial_seconds / 4
         try:
             trial = try_head(
                 self._files, self._engine_options, head.folder, corpus.held_out, lambda: self._seconds < end
             )
         except OutriderError as error:
-            watcher.note(f"It could not be timed. {error}")
+            observer.note(f"It could not be timed. {error}")
         return Report(self._seconds / 60, corpus.num_tokens, len(vocabulary), curve, kept, trial)
 
     @property
@@ -121,7 +121,7 @@ class Run:
                 f"but {format_size(available)} is available."
             )
 
-    def _write(self, corpus: Corpus, record: Record, watcher: Watcher, spare_bytes: int) -> None:
+    def _write(self, corpus: Corpus, record: Record, observer: Observer, spare_bytes: int) -> None:
         room_bytes = max(0, corpus.size_bytes + self._workspace.free_bytes - spare_bytes)
         seed, limit_bytes = self._options.seed, min(self._options.disk_limit_bytes, room_bytes)
         end = self._seconds + max(0.0, _WRITING_SHARE * self._budget - record.seconds)
@@ -131,13 +131,13 @@ class Run:
             self._workspace.save(record)
 
         def should_go_on() -> bool:
-            watcher.writing(self._seconds, corpus.num_tokens)
+            observer.writing(self._seconds, corpus.num_tokens)
             if self._seconds > record.seconds + 2:
                 save()
-            return self._seconds < end or (not writer.has_both_kinds and writer.num_begun < _MOST_VAIN_TEXTS)
+            return self._seconds < end or (not writer.has_both_kinds and writer.num_begun < _MOST_EMPTY_REPLIES)
 
         with Service(self._files, self._engine_options, Progress()) as service:
-            watcher.note(f"{service.summary}. Writing text, up to {format_size(limit_bytes)} on disk.")
+            observer.note(f"{service.summary}. Writing text, up to {format_size(limit_bytes)} on disk.")
             writer = Writer(service, self._source, corpus, limit_bytes, seed)
             writer.write(record.texts_begun if corpus.has_both_kinds else 0, should_go_on)
         if not corpus.has_both_kinds:
@@ -153,17 +153,17 @@ class Run:
         save()
 
     def _train(
-        self, trainer: Trainer, record: Record, watcher: Watcher, *, is_adapting: bool
-    ) -> tuple[list[Point], Point, bytes]:
+        self, trainer: Trainer, record: Record, observer: Observer, *, is_adapting: bool
+    ) -> tuple[list[CurvePoint], CurvePoint, bytes]:
         """Trains until the time is up. Returns the curve, and the point and the weights to keep."""
         first_weights, path = trainer.weights_file() if is_adapting else b"", self._workspace.state_path
-        curve = [Point(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
+        curve = [CurvePoint(*values) for values in trainer.restore(path)["curve"]] if path.exists() else []
         end = self._budget - self._trial_seconds
 
         def measure() -> None:
             shares = [round(share, 4) for share in trainer.evaluate().shares]
             loss = round(trainer.loss, 4) if trainer.steps else None
-            curve.append(Point(round(self._seconds / 60, 3), trainer.steps, loss, shares))
+            curve.append(CurvePoint(round(self._seconds / 60, 3), trainer.steps, loss, shares))
 
         def save() -> None:
             self._workspace.write(path, trainer.state_file({"curve": [list(point) for point in curve]}))
@@ -173,22 +173,25 @@ class Run:
         if not curve:
             measure()
         began = 60 * curve[0].minutes
-        chores = [_Chore(measure, (end - began) / _MOST_POINTS), _Chore(save, min(_SAVE_SECONDS, self._budget / 16))]
+        tasks = [
+            _PeriodicTask(measure, (end - began) / _MOST_POINTS),
+            _PeriodicTask(save, min(_SAVE_SECONDS, self._budget / 16)),
+        ]
         while self._seconds < end or not trainer.steps:
-            for chore in chores:
-                chore.do_if_due()
+            for task in tasks:
+                task.do_if_due()
             trainer.step((self._seconds - began) / (end - began) if self._seconds < end else 0)
-            watcher.training(self._seconds, trainer.loss, curve[-1])
+            observer.training(self._seconds, trainer.loss, curve[-1])
         measure()
-        watcher.training(self._seconds, trainer.loss, curve[-1])
+        observer.training(self._seconds, trainer.loss, curve[-1])
         if trainer.steps < _FEW_STEPS:
-            watcher.note("There was time for very few steps. More --minutes would give a better head.")
+            observer.note("There was time for very few steps. More --minutes would give a better head.")
         if is_adapting and sum(curve[0].acceptance) > sum(curve[-1].acceptance):
             return curve, curve[0], first_weights
         return curve, curve[-1], trainer.weights_file()
 
 
-class _Chore:
+class _PeriodicTask:
     """Work that recurs between steps. The slower it is, the more seldom it is done."""
 
     def __init__(self, work: Callable[[], None], interval_seconds: float) -> None:
@@ -198,4 +201,4 @@ class _Chore:
     def do_if_due(self) -> None:
         if (began := time.monotonic()) >= self._due:
             self._work()
-            self._due = began + max(self._interval, (time.monotonic() - began) / _CHORES_SHARE)
+            self._due = began + max(self._interval, (time.monotonic() - began) / _PERIODIC_SHARE)

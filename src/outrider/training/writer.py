@@ -16,7 +16,7 @@ from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, GenerationRequest, Service
 from outrider.text import Prompt
-from outrider.training.corpus import Corpus, narrow
+from outrider.training.corpus import Corpus, to_f16
 from outrider.training.prompts import GivenPrompts, InventedPrompts, is_held_out
 
 REPLY_TOKENS = 192
@@ -40,7 +40,7 @@ class _Job:
         """Takes the hidden states of the steps so far."""
         while not generation.hidden.empty():
             start, tokens, hidden = generation.hidden.get()
-            self.steps.append((start, tokens, narrow(hidden)))
+            self.steps.append((start, tokens, to_f16(hidden)))
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -140,7 +140,7 @@ class Writer:
             self._corpus.add(tokens, hidden, len(job.prompt), is_held_out=job.is_held_out)
 
 
-def widen(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
+def writing_options(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
     """Engine options for as wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
     context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
     base = replace(plan.options, max_context=context)

@@ -15,7 +15,7 @@ from outrider.server.protocols.fields import (
     Items,
     Name,
     Tagged,
-    Templated,
+    TemplateFields,
     TopCount,
     effort_kwargs,
     function_call,
@@ -95,7 +95,7 @@ class AllowedChoice(Fields):
     allowed_tools: AllowedTools
 
 
-class ChatFields(Templated):
+class ChatFields(TemplateFields):
     """The fields that decide a chat's prompt, which /tokenize also takes."""
 
     refused: ClassVar = {"functions": "Use tools.", "function_call": "Use tool_choice.", "continue_final_message": ""}

@@ -11,7 +11,7 @@ from outrider.results import Result
 from outrider.server.client import Json
 from outrider.server.failures import Failure
 from outrider.server.protocols.encoding import COMMENT, data_event, new_id
-from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, Sampled, Stops, Tagged
+from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, SamplingFields, Stops, Tagged
 from outrider.service import Delta
 
 # Fields of vLLM and llama.cpp that change the answer.
@@ -59,7 +59,7 @@ class StreamOptions(Fields):
     include_drafts: bool = False  # ours
 
 
-class ChoicesRequest(Sampled):
+class ChoicesRequest(SamplingFields):
     """The fields that completions and chat completions share."""
 
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1

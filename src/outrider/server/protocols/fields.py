@@ -40,7 +40,7 @@ class Fields(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
-class Templated(Fields):
+class TemplateFields(Fields):
     """The fields of every route that renders a conversation."""
 
     model: str | None = None
@@ -50,7 +50,7 @@ class Templated(Fields):
         return defaults | implied | self.chat_template_kwargs
 
 
-class Sampled(Fields):
+class SamplingFields(Fields):
     """The fields of `SamplingParams` that every route takes under their own names. That class checks their ranges."""
 
     model: str | None = None
@@ -71,7 +71,7 @@ class Sampled(Fields):
     cache_salt: str | None = None
 
     def params(self, *, stop: str | Iterable[str] = (), **translated: Any) -> SamplingParams:
-        values = {name: getattr(self, name) for name in Sampled.model_fields.keys() - {"model", "stream"}}
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields.keys() - {"model", "stream"}}
         values["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's "off"
         values["stop"] = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
         if self.json_schema is not None and translated.get("json_schema") is not None:

@@ -13,10 +13,10 @@ from outrider.server.protocols.fields import (
     Fields,
     Items,
     Name,
-    Sampled,
+    SamplingFields,
     Stops,
     Tagged,
-    Templated,
+    TemplateFields,
     function_call,
     function_choice,
     function_tool,
@@ -119,7 +119,7 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
-class CountRequest(Templated):
+class CountRequest(TemplateFields):
     """The body of /v1/messages/count_tokens: the fields that decide the prompt."""
 
     refused: ClassVar = {"container": "", "mcp_servers": ""}
@@ -142,7 +142,7 @@ class CountRequest(Templated):
         return Conversation(messages, tools or None, choice.plain(), not choice.disable_parallel_tool_use, kwargs)
 
 
-class MessageRequest(CountRequest, Sampled):
+class MessageRequest(CountRequest, SamplingFields):
     """The body of /v1/messages."""
 
     max_tokens: Count

@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from outrider.server.client import Description, Json
+from outrider.server.client import Json, ModelInfo
 
 
-def entry(model: Description, created: int, *, for_anthropic: bool) -> Json:
+def entry(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
     if for_anthropic:
         return {
             "type": "model",
@@ -24,7 +24,7 @@ def entry(model: Description, created: int, *, for_anthropic: bool) -> Json:
     }
 
 
-def listing(model: Description, created: int, *, for_anthropic: bool) -> Json:
+def listing(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
     data = [entry(model, created, for_anthropic=for_anthropic)]
     if for_anthropic:
         return {"data": data, "has_more": False, "first_id": model.name, "last_id": model.name}

@@ -13,9 +13,9 @@ from outrider.server.protocols.fields import (
     Fields,
     Items,
     Name,
-    Sampled,
+    SamplingFields,
     Tagged,
-    Templated,
+    TemplateFields,
     TopCount,
     effort_kwargs,
     function_call,
@@ -108,7 +108,7 @@ class ReasoningConfig(Fields):
     effort: Effort | None = None
 
 
-class ResponseRequest(Templated, Sampled):
+class ResponseRequest(TemplateFields, SamplingFields):
     """The body of /v1/responses."""
 
     refused: ClassVar = {
