@@ -1,5 +1,6 @@
 """Prompts for conversations as clients send them."""
 
+import copy
 import json
 
 import pytest
@@ -11,6 +12,8 @@ from tests.support import TINY
 from tests.support.chats import TEMPLATES, WEATHER, chat_prompt, tool, user, write_with_format
 
 ARGUMENTS = {"city": "Zürich", "days": 3}
+CYCLE = {}
+CYCLE["self"] = CYCLE
 
 
 def system(text, role="system"):
@@ -64,9 +67,12 @@ def test_an_ordinary_conversation_has_the_ids_that_transformers_gives(qwen_promp
 
 def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
     flat = calling(None) | {"content": None, "tool_calls": [{"id": "x", "name": "get_weather", "arguments": ARGUMENTS}]}
+    parts = [{"type": "text", "text": "Wea"}, {"type": "text", "text": "ther?"}]
     for call in (calling(json.dumps(ARGUMENTS)), flat):
-        messages = [system(LOOP[0]["content"], "developer"), LOOP[1], call, *LOOP[3:]]
+        messages = [system(LOOP[0]["content"], "developer"), user(parts), call, *LOOP[3:]]
+        given = copy.deepcopy(messages)
         assert ids_of(qwen_prompts, messages) == ids_of(qwen_prompts, LOOP)
+        assert messages == given
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -147,6 +153,24 @@ def test_a_template_that_has_no_calls_refuses_tools(smollm):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
+        ({"messages": []}, "messages is empty"),
+        ({"messages": "Hi"}, "messages must be a list"),
+        ({"messages": user("Hi")}, "messages must be a list"),
+        ({"messages": [user("Hi"), "Hi"]}, r"messages\[1\] must be an object, not str"),
+        ({"messages": [{"content": "Hi"}]}, r"messages\[0\] has no role"),
+        ({"messages": [system("Hi", "robot")]}, r"messages\[0\].role is 'robot'"),
+        ({"messages": [system("Hi", ["user"])]}, r"messages\[0\].role is \['user'\]"),
+        ({"messages": [user(None)]}, r"messages\[0\] has no content"),
+        ({"messages": [user(5)]}, r"messages\[0\].content must be a string"),
+        ({"messages": [user([{"type": "text"}])]}, r"content\[0\] must be a text part"),
+        ({"messages": [user([{"type": "image", "image": object()}])]}, r"content\[0\] has type 'image'"),
+        ({"messages": [{"role": "assistant", "tool_calls": "weather"}]}, r"messages\[0\].tool_calls must be a list"),
+        ({"messages": [user("Hi") | {"name": object()}]}, r"messages\[0\].name holds a value of type object"),
+        ({"template_kwargs": [1]}, "chat_template_kwargs must be an object"),
+        ({"template_kwargs": {"messages": []}}, "may not set messages"),
+        ({"tools": WEATHER}, "tools must be a list"),
+        ({"tools": ["weather"]}, r"tools\[0\] must be an object"),
+        ({"tools": [CYCLE]}, "nested more than"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type"),
         ({"tools": [{"function": 3}]}, r"tools\[0\].function.name"),
         ({"tools": [{"name": "f", "parameters": []}]}, r"tools\[0\].parameters"),

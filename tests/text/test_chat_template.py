@@ -5,6 +5,8 @@ from transformers import AutoTokenizer
 
 from outrider.errors import RequestError
 from outrider.text import ChatTemplate
+from outrider.text.conversation import with_reasoning_aliases
+from outrider.text.messages import check_messages
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<Zürich> & 'more'", "parameters": {}}}]
@@ -13,6 +15,11 @@ MESSAGES = st.fixed_dictionaries(
     {"role": st.sampled_from(["user", "assistant", "tool"]), "content": st.text(max_size=8)},
     optional={"reasoning": st.text(max_size=4), "tool_calls": st.sampled_from([None, [CALL], [CALL, CALL]])},
 )
+
+
+def render_ours(template, messages, **options):
+    """transformers also drops null fields and gives the reasoning its other names, which we do before rendering."""
+    return template.render([with_reasoning_aliases(message) for message in check_messages(messages)], **options)
 
 
 def render_theirs(tokenizer, messages, **options):
@@ -30,7 +37,7 @@ def test_conversations_render_as_in_transformers(name, request):
         messages = [{"role": "system", "content": " Be brief. "}] * system + messages
         options, extra = {"tools": tools, "add_generation_prompt": prompt}, {"enable_thinking": thinking}
         expected = render_theirs(theirs, messages, **options, **extra)
-        assert ours.render(messages, **options, template_kwargs=extra) == expected
+        assert render_ours(ours, messages, **options, template_kwargs=extra) == expected
 
     check()
 
@@ -57,7 +64,7 @@ def test_the_dialect_is_transformers(make_checkpoint, sentencepiece_json, source
     checkpoint = make_checkpoint({"tokenizer.json": sentencepiece_json, "tokenizer_config.json": config})
     messages = [*HI, {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL]}]
     expected = render_theirs(AutoTokenizer.from_pretrained(checkpoint.folder), messages, tools=TOOLS)
-    assert ChatTemplate.load(checkpoint).render(messages, tools=TOOLS) == expected
+    assert render_ours(ChatTemplate.load(checkpoint), messages, tools=TOOLS) == expected
 
 
 NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
@@ -101,48 +108,3 @@ def test_a_broken_template_loads_and_fails_at_render(make_checkpoint, files, fau
     template = ChatTemplate.load(make_checkpoint(files))
     with pytest.raises(RequestError, match=fault):
         template.render(HI)
-
-
-def test_text_parts_are_joined_and_the_input_is_left_alone(qwen):
-    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
-    messages = [{"role": "user", "content": parts}]
-    template = ChatTemplate.load(qwen)
-    assert template.render(messages) == template.render(HI)
-    assert messages[0]["content"] is parts
-
-
-@pytest.mark.parametrize(
-    ("messages", "fault"),
-    [
-        ([], "messages is empty"),
-        ("Hi", "messages must be a list"),
-        (HI[0], "messages must be a list"),
-        ([*HI, "Hi"], r"messages\[1\] must be an object, not str"),
-        ([{"content": "Hi"}], r"messages\[0\] has no role"),
-        ([{"role": "robot", "content": "Hi"}], r"messages\[0\].role is 'robot'"),
-        ([{"role": ["user"], "content": "Hi"}], r"messages\[0\].role is \['user'\]"),
-        ([{"role": "user", "content": None}], r"messages\[0\] has no content"),
-        ([{"role": "user", "content": 5}], r"messages\[0\].content must be a string"),
-        ([{"role": "user", "content": [{"type": "text"}]}], r"content\[0\] must be a text part"),
-        ([{"role": "user", "content": [{"type": "image", "image": object()}]}], r"content\[0\] has type 'image'"),
-        ([{"role": "assistant", "tool_calls": "weather"}], r"messages\[0\].tool_calls must be a list"),
-        ([HI[0] | {"name": object()}], r"messages\[0\].name holds a value of type object"),
-    ],
-)
-def test_bad_messages(qwen, messages, fault):
-    with pytest.raises(RequestError, match=fault):
-        ChatTemplate.load(qwen).render(messages)
-
-
-def test_bad_tools_and_template_kwargs(qwen):
-    cycle = {}
-    cycle["self"] = cycle
-    for options, fault in [
-        ({"tools": TOOLS[0]}, "tools must be a list"),
-        ({"tools": ["weather"]}, r"tools\[0\] must be an object"),
-        ({"tools": [cycle]}, "nested more than"),
-        ({"template_kwargs": [1]}, "chat_template_kwargs must be an object"),
-        ({"template_kwargs": {"messages": []}}, "may not set messages"),
-    ]:
-        with pytest.raises(RequestError, match=fault):
-            ChatTemplate.load(qwen).render(HI, **options)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from outrider.text import ChatTemplate
 from outrider.text.arguments import from_text
-from outrider.text.conversation import read_conversation
+from outrider.text.conversation import normalise
 from outrider.text.formats import find_format
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
@@ -34,7 +34,7 @@ def written(name, reasoning, text, calls):
     """From after the opening of the think block to before the end token."""
     calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
     answer = {"role": "assistant", "reasoning_content": reasoning, "content": text, "tool_calls": calls}
-    whole = CHATS[name].render(read_conversation([user("Hi"), answer], FORMATS[name]), add_generation_prompt=False)
+    whole = CHATS[name].render(normalise([user("Hi"), answer], FORMATS[name]), add_generation_prompt=False)
     reply = whole.removeprefix(CHATS[name].render([user("Hi")]))
     return reply.removeprefix("<think>").rstrip("\n").removesuffix("<|im_end|>").removesuffix("<|end_of_msg|>")
 
