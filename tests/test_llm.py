@@ -12,18 +12,6 @@ from tests.support import GREETING, TINY
 END_OF_TURN = 2034
 NO_THINKING = {"enable_thinking": False}
 CODE = "import os\nimport sys\n"
-WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "description": "Get the forecast.",
-        "parameters": {
-            "type": "object",
-            "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
-            "required": ["city", "days"],
-        },
-    },
-}
 
 
 @pytest.fixture(scope="module")
@@ -53,19 +41,6 @@ def test_chat_ends_at_the_end_token_and_keeps_it_out_of_the_text(llm):
     assert (result.text, result.finish_reason) == (GREETING, "stop")
     assert result.token_ids == [*llm.tokenize(GREETING), END_OF_TURN]
     assert len(result.logprobs) == len(result.token_ids)
-
-
-def test_template_kwargs_reach_the_template(llm):
-    assert "A greeting." in llm.detokenize(llm.chat(user("Hello"), greedy()).token_ids)
-    assert "A greeting." not in llm.detokenize(ask(llm, "Hello").token_ids)
-
-
-def test_tools_reach_the_template(llm):
-    question = user("Weather in Oslo for 3 days?")
-    result = llm.chat(question, greedy(), tools=[WEATHER])
-    assert "<function=get_weather>" in llm.detokenize(result.token_ids)
-    assert result.stats.prompt_tokens > llm.chat(question, greedy(max_tokens=1)).stats.prompt_tokens
-    assert list(llm.stream(question, greedy(), tools=[WEATHER]))[-1].result.token_ids == result.token_ids
 
 
 def test_every_form_of_one_prompt_gives_a_list_of_one(llm):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from outrider import SamplingParams
-from tests.support.random_model import write_random_model
+from tests.support import TINY
 from tests.support.stepping import add, open_service
 
 SHORT, LONG, STEPS = 400, 4000, 15
@@ -37,7 +37,9 @@ def count_work(function):
 def usual_step(service, length):
     engine = service.engine
     prompt = np.random.default_rng(length).integers(203, size=length).tolist()
-    params = SamplingParams(max_tokens=8 * STEPS, temperature=1.0, seed=0, ignore_eos=True)
+    # Every token is "e", so that the steps are alike, and each may begin the stop string.
+    [token] = service.prompts.from_raw("e")
+    params = SamplingParams(max_tokens=8 * STEPS, seed=0, logit_bias={token: 100}, repetition_penalty=1.1, stop=["e~"])
     add(service, prompt, params, streams=True)
     while not engine.scheduler.running or len(engine.scheduler.running[0].tokens) < length + 8:
         engine.step()
@@ -47,12 +49,15 @@ def usual_step(service, length):
     return median(lines), median(sizes)
 
 
-@pytest.mark.parametrize("speculate", ["off", "ngram", "mtp"])
-def test_a_step_is_no_more_work_at_ten_times_the_context(tmp_path, speculate):
-    model = write_random_model(tmp_path, "qwen35", max_position_embeddings=2 * LONG)
-    with open_service(model, speculate=speculate, draft_tokens=2, max_seqs=1) as service:
+@pytest.mark.parametrize(
+    "options",
+    [{"speculate": "off"}, {"speculate": "ngram"}, {"speculate": "mtp", "draft_vocab": 512}, {"draft_model": TINY}],
+    ids=["off", "ngram", "mtp", "draft"],
+)
+def test_a_step_is_no_more_work_at_ten_times_the_context(options):
+    with open_service(TINY, **options, draft_tokens=2, max_seqs=1) as service:
         (short_lines, short_bytes), (long_lines, long_bytes) = (usual_step(service, size) for size in (SHORT, LONG))
-    # The steps differ a little in what they draft. A visit to each added block, or a copy of their list, is more.
+    # A visit to each added block, or a copy of their list, is more than this.
     added_blocks = (LONG - SHORT) // 32
     assert long_lines - short_lines < added_blocks
     assert long_bytes - short_bytes < 8 * added_blocks
