@@ -1,4 +1,3 @@
-import copy
 import fcntl
 import json
 import os
@@ -119,14 +118,16 @@ def test_a_resumed_run_keeps_its_minutes(cli, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    command = "train-head", TINY, "--out", tmp_path / "head", "--threads", 1
     with monkeypatch.context() as patch:
         patch.setattr(run.Trainer, "step", interrupt)
-        assert cli("train-head", TINY, "--out", tmp_path / "head", "--minutes", 0.2).status == 130
-    assert "Trained for 0.2 minutes" in cli("train-head", TINY, "--out", tmp_path / "head").out
+        assert cli(*command, "--minutes", 0.2).status == 130
+    assert "Trained for 0.2 minutes" in cli(*command).out
 
 
 def test_a_short_held_out_reply_is_replaced(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer._Job, "record", lambda job, *step: job.index and job.steps.append(copy.deepcopy(step)))
+    record = writer._Job.record  # the first text, which is held out, is left with no steps
+    monkeypatch.setattr(writer._Job, "record", lambda job, generation: job.index and record(job, generation))
     (tmp_path / "prompts").write_text("Write a class.\nWrite a loop.\n")
     outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "prompts", *BRIEF)
     assert outcome.status == 0, outcome.err
