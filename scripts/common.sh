@@ -1,4 +1,4 @@
-# Sourced by the check scripts, which test a build of their own and leave the checkout's alone.
+# Sourced by the scripts that make a build of their own and leave the checkout's alone.
 # Those that run tests need CMake, and a `python` that has the test extra. Their arguments go to pytest.
 # Set OUTRIDER_CHECK_DIR to keep downloads and builds between runs.
 
@@ -23,16 +23,18 @@ else
   trap 'rm -rf "$work"' EXIT
 fi
 
-# Builds the package into $work/site. The arguments go to CMake.
+sources=.
+
+# Builds the package in $sources into $work/site. The arguments go to CMake.
 build_package() {
   need cmake CMake
   [[ -d $work/tools/nanobind ]] || python -m pip install --quiet --target "$work/tools" nanobind
-  cmake -S . -B "$work/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DOUTRIDER_WERROR=ON \
+  cmake -S "$sources" -B "$work/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DOUTRIDER_WERROR=ON \
     -Dnanobind_DIR="$work/tools/nanobind/cmake" -DPython_EXECUTABLE="$(command -v python)" "$@"
   cmake --build "$work/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
   rm -rf "$work/site"
   mkdir "$work/site"
-  tar -C src --exclude='*.so' --exclude=__pycache__ -c outrider | tar -C "$work/site" -x
+  tar -C "$sources/src" --exclude='*.so' --exclude=__pycache__ -c outrider | tar -C "$work/site" -x
   cmake --install "$work/build" --prefix "$work/site"
 }
 

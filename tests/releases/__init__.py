@@ -9,7 +9,7 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDS = FIXTURES / "releases"
-RELEASES = sorted(folder.name for folder in RECORDS.iterdir() if folder.name != "models")
+RELEASES = sorted(bits.parent.name for bits in RECORDS.glob("*/bits"))
 
 
 def read_record(release, name):
