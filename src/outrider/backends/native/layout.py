@@ -68,7 +68,8 @@ class NativeLayout:
         return f"stored {' + '.join(name for name, _ in sizes.most_common())}"
 
     def weight_size_bytes(self, weight: Weight) -> int:
-        return self.weights[weight].end - self.weights[weight].data.start
+        place = self.weights[weight]
+        return place.end - int(place.data.start)
 
 
 class _Lowering(NamedTuple):
