@@ -12,7 +12,7 @@ from outrider import SamplingParams, load_circuit
 from outrider.speculation import Proposer
 from tests.support import TINY
 from tests.support.random_model import write_random_model
-from tests.support.stepping import Job, open_service, output_of, poison, run_jobs
+from tests.support.stepping import Job, open_service, output_of, poison, run_jobs, simulate_clock
 
 CONTEXT = 96
 BASE = {"max_context": CONTEXT, "prefix_cache": False}
@@ -105,6 +105,7 @@ def test_outputs_equal_plain_decodings(drafter, plain, sibling):
         options = options | {"draft_model": sibling if drafter == "draft model" else None}
         with open_service(TINY, **BASE, **shape, **options, draft_tokens=depth) as service:
             poison(service)
+            simulate_clock(service)
             results = run_jobs(service, jobs)
         assert list(map(output_of, results)) == list(map(output_of, expected))
         for stats in (result.stats for result in results):
@@ -147,10 +148,9 @@ def test_an_end_at_each_place_in_a_draft(text, params, reason, plain):
 @pytest.mark.parametrize("formats", [("f32", "f32", "f32"), ("q8", "f16", "f32"), ("q4", "q8", "bf16")], ids="-".join)
 def test_every_family_rolls_back_with_every_drafter(random_model, formats, isa, tmp_path):
     options = BASE | dict(zip(("weights", "kv_cache_dtype", "ssm_h_storage"), formats, strict=True))
-    jobs = [
-        Job([seed + 3, 4] * (4 * seed + 1), SamplingParams(seed=seed, max_tokens=40, ignore_eos=True, logprobs=9), seed)
-        for seed in range(4)
-    ]
+    # The bias leaves three tokens to choose from, so that even a random drafter is often right.
+    params = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=9, logit_bias=dict.fromkeys((3, 4, 5), 30))
+    jobs = [Job([seed + 3, 4] * (4 * seed + 1), replace(params, seed=seed), seed) for seed in range(4)]
     with open_service(random_model, **options, speculate="off") as service:
         expected = run_jobs(service, jobs)
     drafters = [{"speculate": Insider(continuations(jobs, expected), 0.25)}, {"speculate": "ngram"}]
@@ -161,7 +161,9 @@ def test_every_family_rolls_back_with_every_drafter(random_model, formats, isa, 
             poison(service)
             results = run_jobs(service, jobs)
         assert list(map(output_of, results)) == list(map(output_of, expected))
-        assert sum(r.stats.accepted_tokens for r in results) < sum(r.stats.drafted_tokens for r in results)
+        # Several rows in a row were replayed, and others dropped.
+        assert any(sum(result.stats.accepted_by_depth[1:]) for result in results)
+        assert any(result.stats.accepted_tokens < result.stats.drafted_tokens for result in results)
 
 
 @pytest.mark.parametrize("depth", [1, 5])

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from outrider import SamplingParams
+from outrider.circuit import FORWARD
 from outrider.engine import Outputs
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
@@ -95,6 +96,18 @@ def watch_steps(service):
     step = runner.step
     runner.step = lambda batch: batches.append(batch) or step(batch)
     return batches
+
+
+def simulate_clock(service):
+    """Makes adaptive depth the same on any machine: a step takes 10 ms and 0.5 more for each row, and a guess none."""
+    runner, speculator, now = service.engine.runner, service.engine.speculator, [0.0]
+    step = runner.step
+
+    def timed(batch):
+        now[0] += 0.01 + 0.0005 * sum(len(chunk.tokens) for chunk in batch.chunks) if batch.graph == FORWARD else 0
+        return step(batch)
+
+    runner.step, speculator._clock = timed, lambda: now[0]
 
 
 def watch_drafts(service, sits_out=lambda length: False):
