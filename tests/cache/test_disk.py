@@ -207,8 +207,8 @@ def test_another_models_or_formats_cache(random_models, folder, tmp_path, caplog
 
 def test_a_later_versions_cache(model, folder, caplog):
     cached(model, folder)
-    for shelf in folder.glob("v1-*"):
-        shelf.rename(folder / shelf.name.replace("v1", "v2"))
+    for model_folder in folder.glob("v1-*"):
+        model_folder.rename(folder / model_folder.name.replace("v1", "v2"))
     assert (cached(model, folder), len(caplog.records)) == (0, 1)
 
 

@@ -189,7 +189,7 @@ class DiskTier:
 
     def _look_around(self) -> None:
         with self._folder.locked():
-            found = self._folder.shelves()
+            found = self._folder.model_folders()
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
             elif found and not all(model_folder in found for model_folder in self._model_folders.values()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outrider import host
 
-_SHELF = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
+_MODEL_FOLDER = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
 _USAGE, _UNFINISHED = "outrider-usage", "outrider-unfinished"
 _LOCK_SECONDS = 10
 _PRUNE_TO = 0.9  # of the limit, so that the folder is seldom scanned
@@ -22,20 +22,22 @@ class File(NamedTuple):
 
 
 class Folder:
-    """Readers take no lock. Nothing in it but its shelves is ever deleted."""
+    """Readers take no lock. Nothing in it but the folders of models is ever deleted."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._usage = -1  # the locked file's descriptor
         self._has_timed_out = False  # a stopped process may hold the lock, and must not delay each queued write
 
-    def shelves(self) -> list[Path]:
+    def model_folders(self) -> list[Path]:
         found = self.path.iterdir() if self.path.exists() else ()
-        return sorted(path for path in found if _SHELF.fullmatch(path.name) and path.is_dir() and not path.is_symlink())
+        return sorted(
+            path for path in found if _MODEL_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
+        )
 
-    def files(self, shelf: Path | None = None) -> list[File]:
+    def files(self, model_folder: Path | None = None) -> list[File]:
         files = []
-        for top in [shelf] if shelf else self.shelves():
+        for top in [model_folder] if model_folder else self.model_folders():
             for folder, _, names in os.walk(top):
                 for name in names:
                     with contextlib.suppress(FileNotFoundError):
@@ -92,8 +94,8 @@ class Folder:
                 break
             Path(file.path).unlink(missing_ok=True)
             used -= file.size_bytes
-        for shelf in self.shelves():
-            for folder, _, names in os.walk(shelf, topdown=False):
+        for model_folder in self.model_folders():
+            for folder, _, names in os.walk(model_folder, topdown=False):
                 with contextlib.suppress(OSError):
                     if not names:
                         Path(folder).rmdir()

@@ -33,7 +33,7 @@ def info(
 ) -> None:
     """Show what a disk cache holds. Each model, set of formats and drafter has a folder in it."""
     with _opened(path) as cache:
-        usages = [_usage(cache, model_folder) for model_folder in cache.shelves()]
+        usages = [_usage(cache, model_folder) for model_folder in cache.model_folders()]
     total = sum(usage.size_bytes for usage in usages)
     if as_json:
         keys = "name", "bytes", "blocks", "points", "used_at"
@@ -78,7 +78,7 @@ def _usage(cache: Folder, model_folder: Path) -> _Usage:
 def _cut(path: str, limit_bytes: int) -> None:
     with _opened(path) as folder:
         before = left = sum(file.size_bytes for file in folder.files())
-        if folder.shelves():
+        if folder.model_folders():
             with folder.locked():
                 folder.drop_unfinished()
                 left = folder.prune(limit_bytes)
