@@ -33,7 +33,7 @@ def test_no_family_is_named_below_the_models(folder):
 
 
 def test_only_the_models_look_at_model_type():
-    found = set(lines_with(r"\bmodel_type\b", PACKAGE))
+    found = {line for line in lines_with(r"\bmodel_type\b", PACKAGE) if '"dict_type"' not in line}  # pydantic's word
     assert found == set(lines_with(r"\bmodel_type\b", PACKAGE / "models")) != set()
 
 

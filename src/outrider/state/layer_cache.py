@@ -68,7 +68,7 @@ class GdnState(LayerCache):
 
 @dataclass(frozen=True, eq=False)
 class KdaState(LayerCache):
-    """A Kimi Delta Attention layer's state."""
+    """The state of a delta rule that decays by channel (KDA)."""
 
     _TAG = b"KDA "
     conv: Array  # [taps - 1, channels]: those of q, k and v, side by side
