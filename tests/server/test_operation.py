@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 
 import anthropic
 import httpx2
@@ -129,15 +130,23 @@ def test_slow_tokenizing_delays_no_generation(service, monkeypatch):
     assert asyncio.run(generate_behind_tokenizing())[-1][0].result
 
 
-@pytest.mark.parametrize(("route", "sign"), [("/v1/chat/completions", ": keep-alive"), ("/v1/messages", "event: ping")])
+@pytest.mark.parametrize(
+    ("route", "sign"),
+    [
+        ("/v1/chat/completions", '"delta":{},"logprobs":null,"finish_reason":null'),
+        ("/v1/messages", "event: ping"),
+        ("/v1/responses", "event: response.in_progress"),
+    ],
+)
 def test_health_and_keep_alives_during_a_long_prefill(server, service, monkeypatch, route, sign):
     monkeypatch.setattr("outrider.server.response.KEEP_ALIVE_SECONDS", 0.02)
-    body = {"messages": user("Hi"), "max_tokens": 1, "stream": True}
+    body = {"messages": user("Hi"), "input": "Hi", "max_tokens": 1, "max_output_tokens": 1, "stream": True}
     prefill = held(monkeypatch, service.engine.runner, "step")
     with prefill as entered, server.http.stream("POST", route, json=body) as response:
         assert entered.wait(60)
         assert server.http.get("/health").json() == {"status": "ok"}
-        assert sign in response.iter_lines()
+        signs = (line for line in response.iter_lines() if sign in line)
+        assert len(list(islice(signs, 3))) == 3  # a response also opens with one
     server.wait_until_idle()
 
 

@@ -17,6 +17,7 @@ from outrider.server.guard import AccessMiddleware
 from outrider.server.metrics import Metrics
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, messages, models, responses, tokens
+from outrider.server.protocols.chat_events import ChatEncoder
 from outrider.server.protocols.encoding import Encoder
 from outrider.server.protocols.message_events import MessageEncoder
 from outrider.server.protocols.response_events import ResponseEncoder
@@ -68,7 +69,7 @@ def _add_generation(
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:
-        return respond(body.translate(kwargs), chat.ChatEncoder(body, model.name))
+        return respond(body.translate(kwargs), ChatEncoder(body, model.name))
 
     @router.post("/v1/completions", responses=_STREAMED)
     async def create_completion(body: completions.CompletionRequest) -> Response:

@@ -103,11 +103,11 @@ class GenerationResponse(Response):
                     await self._write(send, data)
 
     async def _keep_alive(self, send: Send) -> None:
-        """Keeps a silent stream open, as through a queue, a long prefill or a long tool call."""
+        """Keeps a silent stream open, as through a queue or a long prefill."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
             if self._is_streaming and time.perf_counter() - self._sent_at >= KEEP_ALIVE_SECONDS / 2:
-                await self._write(send, self._encoder.keep_alive)
+                await self._write(send, self._encoder.keep_alive())
 
     async def _write(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
         self._sent_at, self._is_streaming = time.perf_counter(), not is_last

@@ -1,14 +1,12 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions: the request."""
 
-from collections import Counter
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from outrider.errors import RequestError
 from outrider.server.client import Json
-from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesEncoder, ChoicesRequest, finish_fields
-from outrider.server.protocols.encoding import arguments_text, token_logprobs
+from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesRequest
 from outrider.server.protocols.fields import (
     Count,
     Fields,
@@ -23,7 +21,7 @@ from outrider.server.protocols.fields import (
     function_tool,
     only_allowed,
 )
-from outrider.service import Delta, GenerationRequest
+from outrider.service import GenerationRequest
 from outrider.text import Conversation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -147,61 +145,3 @@ class ChatRequest(ChatFields, ChoicesRequest):
         return GenerationRequest(
             [self.conversation(self.messages, template_defaults)], params, self.stream, self.n, wants_tokens
         )
-
-
-class ChatEncoder(ChoicesEncoder):
-    """The `Encoder` of chat completions."""
-
-    id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, request: ChatRequest, model: str) -> None:
-        super().__init__(request, model)
-        self._has_logprobs, self._has_drafts = request.logprobs, request.stream_options.include_drafts
-        self._num_calls: Counter[int] = Counter()  # by choice
-
-    def open(self, prompt_tokens: int) -> bytes:
-        super().open(prompt_tokens)
-        opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
-        return b"".join(self.chunk([{"index": choice, **opening}]) for choice in range(self._n))
-
-    def whole_choice(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": _content(delta), "refusal": None}
-        message |= _present(reasoning_content=delta.reasoning, tool_calls=[_call(call) for call in delta.tool_calls])
-        logprobs = self._logprobs(delta)
-        return {"index": delta.choice, "message": message, "logprobs": logprobs, **finish_fields(delta.result)}
-
-    def chunk_choices(self, delta: Delta) -> list[Json]:
-        """A choice for each kind of thing in the delta, and one for the finish: some clients read no more at once."""
-        parts: list[Json] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
-        result = delta.result
-        if delta.text or (result and not result.text and not result.tool_calls):
-            parts.append({"content": delta.text})
-        for call in delta.tool_calls:
-            parts.append({"tool_calls": [{"index": self._num_calls[delta.choice], **_call(call)}]})
-            self._num_calls[delta.choice] += 1
-        if delta.tokens and not parts:
-            parts.append({})
-        head: Json = {"index": delta.choice, "logprobs": None, "finish_reason": None}
-        choices = [head | {"delta": part} for part in parts]
-        if delta.tokens:
-            choices[0]["logprobs"] = self._logprobs(delta)
-            if self._has_drafts:
-                choices[0]["tokens"] = [{"bytes": list(t.data), "drafted": t.was_drafted} for t in delta.tokens]
-        if result:
-            choices.append(head | {"delta": {}} | finish_fields(result))
-        return choices
-
-    def _logprobs(self, delta: Delta) -> Json | None:
-        return {"content": token_logprobs(delta.tokens), "refusal": None} if self._has_logprobs else None
-
-
-def _content(delta: Delta) -> str | None:
-    return None if delta.tool_calls and not delta.text else delta.text
-
-
-def _present(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value}
-
-
-def _call(call: Json) -> Json:
-    return function_call(call["id"], call["name"], arguments_text(call))

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from outrider.errors import RequestError
 from outrider.server.client import Json
-from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesEncoder, ChoicesRequest, finish_fields
+from outrider.server.protocols.choice_events import ChoicesEncoder, finish_fields
+from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesRequest
 from outrider.server.protocols.encoding import finite
 from outrider.server.protocols.fields import MOST_CHOICES, Items, TopCount
 from outrider.service import Delta, GenerationRequest
@@ -51,6 +52,7 @@ class CompletionEncoder(ChoicesEncoder):
     """The `Encoder` of completions."""
 
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    nothing_new: ClassVar = {"text": ""}
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
         super().__init__(request, model)

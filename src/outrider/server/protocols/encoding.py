@@ -20,11 +20,13 @@ class Encoder(Protocol):
     A stream sends the bytes that each method returns; otherwise only `whole` is sent.
     """
 
-    keep_alive: bytes
-
     def open(self, prompt_tokens: int) -> bytes: ...
 
     def add(self, delta: Delta) -> bytes: ...
+
+    def keep_alive(self) -> bytes:
+        """An event that adds nothing, and that the API's clients count as a sign of life."""
+        ...
 
     def close(self) -> bytes: ...
 

@@ -15,8 +15,6 @@ _SIGNATURE = "outrider"  # clients drop thinking that has none; nothing checks i
 class MessageEncoder:
     """The `Encoder` of messages. Its blocks are thinking, text and tool calls, in that order, each if there is any."""
 
-    keep_alive = named_event("ping")
-
     def __init__(self, request: MessageRequest, model: str) -> None:
         self._max_tokens, self._shows_thinking = request.max_tokens, request.thinking.display != "omitted"
         self._blocks: list[Json] = []
@@ -38,6 +36,9 @@ class MessageEncoder:
 
     def add(self, delta: Delta) -> bytes:
         return b"".join(self._events(delta))
+
+    def keep_alive(self) -> bytes:
+        return named_event("ping")
 
     def close(self) -> bytes:
         delta = {key: self._message[key] for key in ("stop_reason", "stop_sequence")}

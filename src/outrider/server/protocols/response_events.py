@@ -8,7 +8,7 @@ from typing import Any
 from outrider.results import Result
 from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.protocols.encoding import COMMENT, arguments_text, named_event, new_id, token_logprobs
+from outrider.server.protocols.encoding import arguments_text, named_event, new_id, token_logprobs
 from outrider.server.protocols.responses import ResponseRequest
 from outrider.service import Delta
 
@@ -20,8 +20,6 @@ _ECHOED = {
 
 class ResponseEncoder:
     """The `Encoder` of responses. Its items are reasoning, a message and calls, in that order, if there are any."""
-
-    keep_alive = COMMENT
 
     def __init__(self, request: ResponseRequest, model: str) -> None:
         self._numbers = itertools.count()
@@ -50,6 +48,10 @@ class ResponseEncoder:
 
     def add(self, delta: Delta) -> bytes:
         return b"".join(self._events(delta))
+
+    def keep_alive(self) -> bytes:
+        """Codex takes no notice of a comment. The output so far is left out, as it may be long."""
+        return self._event("in_progress", response=self._response | {"output": []})
 
     def close(self) -> bytes:
         return self._event(self._response["status"], response=self._response)
