@@ -129,7 +129,8 @@ def test_the_bytes_reserved_equal_the_plans(quantised, monkeypatch):
 
     monkeypatch.setattr(mmap, "mmap", Watched)
     options = SMALL | {"prefix_cache": False, "draft_vocab": 100}
-    LLM(quantised, **options).close()
+    with LLM(quantised, **options) as llm:
+        llm.generate([1, 2], SamplingParams(max_tokens=2))  # the sampler reserves its row on first use
     assert sum(reserved) == plan_memory(ModelFiles(quantised), EngineOptions(**options)).total_bytes
 
 
