@@ -20,6 +20,14 @@ class RequestError(OutriderError, ValueError):
 class ContextError(RequestError):
     """The prompt does not fit. Agents recognise this error, and shorten their history."""
 
+    def __init__(self, message: str, prompt_tokens: int, context_tokens: int) -> None:
+        super().__init__(message, prompt_tokens, context_tokens)  # all of them, so that it can be pickled
+        self.message, self.context_tokens = message, context_tokens
+        self.prompt_tokens = prompt_tokens  # those counted, if a huge prompt was refused from its beginning
+
+    def __str__(self) -> str:
+        return self.message
+
 
 class BlobError(OutriderError, ValueError):
     """Stored state is damaged, or is not this model's."""

@@ -1,12 +1,15 @@
 """Each gets a 4xx that names its cause, in its API's shape."""
 
 import json
+import pickle
 import re
 
 import anthropic
 import openai
 import pytest
 
+from outrider.errors import ContextError
+from outrider.server.failures import Failure
 from tests.server.running import WEATHER, events, serving, user
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -20,6 +23,7 @@ VALID = {
 }
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "strnig"}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
+DEEP = json.loads('{"a":' * 120 + "1" + "}" * 120)
 
 
 def message_of(response, status=400):
@@ -68,6 +72,9 @@ def message_of(response, status=400):
         (CHAT, {"guided_json": {}}, "guided_json is not supported"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0] must be 'text'"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs may not set messages"),
+        (CHAT, {"chat_template_kwargs": DEEP}, "chat_template_kwargs.a is nested more than 100"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": DEEP}]}, "tools[0].function is nested more than 100"),
+        (RESPONSES, {"input": [{"type": "reasoning", "summary": []}]}, "messages is empty"),
         (TEXT, {"prompt": ""}, "prompt is empty"),
         (TEXT, {"prompt": []}, "prompt must not be empty"),
         (TEXT, {"prompt": [10**6]}, "out of range"),
@@ -127,9 +134,18 @@ def test_a_long_prompt_gives_both_counts(server, size, role):
     with pytest.raises(openai.BadRequestError, match=r"has (over )?\d+ tokens.* context of 32768") as refusal:
         server.openai.chat.completions.create(model="any", messages=messages, stream=True)
     assert refusal.value.code == "context_length_exceeded"
-    assert int(re.search(r"(\d+) tokens", refusal.value.message)[1]) < 1_000_000  # the rest was never tokenized
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    assert "This model's maximum context length is 32768 tokens" in refusal.value.body["message"]
+    count = int(re.search(r"(\d+) tokens, and", refusal.value.message)[1])
+    assert 32768 < count < 1_000_000  # the rest was never tokenized
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 32767 maximum"):
         server.anthropic.messages.create(model="any", messages=messages, max_tokens=1)
+
+
+def test_an_overflow_keeps_its_counts_on_the_way_from_a_replica():
+    error = pickle.loads(pickle.dumps(ContextError("Shorten it.", 64, 64)))
+    assert Failure.of(error).for_anthropic()["error"]["message"] == (
+        "prompt is too long: 64 tokens > 63 maximum. Shorten it."
+    )
 
 
 def test_each_apis_shape(server):

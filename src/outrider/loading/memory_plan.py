@@ -67,7 +67,8 @@ class MemoryPlan:
         problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
         limit = "kv_tokens" if self.options.kv_tokens and not self.options.max_context else "max_context"
         fix = f"Shorten it, or raise {limit} (the model allows {most})." if context < most else "Shorten it."
-        raise ContextError(f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}")
+        message = f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}"
+        raise ContextError(message, len(prompt), context)
 
     def _plan(self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]]) -> RunnerPlan:
         formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}

@@ -46,7 +46,7 @@ class Failure:
     status: int
     message: str
     param: str | None = None
-    is_too_long: bool = False
+    overflow: ContextError | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -58,8 +58,10 @@ class Failure:
                 return cls(error.status_code, error.detail, headers=error.headers or {})
             case UnavailableError():
                 return cls(503, str(error), headers={"Retry-After": "1"})
+            case ContextError():
+                return cls(400, str(error), overflow=error)
             case OutriderError():
-                return cls(400, str(error), is_too_long=isinstance(error, ContextError))
+                return cls(400, str(error))
         # An exception's message may quote the prompt, so only its place is logged.
         frames = "".join(traceback.format_tb(error.__traceback__))
         logging.getLogger(__name__).error("A request failed with %s:\n%s", type(error).__name__, frames)
@@ -67,11 +69,17 @@ class Failure:
 
     def for_openai(self) -> Json:
         kind = "server_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        code = "context_length_exceeded" if self.is_too_long else _OPENAI_CODES.get(self.status)
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+        message, code = self.message, _OPENAI_CODES.get(self.status)
+        if self.overflow:  # in OpenAI's words, which agents look for to compact their history
+            message = f"This model's maximum context length is {self.overflow.context_tokens} tokens. {message}"
+            code = "context_length_exceeded"
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": code}}
 
     def for_anthropic(self) -> Json:
-        message = f"prompt is too long: {self.message}" if self.is_too_long else self.message  # as agents expect it
+        message = self.message
+        if self.overflow:  # in Anthropic's words. The longest prompt leaves room for one token of output
+            counts = f"{self.overflow.prompt_tokens} tokens > {self.overflow.context_tokens - 1}"
+            message = f"prompt is too long: {counts} maximum. {message}"
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -22,7 +22,9 @@ def check_sample(prompt: PromptSource | Prompt, prompts: PromptBuilder, max_cont
     if count > max_context:
         raise ContextError(
             f"The prompt has {'over ' * is_text}{count} tokens, and is longer than the context of {max_context}. "
-            "Shorten it."
+            "Shorten it.",
+            count,
+            max_context,
         )
 
 

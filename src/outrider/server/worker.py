@@ -92,7 +92,8 @@ class Worker:
                 check_sample(prompt, self._service.prompts, self.model_info.max_context)
             return self._service.prepare(request)
         except ContextError as error:
-            raise ContextError(str(error).replace("max_context", "the server's --max-context")) from None
+            error.message = error.message.replace("max_context", "the server's --max-context")
+            raise
 
     def _take(self, running: list[Generation]) -> Iterator[Delta]:
         """The delta of each generation that has one. Those that end leave `running`."""

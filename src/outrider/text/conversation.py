@@ -20,8 +20,8 @@ _TURN_OPEN, _TURN_CLOSE = "<|im_start|>", "<|im_end|>\n"  # ChatML's
 class Conversation:
     """A chat so far, and the tools for its next turn, in the shapes of OpenAI's chat completions.
 
-    Its shape was checked where it came in, by `checked` or by an HTTP route's schema, and is trusted: all is plain
-    JSON data, each message has a role, and any content is one string. Rendering judges only what that data means.
+    Wherever it came from, it passes `checked` before it is rendered. Then all is plain JSON data, each message has
+    a role, and any content is one string.
     """
 
     messages: Messages
@@ -39,7 +39,7 @@ class Conversation:
         parallel_tool_calls: object = True,
         template_kwargs: object = None,
     ) -> Self:
-        """A conversation from values that no schema has seen: Python's arguments, or a line of a batch file."""
+        """A conversation of checked copies of these values."""
         if not isinstance(parallel_tool_calls, bool):
             raise RequestError(f"parallel_tool_calls must be true or false, not {shown(parallel_tool_calls)}.")
         kwargs = None if template_kwargs is None else check_object(template_kwargs, "chat_template_kwargs")

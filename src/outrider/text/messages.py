@@ -13,7 +13,7 @@ _MAX_DEPTH = 100
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
-    """Checks messages from Python or a batch file. In the copy that it returns, each content is one string."""
+    """A checked copy of the messages, in which each content is one string."""
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list of objects with a role and content, not {_kind(messages)}.")
     if not messages:

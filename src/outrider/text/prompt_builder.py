@@ -51,7 +51,7 @@ class PromptBuilder:
         self.need_tokenizer()
         if self._chat is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
-        prompt = self._chat.prompt(source)
+        prompt = self._chat.prompt(Conversation.checked(**vars(source)))
         self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
         return prompt
 
