@@ -75,10 +75,14 @@ class LLM:
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Result:
-        """The assistant's next turn in one conversation. Messages, tools and tool_choice have OpenAI's shapes."""
-        chat = Conversation.checked(messages, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
-        return self._run([self._prepare(chat, params)])[0]
+        """The assistant's next turn in one conversation. Messages, tools and tool_choice have OpenAI's shapes.
+
+        With `continue_final_message`, the result is the rest of the final message, which is the assistant's.
+        """
+        how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
+        return self._run([self._prepare(Conversation.checked(messages, *how), params)])[0]
 
     def stream(
         self,
@@ -89,6 +93,7 @@ class LLM:
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Iterator[Piece]:
         """The output for a prompt or a conversation, as it is written.
 
@@ -96,7 +101,10 @@ class LLM:
         """
         source: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            source = Conversation.checked(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+            how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
+            source = Conversation.checked(prompt, *how)
+        elif continue_final_message:
+            raise RequestError("continue_final_message needs a conversation, not a raw prompt.")
         elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
             raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
         return self._pieces(self._prepare(source, params, streams=True))

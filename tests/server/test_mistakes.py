@@ -23,6 +23,8 @@ VALID = {
 }
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "strnig"}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
+CALL = {"type": "tool_use", "id": "toolu_1", "name": "f", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "toolu_1"}
 DEEP = json.loads('{"a":' * 120 + "1" + "}" * 120)
 
 
@@ -85,11 +87,16 @@ def message_of(response, status=400):
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0] has type 'input_image'"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0] has type 'item_reference'"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0] has type 'web_search'"),
-        (RESPONSES, {"truncation": "auto"}, "truncation must be 'disabled'"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "format.syntax is"),
+        (RESPONSES, {"continue_final_message": True}, "only if it is the assistant's"),
+        (CHAT, {"add_generation_prompt": False}, "only with continue_final_message"),
+        (MESSAGES, {"messages": user([{"type": "document", "source": {"type": "url"}}])}, "has type 'document'"),
+        (MESSAGES, {"messages": user([RESULT, {"type": "image"}])}, "messages[0].content[1] has type 'image'"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "previous_message_id is not"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0] has type 'image'"),
         (MESSAGES, {"messages": user([{"type": "thinking"}])}, "role must be assistant"),
-        (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "prefilling"),
+        (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": [CALL]}]}, "its tool_result"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ("/tokenize", {"prompt": None}, "either prompt or messages"),

@@ -65,6 +65,34 @@ def test_an_ordinary_conversation_has_the_ids_that_transformers_gives(qwen_promp
     assert ids_of(qwen_prompts, messages, [WEATHER]) == expected
 
 
+@pytest.mark.parametrize("name", ["qwen", "smollm"])
+@pytest.mark.parametrize("begun", ["1, 2,", "1, 2, ", "\n{\n", "Hi", "<think>\nWell\n</think>\n\nIt"])
+def test_a_final_message_is_continued_as_in_transformers(request, name, begun):
+    from transformers import AutoTokenizer
+
+    checkpoint, messages = request.getfixturevalue(name), [user("Hi"), {"role": "assistant", "content": begun}]
+    expected = AutoTokenizer.from_pretrained(checkpoint.folder).apply_chat_template(
+        messages, continue_final_message=True, return_dict=False
+    )
+    assert ids_of(builder(checkpoint, 49152), messages, continue_final_message=True) == expected
+
+
+@pytest.mark.parametrize(("begun", "is_reasoning"), [("It", False), ("<think>So", True), ("<think>a</think>b", False)])
+def test_a_final_message_may_end_within_its_reasoning(by_format, begun, is_reasoning):
+    messages = [user("Hi"), {"role": "assistant", "content": begun}]
+    reply = chat_prompt(by_format["hermes"], messages, continue_final_message=True).reply
+    assert (reply.is_reasoning, reply.think_token) == (is_reasoning, None)
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "medium"), ("max", "xhigh")]
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(make_checkpoint, byte_level_json, asked, given):
+    template = "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') else raise_exception('No.') }}"
+    prompts = builder(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": template}))
+    assert text_of(prompts, [user("Hi")], template_kwargs={"reasoning_effort": asked}) == given
+
+
 def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
     flat = calling(None) | {"content": None, "tool_calls": [{"id": "x", "name": "get_weather", "arguments": ARGUMENTS}]}
     parts = [{"type": "text", "text": "Wea"}, {"type": "text", "text": "ther?"}]
@@ -73,6 +101,15 @@ def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
         given = copy.deepcopy(messages)
         assert ids_of(qwen_prompts, messages) == ids_of(qwen_prompts, LOOP)
         assert messages == given
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", '{"city": "' + "o" * 9000, "[" * 9000], ids=len)
+def test_arguments_that_are_no_object_become_a_short_note(by_format, name, arguments):
+    prompts = by_format[name]
+    text = text_of(prompts, [user("Hi"), calling(arguments), result("Bad arguments.")])
+    assert "[Left out, as it is not a JSON object: " in text
+    assert len(text) < 1500
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -181,8 +218,10 @@ def test_a_template_that_has_no_calls_refuses_tools(smollm):
         ({"tool_choice": "any"}, "tool_choice must be"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "not among"),
         ({"parallel_tool_calls": 1}, "parallel_tool_calls"),
-        ({"messages": [user("Hi"), calling("{")]}, r"messages\[1\].tool_calls\[0\].function.arguments"),
-        ({"messages": [user("Hi"), calling("[]")]}, "must be an object"),
+        ({"messages": [user("Hi"), calling([])]}, r"messages\[1\].tool_calls\[0\].function.arguments must be an"),
+        ({"continue_final_message": True}, "only if it is the assistant's"),
+        ({"messages": [user("Hi"), calling({})], "continue_final_message": True}, "has no calls"),
+        ({"continue_final_message": "yes"}, "continue_final_message must be true or false"),
         ({"messages": [user("Hi"), calling({}, name=None)]}, "function with a name"),
     ],
 )

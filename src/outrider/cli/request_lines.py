@@ -10,7 +10,7 @@ from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.text import Conversation, PromptSource
 
-_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
+_CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
 _ONE_PER_LINE = 'Each line must be one JSON object, such as {"prompt": "Hello"}.'
 

@@ -6,8 +6,10 @@ from functools import cached_property, partial
 from outrider.errors import RequestError
 from outrider.text.boundaries import find_boundaries
 from outrider.text.chat_template import ChatTemplate
+from outrider.text.continuation import continued, render_open
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Conversation, Messages, Render, find_system_rule, normalise, with_empty_query
+from outrider.text.efforts import with_nearest_effort
 from outrider.text.formats import ReplyFormat, find_format
 from outrider.text.prompt import Prompt, ReplySpec
 from outrider.text.tools import ToolSet, choose_tools
@@ -22,26 +24,29 @@ class ChatRenderer:
     def prompt(self, conversation: Conversation) -> Prompt:
         escape = self._controls.escape
         messages = escape(normalise(conversation.messages, self._format))
-        definitions, kwargs = conversation.tools, conversation.template_kwargs
+        definitions, kwargs = conversation.tools, with_nearest_effort(conversation.template_kwargs, self._template)
         tool_set = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
         shown_tools = None if conversation.tool_choice == "none" else definitions
         render = partial(self._template.render, tools=escape(shown_tools), template_kwargs=escape(kwargs))
+        render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
+        continues = conversation.continue_final_message
+        render_prompt = partial(render_open, render_history) if continues else partial(self._system_rule, render)
         try:
-            text = self._system_rule(render, messages)
+            text = render_prompt(messages)
         except RequestError:
             if any(message["role"] == "user" for message in messages):
                 raise
             messages = with_empty_query(messages)
-            text = self._system_rule(render, messages)
+            text = render_prompt(messages)
         if tool_set.tools and not self._format.call_open:
             raise RequestError(
                 "This model cannot call tools: its chat template writes no call in a format that Outrider reads "
                 '(Qwen\'s XML, Hermes or Kimi). Leave out tools, or set tool_choice to "none".'
             )
-        render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
         token_ids = self._controls.encode(text)
         find = partial(find_boundaries, render_history, self._controls, messages, text, token_ids)
-        return Prompt(token_ids, self._reply_spec(text.rstrip(), tool_set), find)
+        spec = self._reply_spec(text.rstrip(), tool_set)
+        return Prompt(token_ids, continued(spec, text, messages[-1]["content"]) if continues else spec, find)
 
     def _reply_spec(self, prompt: str, tool_set: ToolSet) -> ReplySpec:
         form = self._format

@@ -1,5 +1,6 @@
 """A conversation as clients send it, and its adaptation to templates that expect something narrower."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,6 +30,7 @@ class Conversation:
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
     template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False  # the model goes on writing it, in place of a new turn
 
     @classmethod
     def checked(
@@ -38,12 +40,22 @@ class Conversation:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: object = True,
         template_kwargs: object = None,
+        continue_final_message: object = False,
     ) -> Self:
         """A conversation of checked copies of these values."""
-        if not isinstance(parallel_tool_calls, bool):
-            raise RequestError(f"parallel_tool_calls must be true or false, not {shown(parallel_tool_calls)}.")
+        is_parallel = _check_flag(parallel_tool_calls, "parallel_tool_calls")
+        continues = _check_flag(continue_final_message, "continue_final_message")
         kwargs = None if template_kwargs is None else check_object(template_kwargs, "chat_template_kwargs")
-        return cls(check_messages(messages), check_tools(tools), tool_choice, parallel_tool_calls, kwargs)
+        copies = check_messages(messages)
+        if continues and (copies[-1]["role"] != "assistant" or copies[-1].get("tool_calls")):
+            raise RequestError("The final message can be continued only if it is the assistant's, and has no calls.")
+        return cls(copies, check_tools(tools), tool_choice, is_parallel, kwargs, continues)
+
+
+def _check_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {shown(value)}.")
+    return value
 
 
 def normalise(messages: Messages, reply_format: ReplyFormat) -> Messages:
@@ -83,12 +95,17 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
         case _:
             raise RequestError(f"{where} must have a function with a name.")
     if isinstance(arguments, str):
-        try:
-            arguments = load_json(arguments.strip() or "{}")
-        except ValueError as error:
-            raise RequestError(f"{where}.arguments is not valid JSON: {error}.") from None
+        arguments = _parse_arguments(arguments)
     arguments = {} if arguments is None else check_object(arguments, f"{where}.arguments")
     return {"type": "function", **rest, "function": {"name": name, "arguments": arguments}}  # type: ignore[dict-item]
+
+
+def _parse_arguments(text: str) -> object:
+    """A call's arguments, or a note in their place: an agent cannot mend a call that a model once cut off."""
+    with contextlib.suppress(ValueError):
+        if isinstance(arguments := load_json(text.strip() or "{}"), dict | None):
+            return arguments
+    return {"error": f"[Left out, as it is not a JSON object: {text:.80}]"}
 
 
 def with_empty_query(messages: Messages) -> Messages:

@@ -12,6 +12,7 @@ from outrider.server.protocols.fields import (
     Fields,
     Items,
     Name,
+    Respellings,
     Tagged,
     TemplateFields,
     TopCount,
@@ -21,10 +22,11 @@ from outrider.server.protocols.fields import (
     function_tool,
     only_allowed,
 )
+from outrider.server.protocols.notes import as_text_parts
+from outrider.server.protocols.spellings import respell_chat
 from outrider.service import GenerationRequest
 from outrider.text import Conversation
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from outrider.text.efforts import Effort
 
 
 class TextPart(Fields):
@@ -38,7 +40,7 @@ class RefusalPart(Fields):
 
 
 class CalledFunction(Fields):
-    name: Name
+    name: str  # a model may have written none
     arguments: str | Json = "{}"
 
 
@@ -48,8 +50,14 @@ class ToolCall(Fields):
     function: CalledFunction
 
 
+def _with_notes(message: Json) -> Json:
+    is_history = message.get("role") in ("tool", "assistant")
+    return message | {"content": as_text_parts(message.get("content", ""))} if is_history else message
+
+
 class ChatMessage(Fields):
     refused: ClassVar = {"function_call": "Use tool_calls.", "audio": ""}
+    respellings: ClassVar = (_with_notes,)
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Tagged[TextPart | RefusalPart]] | None = None
     name: str | None = None
@@ -57,9 +65,10 @@ class ChatMessage(Fields):
     reasoning: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
+    prefix: bool = False  # on the final message, the same as continue_final_message
 
     def plain(self, index: int) -> Json:
-        if self.content is None and self.role != "assistant":
+        if self.content is None:
             raise RequestError(f"messages[{index}].content is required.")
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         others = {
@@ -96,12 +105,14 @@ class AllowedChoice(Fields):
 class ChatFields(TemplateFields):
     """The fields that decide a chat's prompt, which /tokenize also takes."""
 
-    refused: ClassVar = {"functions": "Use tools.", "function_call": "Use tool_choice.", "continue_final_message": ""}
+    refused: ClassVar = {"functions": "Use tools.", "function_call": "Use tool_choice."}
+    respellings: ClassVar[Respellings] = (respell_chat,)
     tools: Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tagged[Tool | AllowedChoice] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    add_generation_prompt: Literal[True] = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
     def conversation(self, messages: list[ChatMessage], defaults: Json) -> Conversation:
         tools = [function_tool(**vars(tool.function)) for tool in self.tools]
@@ -115,7 +126,10 @@ class ChatFields(TemplateFields):
                 choice = mode
         kwargs = self.template_kwargs(defaults, effort_kwargs(self.reasoning_effort))
         plain = [message.plain(index) for index, message in enumerate(messages)]
-        return Conversation(plain, tools or None, choice, self.parallel_tool_calls, kwargs)
+        continues = self.continue_final_message or messages[-1].prefix
+        if not self.add_generation_prompt and not continues:
+            raise RequestError("add_generation_prompt can be false only with continue_final_message.")
+        return Conversation(plain, tools or None, choice, self.parallel_tool_calls, kwargs, continues)
 
 
 class ChatRequest(ChatFields, ChoicesRequest):
@@ -126,6 +140,7 @@ class ChatRequest(ChatFields, ChoicesRequest):
         **FOREIGN_FIELDS,
         **dict.fromkeys(("audio", "moderation", "web_search_options"), ""),
     }
+    respellings: ClassVar = (*ChatFields.respellings, *ChoicesRequest.respellings)
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False

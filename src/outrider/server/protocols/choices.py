@@ -1,11 +1,12 @@
 """What OpenAI's completions and chat completions share in a request."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from outrider.server.client import Json
-from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, SamplingFields, Stops, Tagged
+from outrider.server.protocols.fields import MOST_CHOICES, Count, Fields, Respellings, SamplingFields, Stops, Tagged
+from outrider.server.protocols.spellings import respell_choices, respell_sampling
 
 # Fields of vLLM and llama.cpp that change the answer.
 FOREIGN_FIELDS = {
@@ -55,6 +56,7 @@ class StreamOptions(Fields):
 class ChoicesRequest(SamplingFields):
     """The fields that completions and chat completions share."""
 
+    respellings: ClassVar[Respellings] = (respell_sampling, respell_choices)
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Count | None = None
     stop: Stops | Annotated[str, Field(max_length=1024)] = []

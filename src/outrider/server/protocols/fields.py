@@ -1,13 +1,16 @@
 """What the requests of every API share."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, model_validator
 
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.server.client import Json
+from outrider.server.protocols.ignored import log_ignored
+from outrider.server.protocols.spellings import respell_sampling
 
 MOST_CHOICES = 128
 
@@ -18,16 +21,19 @@ Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+Respellings = tuple[Callable[[Json], Json], ...]
 
 
 class Fields(BaseModel):
     """The base of every object in a request's body.
 
-    Null is the same as absent. An unknown field is ignored; one in `refused` is an error if it asks for anything.
+    Null is the same as absent. An unknown field is ignored and logged; one in `refused` is an error if it asks for
+    anything.
     """
 
     model_config = ConfigDict(strict=True, extra="ignore")
     refused: ClassVar[Mapping[str, str]] = {}  # what to do instead
+    respellings: ClassVar[Respellings] = ()  # rewrites of the object, before it is checked
 
     @model_validator(mode="before")
     @classmethod
@@ -37,7 +43,17 @@ class Fields(BaseModel):
         for name, advice in cls.refused.items():
             if data.get(name) not in (None, False, "", []):
                 raise ValueError(f"{name} is not supported. {advice}".strip())
-        return {name: value for name, value in data.items() if value is not None}
+        data = {name: value for name, value in data.items() if value is not None}
+        for respell in cls.respellings:
+            data = respell(data)
+        if ignored := data.keys() - _known_names(cls):
+            log_ignored(ignored)
+        return data
+
+
+@functools.cache
+def _known_names(model: type[Fields]) -> frozenset[str]:
+    return frozenset([*(field.alias or name for name, field in model.model_fields.items()), *model.refused])
 
 
 class TemplateFields(Fields):
@@ -53,6 +69,7 @@ class TemplateFields(Fields):
 class SamplingFields(Fields):
     """The fields of `SamplingParams` that every route takes under their own names. That class checks their ranges."""
 
+    respellings: ClassVar[Respellings] = (respell_sampling,)
     model: str | None = None
     stream: bool = False
     temperature: float | None = None
@@ -90,6 +107,20 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     """A tool in OpenAI's shape. Its keys have one order whichever API it came by, as the template prints them."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+class Grammar(Fields):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+def custom_tool(name: str, description: str | None, grammar: Grammar | None) -> Json:
+    """A tool whose input is one text, as a function of one string, which every template and call format can write."""
+    text: Json = {"type": "string"}
+    if grammar:
+        text["x-grammar"] = {"syntax": grammar.syntax, "definition": grammar.definition}
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
+    return function_tool(name, description, parameters, strict=grammar is not None)
 
 
 def function_choice(name: str) -> Json:

@@ -1,7 +1,6 @@
 """Anthropic's messages: the request."""
 
 import re
-from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -15,79 +14,15 @@ from outrider.server.protocols.fields import (
     Name,
     SamplingFields,
     Stops,
-    Tagged,
     TemplateFields,
-    function_call,
     function_choice,
-    function_tool,
 )
+from outrider.server.protocols.message_turns import AnyTool, TextBlock, Turn, as_messages, joined, offered_tools
 from outrider.service import GenerationRequest
 from outrider.text import Conversation
 
 # Claude Code opens its system prompt with this line, which changes each time and would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-class TextBlock(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(Fields):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Fields):
-    type: Literal["tool_use"]
-    id: str
-    name: Name
-    input: Json
-
-
-class ToolResultBlock(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | Items[TextBlock] = ""
-    is_error: bool = False
-
-    def plain(self) -> Json:
-        text = _joined(self.content)
-        return {
-            "role": "tool",
-            "content": f"Error: {text}" if self.is_error else text,
-            "tool_call_id": self.tool_use_id,
-        }
-
-
-class Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Tagged[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]]
-
-    def plain(self, index: int) -> Iterator[Json]:
-        """The turn as OpenAI's messages. Each tool result is a message of its own, before the user's text."""
-        blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        for block in blocks:
-            role = "user" if isinstance(block, ToolResultBlock) else "assistant"
-            if role != self.role and not isinstance(block, TextBlock):
-                raise RequestError(f"messages[{index}] has a {block.type} block, so its role must be {role}.")
-        results = [block.plain() for block in blocks if isinstance(block, ToolResultBlock)]
-        yield from results
-        turn: Json = {"role": self.role, "content": _joined([b for b in blocks if isinstance(b, TextBlock)])}
-        if reasoning := "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)):
-            turn["reasoning_content"] = reasoning
-        if calls := [function_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]:
-            turn["tool_calls"] = calls
-        if turn["content"] or not results:
-            yield turn
-
-
-class InputTool(Fields):
-    type: Literal["custom"] = "custom"
-    name: Name
-    description: str | None = None
-    input_schema: Json
-    strict: bool = False
 
 
 class ToolChoice(Fields):
@@ -104,9 +39,9 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last is off, too
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"  # anything but "omitted" shows all of it
 
 
 class OutputFormat(Fields):
@@ -125,21 +60,28 @@ class CountRequest(TemplateFields):
     refused: ClassVar = {"container": "", "mcp_servers": ""}
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[TextBlock] = ""
-    tools: Items[InputTool] = []
+    tools: Items[AnyTool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
 
     def conversation(self, template_defaults: Json) -> Conversation:
-        system = _BILLING_LINE.sub("", _joined(self.system))
+        system = _BILLING_LINE.sub("", joined(self.system))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for index, turn in enumerate(self.messages) for message in turn.plain(index)]
-        tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
-        implied: Json = {"enable_thinking": self.thinking.type != "disabled"}
-        if self.output_config.effort:
-            implied["reasoning_effort"] = self.output_config.effort
+        messages += as_messages(self.messages)
+        tools = offered_tools(self.tools, self.messages)
+        implied: Json = {"enable_thinking": self.thinking.type in ("enabled", "adaptive")}
+        efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
+        if effort := next(filter(None, reversed(efforts)), None):
+            implied["reasoning_effort"] = effort
         kwargs, choice = self.template_kwargs(template_defaults, implied), self.tool_choice
-        return Conversation(messages, tools or None, choice.plain(), not choice.disable_parallel_tool_use, kwargs)
+        is_parallel, final = not choice.disable_parallel_tool_use, self.messages[-1]
+        continues = final.role == "assistant" and not final.calls
+        return Conversation(messages, tools or None, choice.plain(), is_parallel, kwargs, continues)
+
+
+class Thread(Fields):
+    refused: ClassVar = {"previous_message_id": "This server stores nothing: send the whole conversation."}
 
 
 class MessageRequest(CountRequest, SamplingFields):
@@ -148,10 +90,11 @@ class MessageRequest(CountRequest, SamplingFields):
     max_tokens: Count
     stop_sequences: Stops = []
     output_format: OutputFormat | None = None  # the older place of output_config.format
+    thread: Thread | None = None
 
     def translate(self, template_defaults: Json) -> GenerationRequest:
-        if self.messages[-1].role == "assistant":
-            raise RequestError("messages ends with an assistant turn, and prefilling one is not supported.")
+        if self.messages[-1].calls:
+            raise RequestError("messages ends with a tool_use block. Add a user turn with its tool_result.")
         output = self.output_config.format or self.output_format
         params = self.params(
             max_tokens=self.max_tokens,
@@ -160,7 +103,3 @@ class MessageRequest(CountRequest, SamplingFields):
             max_reasoning_tokens=self.thinking.budget_tokens,
         )
         return GenerationRequest([self.conversation(template_defaults)], params, self.stream)
-
-
-def _joined(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n\n".join(block.text for block in content)
