@@ -14,6 +14,8 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from outrider.sampling import SamplingParams
+from outrider.server.defaults import Defaults
 from outrider.server.listener import Server, bind, url_of
 from outrider.server.options import ServerOptions
 from outrider.server.worker import Worker
@@ -72,13 +74,13 @@ class Clients:
 
 
 @contextmanager
-def serving(service, template_kwargs=None, **settings):
+def serving(service, template_kwargs=None, params=None, **settings):
     """The service outlives it."""
     options = ServerOptions(port=0, drain_seconds=0, **settings)
     worker = Worker(service)
     worker.close = lambda: None
     with bind(options) as listener:
-        server = Server(listener, worker, options, template_kwargs or {})
+        server = Server(listener, worker, options, Defaults(template_kwargs or {}, params or SamplingParams()))
         clients = Clients(url_of(listener))
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -25,12 +24,12 @@ def server_with(tmp_path_factory):
 
     def find(template):
         if template not in servers:
-            model = TINY
+            file = None
             if template:
-                model = shutil.copytree(TINY, tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
-                (model / "chat_template.jinja").write_text(template)
+                file = tmp_path_factory.mktemp("template") / "chat.jinja"
+                file.write_text(template)
             options = EngineOptions(threads=1, max_context=2048)
-            service = stack.enter_context(Service(ModelFiles(model), options, Progress(False)))
+            service = stack.enter_context(Service(ModelFiles(TINY, file), options, Progress(False)))
             servers[template] = stack.enter_context(serving(service))
         return servers[template]
 

@@ -18,6 +18,7 @@ from outrider.cli.loading import load
 from outrider.errors import OptionError
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
+from outrider.sampling import SamplingParams
 from outrider.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -25,17 +26,26 @@ if TYPE_CHECKING:
 
 
 def serve(
-    model: Model, *, chat_template_kwargs: TemplateKwargs = None, settings: ServerOptions, options: EngineOptions
+    model: Model,
+    *,
+    chat_template_kwargs: TemplateKwargs = None,
+    settings: ServerOptions,
+    params: SamplingParams,
+    options: EngineOptions,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs, and a chat page."""
+    """Serve the OpenAI and Anthropic APIs, and a chat page.
+
+    Sampling options are defaults for what a request leaves unset, and --max-tokens is a cap.
+    """
+    from outrider.server.defaults import Defaults
     from outrider.server.listener import Server, bind, is_private, url_of
 
-    template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs) or {}
+    defaults = Defaults(parse_object("chat_template_kwargs", chat_template_kwargs) or {}, params)
     if settings.api_key is None:
         settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
     open_client = _replicas if settings.replicas or settings.ray_address else _one_engine
-    with bind(settings) as listener, open_client(model, options, settings) as client:
-        server = Server(listener, client, settings, template_kwargs)
+    with bind(settings) as listener, open_client(model, options, settings, params) as client:
+        server = Server(listener, client, settings, defaults)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
         _log_to_stderr()
@@ -47,16 +57,26 @@ def serve(
         raise typer.Exit(128 + signal.SIGINT)
 
 
+def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFiles:
+    files = ModelFiles(model, options.chat_template)
+    files.prompts.check_early(params)  # or a bad default would fail every request
+    return files
+
+
 @contextmanager
-def _one_engine(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["EngineClient"]:
+def _one_engine(
+    model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
+) -> Iterator["EngineClient"]:
     from outrider.server.worker import Worker
 
-    with closing(Worker(load(ModelFiles(model), options))) as worker:
+    with closing(Worker(load(_open(model, options, params), options))) as worker:
         yield worker
 
 
 @contextmanager
-def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> Iterator["EngineClient"]:
+def _replicas(
+    model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
+) -> Iterator["EngineClient"]:
     if not options.is_on_cpu:  # Ray would give them no GPU, and their budgets would come from the host's memory
         raise OptionError(f"Replicas run only on the CPU, not with --device {options.device}. Start a server per GPU.")
     if not find_spec("ray"):
@@ -64,7 +84,7 @@ def _replicas(model: str, options: EngineOptions, settings: ServerOptions) -> It
     from outrider.server import local_ray
 
     if settings.ray_address is None:
-        plan_memory(ModelFiles(model), options)  # finds most mistakes before Ray starts
+        plan_memory(_open(model, options, params), options)  # finds most mistakes before Ray starts
         local_ray.prepare_environment()
     from outrider.server.cluster import open_cluster
 

@@ -6,12 +6,14 @@ from functools import cached_property
 from outrider.loading.stored import with_stored_types
 from outrider.models import build_circuit, open_checkpoint
 from outrider.text import PromptBuilder, Tokenizer
+from outrider.text.template_file import read_template
 
 
 class ModelFiles:
     """What a model's small files say of it. They are read once, however often it is then planned or loaded."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], chat_template: str | os.PathLike[str] | None = None) -> None:
+        self._template_source = None if chat_template is None else read_template(chat_template)
         self.checkpoint = open_checkpoint(model)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
@@ -23,7 +25,7 @@ class ModelFiles:
 
     @cached_property
     def prompts(self) -> PromptBuilder:
-        return PromptBuilder(self.checkpoint, self.tokenizer, self.circuit.vocab_size)
+        return PromptBuilder(self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source)
 
     def draft_model(self, model: str | os.PathLike[str]) -> "ModelFiles":
         """The files of a model that drafts for this one."""

@@ -11,7 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 from outrider.checks import shown
 from outrider.server.bodies import JsonRoute
-from outrider.server.client import EngineClient, Json, UnavailableError
+from outrider.server.client import EngineClient, Json, ModelInfo, UnavailableError
+from outrider.server.defaults import Defaults
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
 from outrider.server.metrics import Metrics
@@ -39,13 +40,14 @@ _REFUSED: dict[int | str, Json] = {"4XX": {"description": "The request is refuse
 _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Json, *, on_loopback: bool) -> FastAPI:
-    """The HTTP application over an engine. `template_kwargs` are defaults for every conversation."""
+def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults, *, on_loopback: bool) -> FastAPI:
+    """The HTTP application over an engine."""
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
     app.state.max_body_bytes = options.max_body
     router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
-    _add_generation(router, client, options, template_kwargs, metrics)
-    _add_inspection(router, client, template_kwargs, metrics)
+    model = client.model_info._replace(name=options.served_model_name or client.model_info.name)
+    _add_generation(router, client, model, options, defaults, metrics)
+    _add_inspection(router, client, model, defaults.template_kwargs, metrics)
     _add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
@@ -59,9 +61,14 @@ def create_app(client: EngineClient, options: ServerOptions, template_kwargs: Js
 
 
 def _add_generation(
-    router: APIRouter, client: EngineClient, options: ServerOptions, kwargs: Json, metrics: Metrics
+    router: APIRouter,
+    client: EngineClient,
+    model: ModelInfo,
+    options: ServerOptions,
+    defaults: Defaults,
+    metrics: Metrics,
 ) -> None:
-    model = client.model_info
+    kwargs = defaults.template_kwargs
     admission = Admission(model.max_seqs + options.max_queue)
 
     def respond(request: GenerationRequest, encoder: Encoder) -> Response:
@@ -69,23 +76,27 @@ def _add_generation(
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:
-        return respond(body.translate(kwargs), ChatEncoder(body, model.name))
+        return respond(defaults.apply(body.translate(kwargs), body.model_fields_set), ChatEncoder(body, model.name))
 
     @router.post("/v1/completions", responses=_STREAMED)
     async def create_completion(body: completions.CompletionRequest) -> Response:
-        return respond(body.translate(), completions.CompletionEncoder(body, model.name))
+        return respond(
+            defaults.apply(body.translate(), body.model_fields_set), completions.CompletionEncoder(body, model.name)
+        )
 
     @router.post("/v1/responses", responses=_STREAMED)
     async def create_response(body: responses.ResponseRequest) -> Response:
-        return respond(body.translate(kwargs), ResponseEncoder(body, model.name))
+        return respond(defaults.apply(body.translate(kwargs), body.model_fields_set), ResponseEncoder(body, model.name))
 
     @router.post("/v1/messages", responses=_STREAMED)
     async def create_message(body: messages.MessageRequest) -> Response:
-        return respond(body.translate(kwargs), MessageEncoder(body, model.name))
+        request = defaults.apply(body.translate(kwargs), body.model_fields_set)
+        body.max_tokens = request.params.max_tokens or body.max_tokens  # which tells a limit from a full context
+        return respond(request, MessageEncoder(body, model.name))
 
 
-def _add_inspection(router: APIRouter, client: EngineClient, kwargs: Json, metrics: Metrics) -> None:
-    model, started_at = client.model_info, int(time.time())
+def _add_inspection(router: APIRouter, client: EngineClient, model: ModelInfo, kwargs: Json, metrics: Metrics) -> None:
+    started_at = int(time.time())
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> Json:

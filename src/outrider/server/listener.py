@@ -11,7 +11,8 @@ import uvicorn
 
 from outrider.errors import OptionError
 from outrider.server.app import create_app
-from outrider.server.client import EngineClient, Json
+from outrider.server.client import EngineClient
+from outrider.server.defaults import Defaults
 from outrider.server.options import ServerOptions, is_loopback
 
 _LAST_WORDS_SECONDS = 2  # for streams to say why they end
@@ -45,9 +46,9 @@ class Server(uvicorn.Server):
     """
 
     def __init__(
-        self, listener: socket.socket, client: EngineClient, options: ServerOptions, template_kwargs: Json
+        self, listener: socket.socket, client: EngineClient, options: ServerOptions, defaults: Defaults
     ) -> None:
-        app = create_app(client, options, template_kwargs, on_loopback=is_private(listener))
+        app = create_app(client, options, defaults, on_loopback=is_private(listener))
         # An idle connection outlives the 5 seconds for which clients reuse one, or the two would race.
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75)

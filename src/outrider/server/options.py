@@ -24,6 +24,7 @@ def _key(name: str, value: Any) -> str:
 _ADDRESS = matching(r"[!-~]+", "an address")
 _RAY_ADDRESS = matching(r"auto|[\w.:\[\]-]+:\d{1,5}", "auto, or the HOST:PORT of the cluster's head")
 _HOST_NAME = matching(r"\*|[\w.-]+", "a host name with no port, or *")
+_NAME = matching(r"[^\x00-\x1f\x7f]{1,256}", "a name of 1 to 256 characters, on one line")
 _ORIGIN = matching(r"\*|[\w+.-]+://[^\s/]*", "an origin with no path, such as http://localhost:3000, or *")
 
 
@@ -34,6 +35,7 @@ class ServerOptions(Options, kind="server option"):
     host: str = option("127.0.0.1", _ADDRESS, "The address to listen on; 0.0.0.0 is open to other machines.")
     port: int = option(8000, whole_number(0, 65535), "0 takes any free port.")
     api_key: str | None = option(None, _key, "The key that clients must send. By default $OUTRIDER_API_KEY, or none.")
+    served_model_name: str | None = option(None, _NAME, "The model's name in answers and lists. By default, MODEL.")
     allow_origin: Sequence[str] = option((), _each(_ORIGIN), "A web origin whose pages may call the server, or *.")
     allow_host: Sequence[str] = option((), _each(_HOST_NAME), "Another name for a server on loopback, or *.")
     max_queue: int = option(128, whole_number(0), "Sequences that may wait their turn. More get a 429.")

@@ -28,11 +28,11 @@ class ChatTemplate:
         self._compiled: dict[str, Template] = {}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self | None:
-        """A checkpoint's templates, or None if it has none, as with base models."""
+    def load(cls, checkpoint: Checkpoint, source: str | None = None) -> Self | None:
+        """A checkpoint's templates, or None if it has none, as with base models. A `source` replaces them."""
         try:
             config = TokenizerConfig.load(checkpoint)
-            sources = _find_sources(checkpoint, config.settings)
+            sources = _find_sources(checkpoint, config.settings) if source is None else {"default": source}
         except CheckpointError as error:
             return cls({}, {}, load_fault=str(error))
         special_tokens = {role: token.content for role, token in config.named_tokens.items()}

@@ -27,9 +27,11 @@ class PromptBuilder:
     A model with no tokenizer runs on token ids.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, template_source: str | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        self.template = ChatTemplate.load(checkpoint)
+        self.template = ChatTemplate.load(checkpoint, template_source)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
         self._chat = ChatRenderer(self.template, self.controls) if self.template and self.controls else None
         self.end_tokens = end_token_ids(checkpoint, self.tokenizer, self.template)
