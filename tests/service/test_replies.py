@@ -10,7 +10,7 @@ from outrider import LLM, OutriderError, SamplingParams
 from outrider.service import GenerationRequest
 from outrider.text import Conversation
 from tests.support import TINY
-from tests.support.chats import TEMPLATES, WEATHER, prepare_chat, tool, user, write_with_format
+from tests.support.chats import TEMPLATES, WEATHER, chat_prompt, prepare_chat, tool, user, write_with_format
 from tests.support.stepping import open_service
 
 GREEDY = SamplingParams(temperature=0, seed=1, max_tokens=150)
@@ -130,6 +130,42 @@ def test_forced_calls_fit_their_schemas_in_every_format(tmp_path, name):
                 assert ([call["name"] for call in result.tool_calls], result.finish_reason) == (["plan"], "tool_calls")
             for call in result.tool_calls:
                 jsonschema.validate(call["arguments"], schemas[call["name"]])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_forced_call_takes_one_of_the_alternatives_at_the_root(tmp_path, name):
+    shapes = [tool("_", **shape)["function"]["parameters"] for shape in ({"a": {"const": "1"}}, {"b": {"const": 2}})]
+    tools = [{"name": "f", "parameters": {"anyOf": [shape | {"additionalProperties": False} for shape in shapes]}}]
+    params = replace(GREEDY, max_reasoning_tokens=0)
+    with LLM(write_with_format(tmp_path, name), **OPTIONS) as llm:
+        result = llm.chat([ASK], params, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert result.tool_calls[0]["arguments"] in ({"a": "1"}, {"b": 2})
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("plain", 'So: <tool_call>[{"name": "get_weather", "arguments": {"city": "Bern"}}]</tool_call>'),
+        ("llama3", '{"name": "get_weather", "parameters": {"city": "Bern"}}'),
+    ],
+)
+def test_a_grammar_tells_a_call_from_an_answer_with_no_token_to_open_it(tmp_path, name, call):
+    strict = tool("get_weather", city={"enum": ["Bern"]})
+    strict["function"]["strict"] = True
+    with open_service(write_with_format(tmp_path, name), **OPTIONS) as service:
+        prompts = service.prompts
+        reply = chat_prompt(prompts, [ASK], [strict]).reply
+
+        def takes(text, **demand):
+            matcher = prompts.grammars.compile(SamplingParams(**demand), reply)
+            return matcher.consume_tokens(prompts.tokenizer.encode(text)) and matcher.is_accepting()
+
+        assert takes(call)
+        assert takes("It is {sunny} in <Oslo>.")
+        assert not takes(call.replace("Bern", "Oslo"))
+        person = {"type": "object", "properties": {"name": {"type": "string"}}}
+        for text in (call.removeprefix("So: "), '{"name": "get"}', '{"nation": 1}', "{}"):
+            assert takes(text, json_schema=person), text
 
 
 def test_parameters_may_be_a_reference(llm):

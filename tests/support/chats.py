@@ -37,9 +37,31 @@ _KIMI = """
 {%- endfor -%}
 {%- if add_generation_prompt %}<|im_start|>assistant<|im_middle|>{% endif -%}
 """
+_LLAMA3 = """
+{%- if tools %}<|im_start|>system{{ '\\n\\n' }}{{ tools | tojson }}<|im_end|>{% endif -%}
+{%- for m in messages -%}
+  <|im_start|>{{ m.role ~ '\\n\\n' }}
+  {%- if 'tool_calls' in m -%}
+    {{ raise_exception('One call, please') if m.tool_calls | length != 1 -}}
+    {{ {'name': m.tool_calls[0].function.name, 'parameters': m.tool_calls[0].function.arguments} | tojson }}
+  {%- else %}{{ m.content }}{% endif -%}
+  <|im_end|>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n\\n' }}{% endif -%}
+"""
+_PLAIN = """
+{%- for m in messages -%}
+  <|im_start|>{{ m.role ~ '\\n' }}
+  {%- if m.reasoning_content %}{{ '<think>\\n' ~ m.reasoning_content ~ '\\n</think>\\n\\n' }}{% endif -%}
+  {{ m.content }}<|im_end|>{{ '\\n' }}
+{%- endfor -%}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif -%}
+"""
 TEMPLATES = {
     "xml": (TINY / "chat_template.jinja").read_text(),
     "hermes": _HERMES,
+    "llama3": _LLAMA3,
+    "plain": _PLAIN,
     "kimi": _KIMI,
     "k3": resources.files("outrider.models.kimi").joinpath("k3.jinja").read_text(),
 }
@@ -78,6 +100,9 @@ def write_with_format(folder, name):
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     added = tokenizer["added_tokens"]
+    if name in ("plain", "llama3"):  # such a model has no tokens for the tags of a call
+        for token in added:
+            token["content"] = token["content"].replace("tool_", "unused_")
     for tag in _TAGS.get(name, ()):
         added.append(added[-1] | {"id": added[-1]["id"] + 1, "content": f"<|{tag}|>", "special": tag == "end_of_msg"})
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

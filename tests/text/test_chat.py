@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 
@@ -107,7 +108,7 @@ def test_other_spellings_of_a_conversation_give_the_same_prompt(qwen_prompts):
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", '{"city": "' + "o" * 9000, "[" * 9000], ids=len)
 def test_arguments_that_are_no_object_become_a_short_note(by_format, name, arguments):
     prompts = by_format[name]
-    text = text_of(prompts, [user("Hi"), calling(arguments), result("Bad arguments.")])
+    text = text_of(prompts, [user("Hi"), calling(arguments), result("Bad arguments.")], [WEATHER])
     assert "[Left out, as it is not a JSON object: " in text
     assert len(text) < 1500
 
@@ -182,9 +183,31 @@ def test_with_no_choice_of_tools_the_model_sees_none(qwen_prompts):
     assert ids_of(qwen_prompts, LOOP, [WEATHER], tool_choice="none") == ids_of(qwen_prompts, LOOP)
 
 
-def test_a_template_that_has_no_calls_refuses_tools(smollm):
-    with pytest.raises(RequestError, match="cannot call tools"):
-        ids_of(builder(smollm, 49152), [user("Hi")], [WEATHER], tool_choice="required")
+@pytest.mark.parametrize("first_role", ["system", "user"])
+def test_a_template_with_no_tools_gets_them_as_text(make_checkpoint, byte_level_json, first_role):
+    source = (
+        "{% for m in messages %}"
+        f"{{{{ raise_exception('No such role') if m.role not in ['{first_role}', 'user', 'assistant'] }}}}"
+        "{{ raise_exception('Alternate') if not loop.first and m.role == loop.previtem.role }}"
+        "[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    prompts = builder(make_checkpoint({"tokenizer.json": byte_level_json, "chat_template.jinja": source}))
+    messages = [user("Ask"), calling({"city": "Ås"}), result("rain"), result("wind"), user("More")]
+    text = text_of(prompts, [system("Rule"), *messages], [WEATHER])
+    call = '[assistant]<tool_call>[{"name": "get_weather", "arguments": {"city": "Ås"}}]</tool_call>[user]'
+    places = [text.index(part) for part in (f"[{first_role}]Rule", '"days"', "Ask", call, "rain", "wind", "More")]
+    assert places == sorted(places)
+    assert text_of(prompts, messages, [WEATHER], tool_choice="none") == "[user]" + text[text.index("Ask") :]
+    assert text_of(prompts, [user("Hi")], [WEATHER], tool_choice="none") == "[user]Hi"
+
+
+def test_each_call_gets_a_turn_where_the_template_takes_only_one(by_format):
+    calls = [{"id": city, "name": "get_weather", "arguments": {"city": city}} for city in ("Oslo", "Bern")]
+    results = [result(f"{city}'s") | {"tool_call_id": city} for city in ("Bern", "Oslo")]
+    messages = [user("Ask"), {"role": "assistant", "tool_calls": calls}, *results]
+    messages.append({"role": "assistant", "content": "Done", "tool_calls": []})
+    text = text_of(by_format["llama3"], messages, [WEATHER])
+    assert re.findall("\"Oslo|\"Bern|Oslo's|Bern's|Done", text) == ['"Bern', "Bern's", '"Oslo', "Oslo's", "Done"]
 
 
 @pytest.mark.parametrize(

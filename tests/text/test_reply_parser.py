@@ -7,34 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.text import ChatTemplate
-from outrider.text.arguments import from_text
 from outrider.text.conversation import normalise
-from outrider.text.formats import find_format
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
-from tests.support.chats import TEMPLATES, WEATHER, tool, user
+from tests.support.chats import user
+from tests.text.parsing import CHATS, FORMATS, TOOLS, calls_in, parse, parts_of
 
-EDIT = tool("fs.edit", [], text={"type": "string"}, line={"type": ["integer", "null"]}, options={"type": "object"})
-TOOLS = choose_tools([WEATHER, EDIT], None, True).tools
-CHATS = {name: ChatTemplate({"default": source}, {}) for name, source in TEMPLATES.items()}
-FORMATS = {name: find_format(template) for name, template in CHATS.items()}
 CALL = "<tool_call>\n<function=get_weather>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
 PARSED = ("get_weather", {"days": 3})
-
-
-def parse(name, pieces, *, is_reasoning=False, is_cut=False, tools=TOOLS):
-    parser = ReplyParser(FORMATS[name], tools, is_reasoning=is_reasoning)
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish(is_cut=is_cut)
-    reasoning, text, calls = ([value for k, value in parts if k == kind] for kind in ("reasoning", "text", "call"))
-    return "".join(reasoning), "".join(text), calls
+TAGGED = [name for name in FORMATS if name != "llama3"]
 
 
 def written(name, reasoning, text, calls):
     """From after the opening of the think block to before the end token."""
     calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
     answer = {"role": "assistant", "reasoning_content": reasoning, "content": text, "tool_calls": calls}
-    whole = CHATS[name].render(normalise([user("Hi"), answer], FORMATS[name]), add_generation_prompt=False)
+    messages, _ = FORMATS[name].adapt(normalise([user("Hi"), answer], FORMATS[name]), None)
+    whole = CHATS[name].render(messages, add_generation_prompt=False)
     reply = whole.removeprefix(CHATS[name].render([user("Hi")]))
     return reply.removeprefix("<think>").rstrip("\n").removesuffix("<|im_end|>").removesuffix("<|end_of_msg|>")
 
@@ -48,7 +37,9 @@ def joined(words, most):
 
 
 PROSE = joined(["a", " ", "\n", "<", "é👋", "<b>", "<tool", "</thin"], 6).map(str.strip)
-VALUES = joined(["null", "7", " ", "\n", "a < b && c", '<a href="x">', "\\n", "</tool_call>", "</parameter>!"], 4)
+VALUES = joined(
+    ["null", "7", " ", "\n", "a < b && c", '<a href="x">', "\\n", "</tool_call>", "</parameter>!", "😀\\\"'"], 4
+)
 ARGUMENTS = st.fixed_dictionaries(
     {},
     optional={
@@ -57,11 +48,18 @@ ARGUMENTS = st.fixed_dictionaries(
         "options": st.fixed_dictionaries({"all": st.lists(st.booleans() | VALUES, max_size=1)}),
     },
 )
-CALLS = st.lists(st.tuples(st.just("fs.edit"), ARGUMENTS), max_size=3).filter(lambda c: str(c).count("</tool_") < 8)
+CALLS = st.lists(st.tuples(st.just("fs.edit"), ARGUMENTS), max_size=3)
 PLACES = st.lists(st.integers(0, 400), max_size=12)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=40)
+@given(ARGUMENTS, PLACES)
+def test_a_call_with_no_tags_is_read_back(arguments, places):
+    reply = written("llama3", "", "", [("fs.edit", arguments)])
+    assert parse("llama3", cut(reply, places)) == ("", "", [("fs.edit", arguments)])
+
+
+@pytest.mark.parametrize("name", TAGGED)
 @settings(max_examples=80)
 @given(PROSE.filter(bool), PROSE, CALLS, PLACES)
 def test_what_a_template_writes_is_read_back(name, reasoning, text, calls, places):
@@ -75,11 +73,13 @@ def test_what_a_template_writes_is_read_back(name, reasoning, text, calls, place
 @given(st.data(), st.booleans(), st.booleans(), PLACES)
 def test_any_text_gives_one_result_however_it_is_split(name, data, is_reasoning, is_cut, places):
     form, sound = FORMATS[name], written(name, "a", "b", [PARSED, ("unknown", {})])
-    tags = [form.think_close, form.call_open, form.call_close, form.body_start, *form.silent_tags, "\n", " ", "x"]
+    tags = [form.think_close, form.call_open, form.call_close, *form.bare_starts, *form.silent_tags, *"\n x,}]\"'\\"]
     scraps = st.builds(lambda start, length: sound[start:][:length], st.integers(0, len(sound)), st.integers(0, 300))
     reply = "".join(data.draw(st.lists(st.sampled_from(tags) | scraps, max_size=8)))
     how = {"is_reasoning": is_reasoning, "is_cut": is_cut}
-    assert parse(name, [reply], **how) == parse(name, reply, **how) == parse(name, cut(reply, places), **how)
+    splits = ([reply], reply, cut(reply, places))
+    whole, *others = ((parse(name, s, **how), calls_in(parts_of(name, s, **how), "failed")) for s in splits)
+    assert others == [whole, whole]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_call_that_is_cut_off_is_dropped():
     assert parse("xml", f"Wait.\n\n{CALL}\n{CALL[:-20]}", is_cut=True) == ("", "Wait.", [PARSED])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("is_reasoning", [False, True])
 def test_a_token_of_a_long_call_does_not_copy_the_call(name, is_reasoning):
     reply = written(name, "a", "", [("fs.edit", {"text": "x" * 100_000})])
@@ -114,7 +114,7 @@ def test_a_token_of_a_long_call_does_not_copy_the_call(name, is_reasoning):
     parts = parser.push("x")
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (parts, peak_bytes < 10_000) == ([], True)
+    assert (parts, peak_bytes < 10_000) == ([] if is_reasoning else [("arguments", "x")], True)
 
 
 def test_without_tools_a_call_is_text():
@@ -124,6 +124,12 @@ def test_without_tools_a_call_is_text():
 def test_prose_that_names_a_tag_is_not_held_back():
     parser = ReplyParser(FORMATS["xml"], TOOLS, is_reasoning=True)
     assert "".join(text for _, text in parser.push("A <tool_call> is")) == "A <tool_call> is"
+
+
+def typed(parameters, text):
+    tools = choose_tools([{"name": "f", "parameters": parameters}], None, True).tools
+    reply = f"<tool_call><function=f><parameter=key>{text}</parameter></function></tool_call>"
+    return parse("xml", reply, tools=tools)[2][0][1]["key"]
 
 
 @pytest.mark.parametrize(
@@ -148,11 +154,14 @@ def test_prose_that_names_a_tag_is_not_held_back():
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
         ({"type": "array"}, '["\\ud800"]', '["\\ud800"]'),
         ({}, '{"a": 1}', {"a": 1}),
+        ({"type": "object"}, "{'a': [True, None, 'it\\'s',],}", {"a": [True, None, "it's"]}),
+        ({"type": ["string", "array"]}, "['a']", "['a']"),
+        ({"type": ["string", "null"]}, "None of them is", "None of them is"),
     ],
 )
 def test_types_come_from_the_schema(schema, text, expected):
     definitions = {"word": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 9}}
-    value = from_text(text, "key", {"properties": {"key": schema}, "$defs": definitions})
+    value = typed({"properties": {"key": schema}, "$defs": definitions}, text)
     assert (value, type(value)) == (expected, type(expected))
 
 
@@ -160,3 +169,24 @@ def test_types_come_from_the_schema(schema, text, expected):
 def test_json_arguments_are_typed_too(arguments):
     reply = f'<tool_call>{{"arguments": {arguments}, "name": "get_weather"}}</tool_call>'
     assert parse("hermes", reply)[2] == [("get_weather", {"city": "12", "days": 3})]
+
+
+STRING = {"properties": {"key": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"oneOf": [{"type": "object", "properties": {"other": {}}}, {"type": "object", **STRING}]},
+        {"type": "object", "anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "$defs": {"a": STRING}},
+        {"type": ["object", "null"], **STRING},
+        {"properties": {"key": {}}, "oneOf": [STRING, {"required": ["key"], **STRING}]},
+        {"allOf": [{"properties": {"key": {"type": ["string", "integer"]}}}, {"anyOf": [STRING]}]},
+        {"if": {"required": ["a"]}, "then": STRING},
+        {"dependentSchemas": {"a": STRING}},
+        {"patternProperties": {"^k": {"type": "string"}}},
+        {"anyOf": [{"additionalProperties": {"type": "string"}}]},
+    ],
+)
+def test_a_parameter_is_found_anywhere_in_the_schema(parameters):
+    assert (typed(parameters, "5003"), typed({}, "5003")) == ("5003", 5003)

@@ -7,5 +7,6 @@ from outrider.service.delta import Delta, Token
 from outrider.service.generation import Generation
 from outrider.service.request import GenerationRequest
 from outrider.service.service import Service
+from outrider.text.reply import CallPart
 
-__all__ = ["Delta", "Generation", "GenerationRequest", "Service", "Token"]
+__all__ = ["CallPart", "Delta", "Generation", "GenerationRequest", "Service", "Token"]

@@ -1,9 +1,11 @@
 """What a service gives back. It is plain data, which can be pickled by a replica."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from outrider.results import Result
+from outrider.text.reply import CallPart
 
 
 class Token(NamedTuple):
@@ -23,9 +25,17 @@ class Delta:
     reasoning: str  # all of it comes before any text
     text: str
     tool_calls: list[dict[str, Any]]  # those that are now complete
+    call_parts: list[CallPart]  # one for each call that has grown. Unless the request streams, only whole calls.
     token_ids: list[int]
     tokens: list[Token]  # empty unless the request wants them
     # Only the last delta has these.
     result: Result | None = None
     stop_string: str | None = None  # the one that ended the text
     reasoning_tokens: int = 0  # in the whole output, the tags included
+
+    def in_order(self) -> Iterator[CallPart | str]:
+        """The text, if there is any, and the calls' parts. No text stands inside a call."""
+        yield from (part for part in self.call_parts if not part.is_first)
+        if self.text:
+            yield self.text
+        yield from (part for part in self.call_parts if part.is_first)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Sized
 from queue import SimpleQueue
 
 from outrider.backends import Floats
@@ -12,10 +12,10 @@ from outrider.results import Result, Stats
 from outrider.sampling import SamplingParams
 from outrider.service.delta import Delta, Token
 from outrider.text.constraint import ReplyConstraint
-from outrider.text.reply import ReplyReader
+from outrider.text.reply import ReplyReader, join_parts
 from outrider.text.token_bytes import TokenBytes
 
-_Lengths = tuple[int, int, int, int]  # of the output's lists: tokens, reasoning, text and calls
+_Lengths = tuple[int, ...]  # of the output's lists: tokens, reasoning, text, calls and their parts
 
 
 class Generation:
@@ -52,9 +52,10 @@ class Generation:
         self._reasoning = reader.reasoning if reader else []
         self._text = reader.text if reader else []
         self._tool_calls = reader.tool_calls if reader else []
+        self._call_parts = reader.call_parts if reader else []
         self._posts: SimpleQueue[_Lengths | None] = SimpleQueue()  # None is the last
         self._num_posted_tokens = 0
-        self._taken: _Lengths = 0, 0, 0, 0
+        self._taken: _Lengths = self._lengths()
         self._outcome: Result | BaseException | None = None
         self._ended = threading.Event()
         self._on_news: Callable[[], object] | None = None
@@ -115,7 +116,7 @@ class Generation:
         return self._delta(self._lengths(), result)
 
     def _delta(self, lengths: _Lengths, result: Result | None = None) -> Delta:
-        tokens, reasoning, text, calls = map(slice, self._taken, lengths)
+        tokens, reasoning, text, calls, parts = map(slice, self._taken, lengths)
         self._taken = lengths
         reader = self._reader if result else None
         return Delta(
@@ -123,6 +124,7 @@ class Generation:
             reasoning="".join(self._reasoning[reasoning]),
             text="".join(self._text[text]),
             tool_calls=self._tool_calls[calls],
+            call_parts=[p for p in join_parts(self._call_parts[parts]) if self._streams or p.status == "called"],
             token_ids=self._token_ids[tokens],
             tokens=self._spell(tokens, self._token_bytes) if self._token_bytes else [],
             result=result,
@@ -188,7 +190,8 @@ class Generation:
         self._end(error)
 
     def _lengths(self) -> _Lengths:
-        return len(self._token_ids), len(self._reasoning), len(self._text), len(self._tool_calls)
+        lists: list[Sized] = [self._token_ids, self._reasoning, self._text, self._tool_calls, self._call_parts]
+        return tuple(map(len, lists))
 
     def _end(self, outcome: Result | BaseException) -> None:
         self._outcome = self._outcome or outcome

@@ -1,4 +1,4 @@
-"""Gives a tool call's arguments the types that the tool's schema names."""
+"""Resolves a tool's schema into its parameters and their types."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,6 @@ Schema = Mapping[str, Any]
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints values this way
 _NOTES = {"title", "description", "default", "examples"}  # they bind nothing
 _MOST_STEPS = 2048  # references may form a loop, or fan out without end
 
@@ -26,8 +25,13 @@ def load_json(text: str) -> Any:
 
 def properties(parameters: Schema) -> dict[str, Any]:
     """The schema of each parameter that is described or required."""
-    described = parameters.get("properties") or {}
-    return {**described, **{key: {} for key in parameters.get("required") or () if key not in described}}
+    described = _members(parameters, "properties")
+    return {**described, **{key: {} for key in required_keys(parameters) if key not in described}}
+
+
+def required_keys(parameters: Schema) -> list[str]:
+    names = parameters.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -61,39 +65,31 @@ def alternatives(schema: Any, root: Schema) -> list[dict[str, Any]]:
     return found or [{"type": name} for name in _ANY_TYPE]
 
 
-def from_text(text: str, key: str, parameters: Schema) -> Any:
-    """A value that was written with no quotes. It stays a string unless it spells another type that is allowed."""
-    allowed = _types(key, parameters)
-    if allowed == {"string"}:
-        return text
-    try:
-        value = load_json(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    if isinstance(value, float) and value.is_integer() and "number" not in allowed and "integer" in allowed:
-        return int(value)
-    name = _type_name(value)
-    return value if name != "string" and (name in allowed or (name == "integer" and "number" in allowed)) else text
+def parameter_types(key: str, variants: list[Schema], root: Schema) -> set[str]:
+    """The types that an argument may have. `variants` are the alternatives of the schema `root`.
+
+    Of `patternProperties` all count, as a client's pattern may take without end to match.
+    """
+    parts = [part for variant in variants for part in variant.get("allOf", [variant])]
+    conditional = [part.get(word) for part in parts for word in ("then", "else")]
+    conditional += [schema for part in parts for schema in _members(part, "dependentSchemas").values()]
+    unnamed = [schema for part in parts for schema in _members(part, "patternProperties").values()]
+    unnamed += [schema for part in parts if (schema := part.get("additionalProperties"))]
+    schemas = _described(key, variants) or _described(key, [root, *conditional]) or unnamed
+    return {leaf["type"] for leaf in alternatives({"anyOf": schemas}, root)}
 
 
-def from_json(arguments: Any, parameters: Schema) -> dict[str, Any]:
-    """Mends a model's slips: a number in quotes, a string without them, or the whole object inside a string."""
-    arguments = load_json(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments are not an object")
-    typed = dict(arguments)
-    for key, value in arguments.items():
-        allowed = _types(key, parameters)
-        if isinstance(value, str) and "string" not in allowed:
-            typed[key] = from_text(value, key, parameters)
-        elif isinstance(value, int | float) and allowed - {"null"} == {"string"}:
-            typed[key] = json.dumps(value)
-    return typed
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
 
 
-def _types(key: str, parameters: Schema) -> set[str]:
-    schema = (parameters.get("properties") or {}).get(key, parameters.get("additionalProperties"))
-    return {leaf["type"] for leaf in alternatives(schema, parameters)}
+def _described(key: str, schemas: list[Any]) -> list[Any]:
+    return [found[key] for schema in schemas if key in (found := _members(schema, "properties"))]
+
+
+def _members(schema: Any, keyword: str) -> Mapping[str, Any]:
+    members = schema.get(keyword) if isinstance(schema, Mapping) else None
+    return members if isinstance(members, Mapping) else {}
 
 
 def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | None]:
@@ -117,8 +113,8 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
             yield from steps if any(steps) else _walk({"enum": values}, root, depth + 1)  # the type is a slip
             return
         case {"enum": list(values)}:
-            for name in dict.fromkeys(map(_type_name, values)):
-                yield {"type": name, "enum": [value for value in values if _type_name(value) == name]}
+            for name in dict.fromkeys(map(type_name, values)):
+                yield {"type": name, "enum": [value for value in values if type_name(value) == name]}
             return
         case {"type": str()}:
             yield dict(schema)
@@ -150,7 +146,7 @@ def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any] | Non
     name = "integer" if "integer" in names else first["type"]
     if lists := [leaf["enum"] for leaf in (first, second) if isinstance(leaf.get("enum"), list)]:
         allowed = set(map(repr, lists[-1]))
-        values = [value for value in lists[0] if repr(value) in allowed and _type_name(value) == name]
+        values = [value for value in lists[0] if repr(value) in allowed and type_name(value) == name]
         return {"type": name, "enum": values} if values else None
     return {"type": name, "allOf": [*first.get("allOf", [first]), *second.get("allOf", [second])]}
 
@@ -170,7 +166,3 @@ def _resolve(pointer: str, root: Any) -> Any:
     for step in pointer.split("/")[1:]:
         root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
     return root
-
-
-def _type_name(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "null")

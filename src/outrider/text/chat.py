@@ -23,10 +23,13 @@ class ChatRenderer:
 
     def prompt(self, conversation: Conversation) -> Prompt:
         escape = self._controls.escape
-        messages = escape(normalise(conversation.messages, self._format))
         definitions, kwargs = conversation.tools, with_nearest_effort(conversation.template_kwargs, self._template)
         tool_set = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
         shown_tools = None if conversation.tool_choice == "none" else definitions
+        messages = normalise(conversation.messages, self._format)
+        if tool_set.tools or self._refuses_calls(messages):
+            messages, shown_tools = self._format.adapt(messages, shown_tools)
+        messages = escape(messages)
         render = partial(self._template.render, tools=escape(shown_tools), template_kwargs=escape(kwargs))
         render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
         continues = conversation.continue_final_message
@@ -38,15 +41,20 @@ class ChatRenderer:
                 raise
             messages = with_empty_query(messages)
             text = render_prompt(messages)
-        if tool_set.tools and not self._format.call_open:
-            raise RequestError(
-                "This model cannot call tools: its chat template writes no call in a format that Outrider reads "
-                '(Qwen\'s XML, Hermes or Kimi). Leave out tools, or set tool_choice to "none".'
-            )
         token_ids = self._controls.encode(text)
         find = partial(find_boundaries, render_history, self._controls, messages, text, token_ids)
         spec = self._reply_spec(text.rstrip(), tool_set)
         return Prompt(token_ids, continued(spec, text, messages[-1]["content"]) if continues else spec, find)
+
+    def _refuses_calls(self, messages: Messages) -> bool:
+        """Whether the history has calls that the template cannot render as they are."""
+        if not any(message.get("tool_calls") for message in messages):
+            return False
+        try:
+            self._system_rule(self._template.render, messages)
+        except RequestError:
+            return True
+        return False
 
     def _reply_spec(self, prompt: str, tool_set: ToolSet) -> ReplySpec:
         form = self._format

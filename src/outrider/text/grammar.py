@@ -138,18 +138,13 @@ def _explain(error: str) -> str:
 
 
 def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, tool_set: ToolSet) -> str:
-    preface = ""
     if schema is not None:
         answer = lark.json_answer(schema)
-    elif regex is not None:
-        answer = lark.regex(regex)
     else:
-        answer = preface = lark.any_text()
+        answer = form.text_grammar(lark) if regex is None else lark.regex(regex)
     answer = f"{answer} {lark.markup(form.answer_close)}"
     if not tool_set.tools:
         return lark.source(answer)
-    body = lark.either(form.body_grammar(lark, tool) for tool in tool_set.tools.values())
-    call = lark.either([f"{lark.markup(form.call_open)} {body} {lark.markup(form.call_close)}"])
-    more = f"({lark.markup(form.calls_gap)} {call})*" if tool_set.is_parallel else ""
-    calls = f"{lark.markup(form.calls_open)} {call} {more} {lark.markup(form.calls_close)}"
-    return lark.source(calls if tool_set.must_call else f"{answer} | {preface} {calls}")
+    is_free = schema is None and regex is None and not tool_set.must_call
+    calls = form.calls_grammar(lark, tool_set, may_follow_text=is_free)
+    return lark.source(calls if tool_set.must_call else f"{answer} | {calls}")

@@ -1,8 +1,11 @@
 """Reads one output's tokens as reasoning, text and tool calls."""
 
 import hashlib
+import json
 from collections.abc import Sequence
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 from outrider.text.prompt import Prompt
 from outrider.text.reply_parser import ReplyParser, ReplyPart
@@ -10,8 +13,19 @@ from outrider.text.stream import StopStrings, TextStream
 from outrider.text.tokenizer import Tokenizer
 
 
+class CallPart(NamedTuple):
+    """What is new in a tool call. The parts of one that fails add up to no valid JSON."""
+
+    number: int  # among the reply's calls, those that fail included
+    id: str
+    name: str
+    arguments: str = ""  # the next of their JSON
+    is_first: bool = False
+    status: Literal["open", "called", "failed"] = "open"
+
+
 class ReplyReader:
-    """Turns an output's tokens into `reasoning`, `text` and `tool_calls`, three lists that only grow.
+    """Turns an output's tokens into `reasoning`, `text`, `call_parts` and whole `tool_calls`: lists that only grow.
 
     All that follows a raw prompt is text. Stop strings act on the text alone.
     """
@@ -20,6 +34,8 @@ class ReplyReader:
         spec = prompt.reply
         self.reasoning: list[str] = []
         self.text: list[str] = []
+        self.call_parts: list[CallPart] = []
+        self._call_start = 0  # in `call_parts`, of the last call
         self.tool_calls: list[dict[str, Any]] = []
         self.reasoning_tokens = 0  # the tags included
         self.stops = StopStrings(stop)
@@ -42,27 +58,47 @@ class ReplyReader:
             self._add(parser.push(self._stream.push(token)))
 
     def finish(self, *, is_cut: bool) -> None:
-        rest = self._stream.finish()
-        self._add(self.parser.push(rest) + self.parser.finish(is_cut=is_cut) if self.parser else [("text", rest)])
+        rest, parser = self._stream.finish(), self.parser
+        self._add(parser.push(rest) + parser.finish(is_cut=is_cut) if parser else [ReplyPart("text", rest)])
         self.text.append(self.stops.release("", final=True))
 
     def _add(self, parts: list[ReplyPart]) -> None:
-        for part in parts:
+        for kind, text in parts:
             if self.has_ended:
                 return
-            if part[0] == "call":
-                self._add_call(*part[1])
-            elif part[0] == "text":
-                self._add_text(part[1])
-            else:
-                self.reasoning.append(part[1])
+            match kind:
+                case "reasoning":
+                    self.reasoning.append(text)
+                case "text":
+                    self._add_text(text)
+                case "name":
+                    self._begin_call(text)
+                case "arguments":
+                    self.call_parts.append(self.call_parts[-1]._replace(arguments=text, is_first=False))
+                case _:
+                    self._end_call(kind)
 
     def _add_text(self, text: str) -> None:
         self.text.append(self.stops.release(text, final=False))
         self.has_ended = self.stops.found is not None
 
-    def _add_call(self, name: str, arguments: dict[str, Any]) -> None:
-        calls = self.tool_calls
-        digest = hashlib.sha256(repr((self._prompt_ids, self._seed, len(calls), name, arguments)).encode())
-        calls.append({"id": f"call_{digest.hexdigest()[:24]}", "name": name, "arguments": arguments})
-        self.has_ended = self._is_one_call_enough
+    def _begin_call(self, name: str) -> None:
+        number = self.call_parts[-1].number + 1 if self.call_parts else 0
+        digest = hashlib.sha256(repr((self._prompt_ids, self._seed, number, name)).encode())
+        self._call_start = len(self.call_parts)
+        self.call_parts.append(CallPart(number, f"call_{digest.hexdigest()[:24]}", name, is_first=True))
+
+    def _end_call(self, status: Literal["called", "failed"]) -> None:
+        call = join_parts(self.call_parts[self._call_start :])[0]
+        self.call_parts.append(CallPart(call.number, call.id, call.name, status=status))
+        if status == "called":
+            self.tool_calls.append({"id": call.id, "name": call.name, "arguments": json.loads(call.arguments)})
+            self.has_ended = self._is_one_call_enough
+
+
+def join_parts(parts: Sequence[CallPart]) -> list[CallPart]:
+    """One part for each call."""
+    calls = (list(group) for _, group in groupby(parts, attrgetter("number")))
+    return [
+        call[0]._replace(arguments="".join(part.arguments for part in call), status=call[-1].status) for call in calls
+    ]

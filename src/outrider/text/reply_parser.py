@@ -1,132 +1,160 @@
 """Splits a reply's text into reasoning, answer and tool calls, with one result however the text arrives."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
-from outrider.text.formats.base import Call, ReplyFormat
+from outrider.text.calls import CallWriter
+from outrider.text.formats.base import ReplyFormat
+from outrider.text.scanner import END, CutOffError, Reading, Scanner, cached_tags
 from outrider.text.tools import Tool
 
-ReplyPart = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
-
-_MOST_CLOSERS = 8  # a call's closing tag may also stand inside its values
+Kind = Literal["reasoning", "text", "name", "arguments", "called", "failed"]
 
 
-class _Tags:
-    """Patterns for any of some tags: whole, or begun at the end of a text."""
+class ReplyPart(NamedTuple):
+    """A piece of a reply. A call is its name, pieces of its arguments as JSON, and then "called" or "failed"."""
 
-    def __init__(self, tags: Iterable[str]) -> None:
-        tags = list(tags)
-        heads = {tag[:length] for tag in tags for length in range(1, len(tag))}
-        self.whole = re.compile("|".join(map(re.escape, tags)) or "(?!)")
-        self.begun = re.compile(rf"(?:{'|'.join(map(re.escape, sorted(heads))) or '(?!)'})\Z")
+    kind: Kind
+    text: str = ""
 
 
 class ReplyParser:
     """Splits a reply's text into reasoning, answer and tool calls, as it arrives.
 
-    A call counts if it is well formed and names a tool. One in the reasoning counts only if that never closes.
+    A call counts if it has one reading and names a tool. One in the reasoning counts only if that never closes.
     Blanks around the reasoning and around calls belong to the format, and are dropped.
     """
 
     def __init__(self, reply_format: ReplyFormat, tools: Mapping[str, Tool], *, is_reasoning: bool) -> None:
         self.is_reasoning = is_reasoning
         self._format, self._tools = reply_format, tools
-        tags = [*reply_format.silent_tags, *([reply_format.call_open] if tools else [])]
-        self._answer_tags, self._reasoning_tags = _Tags(tags), _Tags([*tags, reply_format.think_close])
-        self._unread = ""  # the start of a tag, or of a call
-        self._held: list[str] = []  # more of an open call. It is not read again for each token, as it may be long.
-        self._tail: str | None = None  # the last of an open call, once only a closing tag can change anything
+        self._opener = reply_format.call_open if tools else ""
+        self._scanner = Scanner()
+        self._reading: Reading[None] | None = None
+        self._recent = ""  # the last of the text
         self._blanks = ""  # read, and shown only if more text follows
         self._gap_newlines = 0
-        self._has_reasoned = self._has_called = False
-        self._num_closers_tried = self._searched_to = 0  # in the call that is open
+        self._has_reasoned = self._has_answered = self._has_called = False
+        self._follows_text = False  # of the answer. Or else a call, or nothing.
+        self._calls_are_prose = False  # in the reasoning, once it is known to close
         self._parts: list[ReplyPart] = []
 
     @property
     def missing_to_close(self) -> str:
         """The shortest text that would end the reasoning."""
-        tag, text = self._format.think_close, self._tail or self._unread
-        return next(tag[length:] for length in reversed(range(len(tag))) if text.endswith(tag[:length]))
+        tag = self._format.think_close
+        return next(tag[length:] for length in reversed(range(len(tag))) if self._recent.endswith(tag[:length]))
 
     def push(self, text: str) -> list[ReplyPart]:
-        self._held.append(text)
-        if self._tail is not None:
-            recent, closers = self._tail + text, (self._format.call_close, self._format.think_close)
-            if not any(closer in recent for closer in closers):
-                self._tail = recent[-max(map(len, closers)) :]
-                return []
-        return self._read(None)
+        self._recent = (self._recent + text)[-len(self._format.think_close) :]
+        self._scanner.push(text)
+        return self._advance()
 
     def finish(self, *, is_cut: bool) -> list[ReplyPart]:
-        """The parts that were held back. A reply that was cut off loses its unfinished call."""
-        parts = self._read("cut" if is_cut else "whole")
+        """The parts that were held back. In a reply that was cut off, an unfinished call fails and leaves no text."""
+        self._scanner.end(is_cut=is_cut)
+        parts = self._advance()
         if self._blanks and not self.is_reasoning and not self._has_called:
-            parts.append(("text", self._blanks))
+            parts.append(ReplyPart("text", self._blanks))
         return parts
 
-    def _read(self, ending: str | None) -> list[ReplyPart]:
-        self._unread, self._held, self._tail = "".join([self._unread, *self._held]), [], None
-        while self._unread:
-            tags = self._reasoning_tags if self.is_reasoning else self._answer_tags
-            found = tags.whole.search(self._unread)
-            if not found:
-                begun = None if ending else tags.begun.search(self._unread)
-                self._show(begun.start() if begun else len(self._unread))
-                break
-            self._show(found.start())
-            if found[0] == self._format.call_open:
-                if not self._read_call(ending):
-                    if self._unread[len(found[0]) :].lstrip().startswith(self._format.body_start):
-                        self._tail = self._unread
-                    break
-                self._num_closers_tried = self._searched_to = 0
-                continue
-            self._unread = self._unread[len(found[0]) :]
-            if found[0] == self._format.think_close:
-                self.is_reasoning, self._blanks, self._gap_newlines = False, "", self._format.think_gap.count("\n")
+    def _advance(self) -> list[ReplyPart]:
+        self._reading = self._reading or self._read()
+        next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 
-    def _read_call(self, ending: str | None) -> bool:
-        """Takes a call, or shows its opening tag as prose. False if it is too early to tell which."""
-        start, expected, closer = len(self._format.call_open), self._format.body_start, self._format.call_close
-        is_prose = not expected.startswith(self._unread[start:].lstrip()[: len(expected)])
-        if self.is_reasoning and not is_prose:
-            is_prose = ending == "cut" or self._format.think_close in self._unread
-            if not is_prose and not ending:
-                return False
-        while not is_prose and (end := self._unread.find(closer, max(self._searched_to, start))) >= 0:
-            self._searched_to = end + len(closer)
-            if self._take_call(end, self._searched_to):
-                return True
-            self._num_closers_tried += 1
-            is_prose = self._num_closers_tried == _MOST_CLOSERS
-        if not is_prose and not ending:
-            return False
-        if not is_prose and not self._num_closers_tried:
-            if ending == "cut":
-                self._unread = self._blanks = ""
-                return True
-            if self._take_call(len(self._unread), len(self._unread)):  # a model may stop before the closing tag
-                return True
-        self._show(start)
-        return True
+    def _read(self) -> Reading[None]:
+        form, scanner = self._format, self._scanner
+        while True:
+            tags = [*form.silent_tags, self._opener, END]
+            tags += [form.think_close] if self.is_reasoning else form.bare_starts if self._tools else []
+            try:
+                found = yield from scanner.until(cached_tags(*filter(None, tags)), self._show)
+            except (ValueError, CutOffError):
+                found = END
+            if found == END:
+                self._show(scanner.rest())
+                return
+            if found == form.think_close:
+                self.is_reasoning, self._blanks, self._gap_newlines = False, "", form.think_gap.count("\n")
+            elif found == self._opener:
+                yield from self._read_opened()
+            elif found in form.bare_starts:
+                yield from self._read_bare(found)
 
-    def _take_call(self, body_end: int, end: int) -> bool:
+    def _read_opened(self) -> Reading[None]:
+        scanner = self._scanner
+        scanner.mark()
         try:
-            call = self._format.read_call(self._unread[len(self._format.call_open) : body_end], self._tools)
-        except ValueError:
-            return False
-        if call[0] in self._tools:
-            self._parts.append(("call", call))
-            self._unread, self._blanks, self._has_called = self._unread[end:], "", True
-        else:
-            self._show(end)
+            is_call = (yield from scanner.peek(self._format.body_start)) is not None
+            if is_call and self.is_reasoning:
+                is_call = not self._calls_are_prose and (yield from self._never_closes())
+        except CutOffError:
+            is_call = not self.is_reasoning
+        scanner.rewind()
+        if not is_call or not (yield from self._read_calls(self._opener, is_sure=True)):
+            self._show(self._opener)
+
+    def _never_closes(self) -> Reading[bool]:
+        """Whether the reply ends in its reasoning. Until that is known, it is held back."""
+        if not self._has_called:
+            self._calls_are_prose = True
+            found = yield from self._scanner.until(cached_tags(self._format.think_close, END), len)
+            self._calls_are_prose = found != END
+        return not self._calls_are_prose
+
+    def _read_bare(self, start: str) -> Reading[None]:
+        """Reads what may be a call with no opening tag. It must begin a line."""
+        if not self._follows_text or "\n" in self._blanks:
+            self._scanner.back(len(start))
+            self._scanner.mark()
+            if (yield from self._read_calls("", is_sure=not self._opener and not self._has_answered)):
+                return
+            yield from self._scanner.expect(cached_tags(start))
+        self._show(start)
+
+    def _read_calls(self, opener: str, *, is_sure: bool) -> Reading[bool]:
+        """Reads a call, or a list of them. Returns False, with nothing read, if it fails before any name.
+
+        Unless it is sure that they are calls, they are held to their end.
+        """
+        scanner, held, is_opened = self._scanner, list[ReplyPart](), bool(opener)
+        is_first = has_more = True
+
+        def emit(kind: Kind, text: str = "") -> None:
+            (self._parts if is_sure else held).append(ReplyPart(kind, text))
+
+        while has_more:
+            call = CallWriter(self._tools, emit, is_opened=is_opened, is_sure=is_sure)
+            try:
+                has_more = yield from self._format.read_call(scanner, call)
+            except (ValueError, CutOffError) as error:
+                if call.tool:
+                    emit("failed")
+                if isinstance(error, CutOffError) and is_sure and (is_opened or call.tool or not is_first):
+                    scanner.rest()
+                    self._blanks = ""
+                elif is_first and call.name is None:
+                    scanner.rewind()
+                    return False
+                else:
+                    self._show(opener + scanner.since_mark().removesuffix(END))
+                return True
+            if call.tool:
+                call.end()
+                emit("called")
+            if call.name is not None and not call.tool:
+                self._show(opener + scanner.since_mark().removesuffix(END))
+            elif is_sure or not has_more:
+                self._blanks, self._has_called, self._follows_text = "", True, False
+            if is_sure:
+                scanner.mark()
+            opener, is_first = "", False
+        self._parts += held
         return True
 
-    def _show(self, length: int) -> None:
-        text, self._unread = self._unread[:length], self._unread[length:]
+    def _show(self, text: str) -> None:
         while self._gap_newlines and text:
             is_gap = text[0] == "\n"
             text, self._gap_newlines = text[is_gap:], (self._gap_newlines - 1) * is_gap
@@ -135,6 +163,7 @@ class ReplyParser:
             self._has_reasoned = bool(text)
         shown = text.rstrip() if self.is_reasoning or self._tools else text
         if shown:
-            self._parts.append(("reasoning" if self.is_reasoning else "text", self._blanks + shown))
+            self._parts.append(ReplyPart("reasoning" if self.is_reasoning else "text", self._blanks + shown))
             self._blanks = ""
+            self._has_answered = self._follows_text = not self.is_reasoning
         self._blanks += text[len(shown) :]

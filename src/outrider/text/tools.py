@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from outrider.checks import shown
 from outrider.errors import RequestError
-from outrider.text.arguments import Schema, inlined
+from outrider.text.arguments import Schema, alternatives, inlined, properties
 
 _NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # what every format can write
 _BEYOND_RUST = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
@@ -20,6 +21,21 @@ class Tool:
     name: str
     parameters: Schema
     is_strict: bool  # its calls must fit the schema even where the model is free not to call
+
+    @cached_property
+    def variants(self) -> list[Schema]:
+        """The objects that its arguments may be, each with its parameters named at the root."""
+        return [inlined(leaf) for leaf in alternatives(self.parameters, self.parameters) if leaf["type"] == "object"]
+
+    @cached_property
+    def keys(self) -> set[str]:
+        """The names of its parameters."""
+        return {key for schema in (self.parameters, *self.variants) for key in properties(schema)}
+
+    @property
+    def signatures(self) -> list[Schema]:
+        """The lists of parameters that a forced call chooses from: the root's, unless a variant names more."""
+        return self.variants if len(self.keys) > len(properties(self.parameters)) else [self.parameters]
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,9 @@ def _read_tool(definition: dict[str, Any], where: str) -> Tool:
         raise RequestError(f"{where}.name must be a name with no space, quote or angle bracket, not {shown(name)}.")
     parameters = {} if definition.get("parameters") is None else definition["parameters"]
     parameters = inlined(parameters) if isinstance(parameters, dict) else parameters
+    match parameters:
+        case {"type": [*names]} if "object" in names:
+            parameters = parameters | {"type": "object"}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise RequestError(f"{where}.parameters must be the JSON schema of an object, not {shown(parameters)}.")
     if not isinstance(parameters.get("properties") or {}, dict):

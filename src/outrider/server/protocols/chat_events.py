@@ -1,14 +1,13 @@
 """OpenAI's chat completions: the answer."""
 
-from collections import Counter
 from typing import ClassVar
 
 from outrider.server.client import Json
 from outrider.server.protocols.chat import ChatRequest
 from outrider.server.protocols.choice_events import ChoicesEncoder, finish_fields
-from outrider.server.protocols.encoding import arguments_text, token_logprobs
+from outrider.server.protocols.encoding import token_logprobs
 from outrider.server.protocols.fields import function_call
-from outrider.service import Delta
+from outrider.service import CallPart, Delta
 
 
 class ChatEncoder(ChoicesEncoder):
@@ -20,7 +19,6 @@ class ChatEncoder(ChoicesEncoder):
     def __init__(self, request: ChatRequest, model: str) -> None:
         super().__init__(request, model)
         self._has_logprobs, self._has_drafts = request.logprobs, request.stream_options.include_drafts
-        self._num_calls: Counter[int] = Counter()  # by choice
 
     def open(self, prompt_tokens: int) -> bytes:
         super().open(prompt_tokens)
@@ -29,7 +27,7 @@ class ChatEncoder(ChoicesEncoder):
 
     def whole_choice(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": _content(delta), "refusal": None}
-        message |= _present(reasoning_content=delta.reasoning, tool_calls=[_call(call) for call in delta.tool_calls])
+        message |= _present(reasoning_content=delta.reasoning, tool_calls=[_call(call) for call in delta.call_parts])
         logprobs = self._logprobs(delta)
         return {"index": delta.choice, "message": message, "logprobs": logprobs, **finish_fields(delta.result)}
 
@@ -37,11 +35,14 @@ class ChatEncoder(ChoicesEncoder):
         """A choice for each kind of thing in the delta, and one for the finish: some clients read no more at once."""
         parts: list[Json] = [{"reasoning_content": delta.reasoning}] if delta.reasoning else []
         result = delta.result
-        if delta.text or (result and not result.text and not result.tool_calls):
-            parts.append({"content": delta.text})
-        for call in delta.tool_calls:
-            parts.append({"tool_calls": [{"index": self._num_calls[delta.choice], **_call(call)}]})
-            self._num_calls[delta.choice] += 1
+        if result and not result.text and not result.tool_calls:
+            parts.append({"content": ""})
+        for news in delta.in_order():
+            if isinstance(news, str):
+                parts.append({"content": news})
+            elif news.is_first or news.arguments:
+                fields = _call(news) if news.is_first else {"function": {"arguments": news.arguments}}
+                parts.append({"tool_calls": [{"index": news.number, **fields}]})
         if delta.tokens and not parts:
             parts.append({})
         head: Json = {"index": delta.choice, "logprobs": None, "finish_reason": None}
@@ -66,5 +67,5 @@ def _present(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _call(call: Json) -> Json:
-    return function_call(call["id"], call["name"], arguments_text(call))
+def _call(call: CallPart) -> Json:
+    return function_call(call.id, call.name, call.arguments)

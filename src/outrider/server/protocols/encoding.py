@@ -55,10 +55,6 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def arguments_text(call: Json) -> str:
-    return encode(call["arguments"]).decode()
-
-
 def finite(logprob: float) -> float:
     return max(logprob, _LEAST_LOGPROB)
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from outrider.results import Result
 from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.protocols.encoding import arguments_text, named_event, new_id
+from outrider.server.protocols.encoding import named_event, new_id
 from outrider.server.protocols.messages import MessageRequest
-from outrider.service import Delta
+from outrider.service import CallPart, Delta
 
 _SIGNATURE = "outrider"  # clients drop thinking that has none; nothing checks it
 
 
 class MessageEncoder:
-    """The `Encoder` of messages. Its blocks are thinking, text and tool calls, in that order, each if there is any."""
+    """The `Encoder` of messages. Its blocks are thinking, text and calls. In a stream, text may follow a call."""
 
     def __init__(self, request: MessageRequest, model: str) -> None:
         self._max_tokens, self._shows_thinking = request.max_tokens, request.thinking.display != "omitted"
@@ -53,13 +53,9 @@ class MessageEncoder:
     def _events(self, delta: Delta) -> Iterator[bytes]:
         if delta.reasoning:
             yield from self._extend("thinking", delta.reasoning if self._shows_thinking else "", signature="")
-        if delta.text:
-            yield from self._extend("text", delta.text)
+        for news in delta.in_order():
+            yield from self._extend("text", news) if isinstance(news, str) else self._extend_call(news, delta)
         if result := delta.result:
-            for call in result.tool_calls:
-                yield from self._start({"type": "tool_use", "id": call["id"], "name": call["name"], "input": {}})
-                self._blocks[-1]["input"] = call["arguments"]
-                yield self._delta("input_json_delta", partial_json=arguments_text(call))
             yield from self._stop()
             reason = self._stop_reason(result, delta.stop_string)
             usage = _usage(result.stats.prompt_tokens, result.stats.cached_tokens, len(result.token_ids))
@@ -75,6 +71,15 @@ class MessageEncoder:
         if text:
             self._blocks[-1][kind] += text
             yield self._delta(f"{kind}_delta", **{kind: text})
+
+    def _extend_call(self, part: CallPart, delta: Delta) -> Iterator[bytes]:
+        if part.is_first:
+            yield from self._start({"type": "tool_use", "id": part.id, "name": part.name, "input": {}})
+        if part.arguments:
+            yield self._delta("input_json_delta", partial_json=part.arguments)
+        if part.status != "open":
+            self._blocks[-1]["input"] = next((c["arguments"] for c in delta.tool_calls if c["id"] == part.id), {})
+            yield from self._stop()
 
     def _start(self, block: Json) -> Iterator[bytes]:
         yield from self._stop()

@@ -8,10 +8,12 @@ from typing import Any
 from outrider.results import Result
 from outrider.server.client import Json
 from outrider.server.failures import Failure
-from outrider.server.protocols.encoding import arguments_text, named_event, new_id, token_logprobs
+from outrider.server.protocols.encoding import named_event, new_id, token_logprobs
+from outrider.server.protocols.response_calls import CustomCall, FunctionCall
 from outrider.server.protocols.responses import ResponseRequest
-from outrider.service import Delta
+from outrider.service import CallPart, Delta
 
+_CALLS = {"function": FunctionCall, "custom": CustomCall}
 _ECHOED = {
     *("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "text", "reasoning"),
     *("temperature", "top_p", "top_logprobs", "truncation", "metadata"),
@@ -19,15 +21,12 @@ _ECHOED = {
 
 
 class ResponseEncoder:
-    """The `Encoder` of responses. Its items are reasoning, a message and calls, in that order, if there are any."""
+    """The `Encoder` of responses. Its items are reasoning, text and calls. In a stream, text may follow a call."""
 
     def __init__(self, request: ResponseRequest, model: str) -> None:
         self._numbers = itertools.count()
-        self._names = {
-            seen: {"name": function.name, "namespace": namespace}
-            for seen, namespace, function in request.functions()
-            if namespace
-        }
+        self._tools = {seen: (namespace, tool) for seen, namespace, tool in request.functions()}
+        self._call = FunctionCall()  # the last
         self._items: list[Json] = []
         self._part: Json | None = None  # the one that is open, in the last item
         self._logprobs: list[Json] = []  # of tokens that no text has carried yet
@@ -70,22 +69,23 @@ class ResponseEncoder:
                 item = {"type": "reasoning", "id": new_id("rs_"), "summary": []}
                 yield from self._start(item, {"type": "reasoning_text", "text": ""})
             yield self._extend(delta.reasoning)
-        if delta.text:
-            if self._part is None or self._part["type"] != "output_text":
-                item = {"type": "message", "id": new_id("msg_"), "role": "assistant"}
-                yield from self._start(item, {"type": "output_text", "text": "", "annotations": [], "logprobs": []})
-            yield self._extend(delta.text, logprobs=self._take_logprobs())
+        for news in delta.in_order():
+            yield from self._extend_text(news) if isinstance(news, str) else self._extend_call(news)
         if result := delta.result:
             is_cut = result.finish_reason == "length"
             self._take_logprobs()
-            yield from self._stop("incomplete" if is_cut and not result.tool_calls else "completed")
-            for call in result.tool_calls:
-                yield from self._call(call)
+            yield from self._stop("incomplete" if is_cut else "completed")
             self._response |= {
                 "status": "incomplete" if is_cut else "completed",
                 "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
                 "usage": _usage(result, delta.reasoning_tokens),
             }
+
+    def _extend_text(self, text: str) -> Iterator[bytes]:
+        if self._part is None or self._part["type"] != "output_text":
+            item = {"type": "message", "id": new_id("msg_"), "role": "assistant"}
+            yield from self._start(item, {"type": "output_text", "text": "", "annotations": [], "logprobs": []})
+        yield self._extend(text, logprobs=self._take_logprobs())
 
     def _start(self, item: Json, part: Json) -> Iterator[bytes]:
         yield from self._stop("completed")
@@ -113,13 +113,24 @@ class ResponseEncoder:
             yield self._item_event("content_part.done", content_index=0, part=part)
             yield self._end_item(status=status)
 
-    def _call(self, call: Json) -> Iterator[bytes]:
-        names, arguments = self._names.get(call["name"], {"name": call["name"]}), arguments_text(call)
-        item = {"type": "function_call", "id": new_id("fc_"), "call_id": call["id"], **names, "arguments": ""}
-        yield self._add_item(item)
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=names["name"], arguments=arguments)
-        yield self._end_item(status="completed", arguments=arguments)
+    def _extend_call(self, part: CallPart) -> Iterator[bytes]:
+        namespace, tool = self._tools[part.name]
+        if part.is_first:
+            self._take_logprobs()
+            yield from self._stop("completed")
+            self._call = call = _CALLS[tool.type]()
+            names = {"name": tool.name, "namespace": namespace} if namespace else {"name": tool.name}
+            ids = {"id": new_id(call.id_prefix), "call_id": part.id}
+            yield self._add_item({"type": call.kind, **ids, **names, call.field: ""})
+        call, has_failed = self._call, part.status == "failed"
+        added, event = call.extend(part.arguments), f"{call.kind}_{call.field}"
+        rest, whole = ("", "") if part.status == "open" else call.end(has_failed=has_failed)
+        if added + rest:
+            yield self._item_event(f"{event}.delta", delta=added + rest)
+        if part.status == "called":
+            yield self._item_event(f"{event}.done", name=tool.name, **{call.field: whole})
+        if part.status != "open":
+            yield self._end_item(status="incomplete" if has_failed else "completed", **{call.field: whole})
 
     def _add_item(self, item: Json) -> bytes:
         self._items.append(item | {"status": "in_progress"})

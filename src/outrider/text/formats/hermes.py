@@ -2,27 +2,76 @@
 
 import json
 import re
-from collections.abc import Mapping
 
-from outrider.text.arguments import from_json, load_json
-from outrider.text.formats.base import Call, ReplyFormat, arguments_grammar, parameters_of
+from outrider.text.calls import CallWriter
+from outrider.text.formats.base import ReplyFormat, arguments_grammar
 from outrider.text.lark import Lark
+from outrider.text.literals import BRACE, BRACE_END, BRACKET, BRACKET_END, compact, read_members, read_value
+from outrider.text.scanner import BLANKS, Reading, Scanner, Tags, read_whole
 from outrider.text.tools import Tool
+
+_NAME_KEYS = ("name", "function")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_IDLE_KEYS = ("type", "id")
+_SEPARATOR = Tags((BLANKS, ","), (BLANKS, ";"))
 
 
 class Hermes(ReplyFormat):
     call_open, call_close, calls_gap = "<tool_call>", "</tool_call>", "\n"
-    body_start = "{"
+    body_start = Tags((BLANKS, "{"), (BLANKS, "["))
+    bare_starts = ("{", "[")
 
     def is_used_in(self, prompt: str) -> bool:
         return re.search(r'<tool_call>\s*\{"name"', prompt) is not None
 
-    def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        match load_json(body):
-            case {"name": str(name), **rest}:
-                return name, from_json(rest.get("arguments") or {}, parameters_of(name, tools))
-        raise ValueError("no name")
+    def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
+        is_list = yield from scanner.take(BRACKET)
+        if not (is_list and call.is_opened and (yield from scanner.peek(BRACKET_END))):  # which says "no call"
+            yield from _read_object(scanner, call)
+        yield from scanner.take(_SEPARATOR)
+        if (yield from scanner.peek(BRACE)):
+            return True
+        yield from scanner.take(BRACKET_END)
+        yield from self.read_close(scanner, call)
+        return False
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = f'\n{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
         return " ".join([lark.markup(head), arguments_grammar(lark, tool), lark.markup("}\n")])
+
+
+def _read_object(scanner: Scanner, call: CallWriter) -> Reading[None]:
+    """Reads a name and arguments, in either order. They may be wrapped, as in OpenAI's API."""
+    early: list[object] = []  # arguments that came before the name
+    has_arguments = is_wrapped = False
+
+    def read_member(key: str) -> Reading[None]:
+        nonlocal has_arguments, is_wrapped
+        if key == "function" and call.name is None and not is_wrapped and (yield from scanner.peek(BRACE)):
+            is_wrapped = True
+            yield from read_members(scanner, read_member)
+            yield from scanner.take(BRACE_END)
+        elif key in _NAME_KEYS and call.name is None:
+            if not isinstance(name := (yield from read_value(scanner)), str):
+                raise ValueError("the name is not a string")
+            call.begin(name)
+            for arguments in early:
+                read_whole(compact(arguments), call.read_json)
+        elif key in _ARGUMENTS_KEYS:
+            has_arguments = True
+            if call.name is None:
+                early.append((yield from read_value(scanner)))
+            else:
+                yield from call.read_json(scanner)
+        elif call.is_opened and call.lacks(key):  # an argument beside the name
+            yield from call.read_member(scanner, key)
+        elif call.is_opened or key in _IDLE_KEYS:
+            yield from read_value(scanner)
+        else:
+            raise ValueError("it is some other object")
+
+    yield from read_members(scanner, read_member)
+    if call.name is None or not (has_arguments or call.is_sure):
+        raise ValueError("it is some other object")
+    while (yield from scanner.take(BRACE_END)):  # models miscount them
+        pass

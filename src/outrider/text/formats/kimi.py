@@ -1,21 +1,24 @@
 """Calls as Kimi Linear and Kimi K2 write them: an id that holds the name, and then JSON."""
 
 import re
-from collections.abc import Mapping
 
-from outrider.text.arguments import from_json
-from outrider.text.formats.base import Call, ReplyFormat, arguments_grammar, parameters_of
+from outrider.text.calls import CallWriter
+from outrider.text.formats.base import ReplyFormat, arguments_grammar
 from outrider.text.lark import Lark
+from outrider.text.scanner import BLANKS, END, Reading, Scanner, Tags
 from outrider.text.tools import Tool
 
 _ARGUMENTS = "<|tool_call_argument_begin|>"
+_CALL_CLOSE = "<|tool_call_end|>"
+_ID_END = Tags(_ARGUMENTS, _CALL_CLOSE)
+_NO_ARGUMENTS = Tags((BLANKS, _CALL_CLOSE), (BLANKS, END))
 _ID = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")
 
 
 class Kimi(ReplyFormat):
     think_gap = ""
     calls_open, calls_close = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-    call_open, call_close = "<|tool_call_begin|>", "<|tool_call_end|>"
+    call_open, call_close = "<|tool_call_begin|>", _CALL_CLOSE
     silent_tags = (calls_open, calls_close)
 
     def is_used_in(self, prompt: str) -> bool:
@@ -25,12 +28,17 @@ class Kimi(ReplyFormat):
         """The id in Kimi's form. The model copies earlier ids, and with any other its next call would have no name."""
         return f"functions.{name}:{index}"
 
-    def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        head, has_arguments, arguments = body.partition(_ARGUMENTS)
-        named = _ID.fullmatch(head.strip())
+    def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
+        head: list[str] = []
+        has_arguments = (yield from scanner.until(_ID_END, head.append)) == _ARGUMENTS
+        named = _ID.fullmatch("".join(head).strip())
         if not named or not has_arguments:
             raise ValueError("no id")
-        return named[1], from_json(arguments.strip() or {}, parameters_of(named[1], tools))
+        call.begin(named[1])
+        if not (yield from scanner.peek(_NO_ARGUMENTS)):
+            yield from call.read_json(scanner)
+        yield from self.read_close(scanner, call)
+        return False
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = [lark.markup(f"functions.{tool.name}:"), lark.regex("[0-9]{1,6}"), lark.markup(_ARGUMENTS)]

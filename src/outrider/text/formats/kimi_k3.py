@@ -1,12 +1,14 @@
 """Kimi K3's replies: nested elements, whose brackets are tokens. Each argument names its own type."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
-from outrider.text.arguments import Schema, alternatives, from_json, from_text, properties
-from outrider.text.formats.base import Call, ReplyFormat, parameters_of
+from outrider.text.arguments import Schema, alternatives
+from outrider.text.calls import CallWriter
+from outrider.text.formats.base import ReplyFormat, signatures_grammar
 from outrider.text.lark import Lark
+from outrider.text.scanner import BLANKS, Reading, Scanner, Tags
 from outrider.text.tools import Tool
 
 
@@ -18,9 +20,9 @@ def _close(tag: str) -> str:
     return f"<|close|>{tag}<|sep|>"
 
 
-_HEAD = re.compile(r'\s*tool="([^"]*)"[^<]*<\|sep\|>\s*')
-_ELEMENT = re.compile(r'<\|open\|>(argument|json)((?: \w+="[^"]*")*)<\|sep\|>(.*?)<\|close\|>\1<\|sep\|>\s*', re.DOTALL)
-_ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
+_ELEMENT = Tags((BLANKS, "<|open|>argument"), (BLANKS, "<|open|>json"))
+_HEAD_END, _ARGUMENT_END, _JSON_END = Tags("<|sep|>"), Tags(_close("argument")), Tags((BLANKS, _close("json")))
+_ATTRIBUTE = re.compile(r'\b(\w+)="([^"]*)"')
 
 
 class KimiK3(ReplyFormat):
@@ -28,38 +30,39 @@ class KimiK3(ReplyFormat):
     answer_close = _close("response") + _close("message")
     calls_open, calls_close = _close("response") + _open("tools"), _close("tools") + _close("message")
     call_open, call_close = "<|open|>call", _close("call")
-    body_start = 'tool="'
+    body_start = Tags((BLANKS, 'tool="'))
     silent_tags = (_open("response"), _close("response"), _open("tools"), _close("tools"), _close("message"))
 
     def is_used_in(self, prompt: str) -> bool:
         return self.call_close in prompt
 
-    def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        head = _HEAD.match(body)
-        if not head:
+    def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
+        if "tool" not in (attributes := (yield from _read_attributes(scanner))):
             raise ValueError("no tool")
-        name, position = _unescaped(head[1]), head.end()
-        arguments: dict[str, Any] = {}
-        parameters = parameters_of(name, tools)
-        while position < len(body):
-            element = _ELEMENT.match(body, position)
-            if not element:
-                raise ValueError("no argument")
-            attributes, text, position = dict(_ATTRIBUTE.findall(element[2])), element[3], element.end()
-            key = _unescaped(attributes.get("key", ""))
-            if element[1] == "json":
-                arguments |= from_json(text, parameters)
+        call.begin(attributes["tool"])
+        while element := (yield from scanner.take(_ELEMENT)):
+            attributes = yield from _read_attributes(scanner)
+            if element.endswith("json"):
+                yield from call.read_json(scanner)
+                yield from scanner.expect(_JSON_END)
             else:
-                arguments[key] = text if attributes.get("type") == "string" else from_text(text, key, parameters)
-        return name, from_json(arguments, parameters)
+                read, is_string = partial(scanner.until, _ARGUMENT_END), attributes.get("type") == "string"
+                yield from call.read_text(attributes.get("key", ""), read, is_string=is_string)
+        yield from self.read_close(scanner, call)
+        return False
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
-        parts = [lark.markup(f' tool="{_escaped(tool.name)}" index="'), lark.regex("[0-9]{1,6}")]
-        parts.append(lark.markup('"<|sep|>'))
-        for key, schema in properties(tool.parameters).items():
-            argument = lark.either(_argument_grammars(lark, key, schema, tool))
-            parts.append(argument if key in (tool.parameters.get("required") or ()) else f"{argument}?")
-        return " ".join(parts)
+        head = [lark.markup(f' tool="{_escaped(tool.name)}" index="'), lark.regex("[0-9]{1,6}")]
+        arguments = signatures_grammar(
+            tool, lambda key, schema: lark.either(_argument_grammars(lark, key, schema, tool))
+        )
+        return " ".join([*head, lark.markup('"<|sep|>'), arguments])
+
+
+def _read_attributes(scanner: Scanner) -> Reading[dict[str, str]]:
+    head: list[str] = []
+    yield from scanner.until(_HEAD_END, head.append)
+    return {name: _unescaped(value) for name, value in _ATTRIBUTE.findall("".join(head))}
 
 
 def _argument_grammars(lark: Lark, key: str, schema: Schema, tool: Tool) -> Iterator[str]:

@@ -1,44 +1,71 @@
 """Qwen3.5's calls. They look like XML, but nothing in a value is escaped, and only the schema gives its type."""
 
 import re
-from collections.abc import Mapping
+from functools import partial
 
-from outrider.text.arguments import Schema, alternatives, from_text, properties
-from outrider.text.formats.base import Call, ReplyFormat, parameters_of
+from outrider.text.arguments import Schema, alternatives
+from outrider.text.calls import CallWriter
+from outrider.text.formats.base import ReplyFormat, signatures_grammar
 from outrider.text.lark import Lark
+from outrider.text.scanner import BLANKS, END, NAME, Reading, Scanner, Tags, Write
 from outrider.text.tools import Tool
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*+(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 _VALUE_CLOSE = "\n</parameter>\n"
+_FUNCTION, _FUNCTION_END = Tags((BLANKS, "<function=", NAME, ">")), Tags((BLANKS, "</function>"))
+_PARAMETER, _NEWLINE = Tags((BLANKS, "<parameter=", NAME, ">")), Tags("\n")
+_CALL_END = Tags((BLANKS, "</tool_call>"), (BLANKS, END))
+# A value may hold any tag. What follows one shows whether it ends the value.
+_CLOSED = [("</parameter>", BLANKS, follower) for follower in ("<parameter=", "</function>", "</tool_call>", END)]
+_UNCLOSED = [("<parameter=", NAME, ">"), ("</function>", BLANKS, "</tool_call>"), ("</function>", BLANKS, END)]
+_STRICT_VALUE_END, _VALUE_END = (
+    Tags(*((newline, *end) for end in ends for newline in ("\n", ""))) for ends in (_CLOSED, _CLOSED + _UNCLOSED)
+)
 
 
 class QwenXml(ReplyFormat):
     call_open, call_close, calls_gap = "<tool_call>", "</tool_call>", "\n"
-    body_start = "<function="
+    body_start = Tags((BLANKS, "<function="))
+    bare_starts = ("<function=",)
 
     def is_used_in(self, prompt: str) -> bool:
         return re.search(r"<tool_call>\s*<function=", prompt) is not None
 
-    def read_call(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        function = _FUNCTION.fullmatch(body)
-        if not function:
-            raise ValueError("no function")
-        name, arguments, position = function[1].strip(), {}, 0
-        while position < len(function[2]):
-            parameter = _PARAMETER.match(function[2], position)
-            if not parameter:
-                raise ValueError("no parameter")
-            key, position = parameter[1], parameter.end()
-            arguments[key] = from_text(parameter[2], key, parameters_of(name, tools))
-        return name, arguments
+    def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
+        call.begin(_name_in((yield from scanner.expect(_FUNCTION))).strip())
+        while tag := (yield from scanner.take(_PARAMETER)):
+            yield from scanner.take(_NEWLINE)
+            yield from call.read_text(_name_in(tag), partial(_copy_value, scanner, call))
+        if (yield from scanner.take(_FUNCTION_END)):
+            if (yield from scanner.peek(self.body_start)):
+                return True
+            yield from self.read_close(scanner, call)
+        elif not call.is_sure or not (yield from scanner.take(_CALL_END)):
+            raise ValueError("no parameter")
+        return False
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
-        parts = [lark.markup(f"\n<function={tool.name}>\n")]
-        for key, schema in properties(tool.parameters).items():
-            parameter = lark.markup(f"<parameter={key}>\n") + " " + _value_grammar(lark, schema, tool)
-            parts.append(parameter if key in (tool.parameters.get("required") or ()) else f"({parameter})?")
-        return " ".join([*parts, lark.markup("</function>\n")])
+        def argument_grammar(key: str, schema: Schema) -> str:
+            return lark.markup(f"<parameter={key}>\n") + " " + _value_grammar(lark, schema, tool)
+
+        head, arguments = lark.markup(f"\n<function={tool.name}>\n"), signatures_grammar(tool, argument_grammar)
+        return " ".join([head, arguments, lark.markup("</function>\n")])
+
+
+def _name_in(tag: str) -> str:
+    return tag.partition("=")[2].removesuffix(">")
+
+
+def _copy_value(scanner: Scanner, call: CallWriter, write: Write) -> Reading[None]:
+    """With no closing tag, a value ends with the function, or at a parameter that the call still lacks."""
+    ends = _STRICT_VALUE_END if call.tool and call.tool.is_strict else _VALUE_END
+    while True:
+        found = yield from scanner.until(ends, write)
+        if not found.lstrip().startswith("<parameter=") or call.lacks(_name_in(found)):
+            scanner.back(len(found.removeprefix("\n").removeprefix("</parameter>")))
+            return
+        text, _, rest = found.partition("=")
+        scanner.back(len(rest))  # which may begin a tag
+        write(f"{text}=")
 
 
 def _value_grammar(lark: Lark, schema: Schema, tool: Tool) -> str:
