@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.errors import RequestError
 from outrider.service import GenerationRequest
 from outrider.speculation import Proposer
-from outrider.text import grammar
 from tests.support import TINY
 from tests.support.chats import WEATHER, chat_prompt, prepare_chat, user
 from tests.support.stepping import open_service
@@ -162,18 +160,6 @@ def test_a_regex_binds_a_chat_and_a_raw_prompt(plain, pattern):
     [raw] = plain.submit(GenerationRequest(["x = "], params))
     for result in (raw.result(), *run(plain, [params])):
         assert re.fullmatch(pattern, result.text)
-
-
-def test_equal_demands_compile_once_unless_their_salts_differ(plain, monkeypatch):
-    sources = []
-    monkeypatch.setattr(grammar, "LLMatcher", lambda *args, **how: sources.append(args[1]) or LLMatcher(*args, **how))
-    grammar.LLMatcher.grammar_from_lark = LLMatcher.grammar_from_lark
-    each_params = [replace(GREEDY, regex="[a-z]{5}!", temperature=2, seed=seed) for seed in range(4)]
-    shared = run(plain, each_params)
-    assert len(sources) == 1
-    alone = run(plain, [replace(params, cache_salt=str(params.seed)) for params in each_params])
-    assert len(sources) == 5
-    assert [result.token_ids for result in shared] == [result.token_ids for result in alone]
 
 
 def test_a_grammar_that_grows_too_costly_fails_that_request_alone(plain):

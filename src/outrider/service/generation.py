@@ -62,9 +62,10 @@ class Generation:
         self._process = os.getpid()
 
     def engine_request(self) -> Request:
-        """What the engine is given. It is not kept here, as a cycle would hold a long output until a collection."""
+        """What the engine is given, once. It is not kept, as a cycle would hold a long output until a collection."""
+        constraint, self._constraint = self._constraint, None  # its lexer may take megabytes, and ends with the request
         return Request(
-            self.prompt_ids, self._params, self._end_tokens, self, self._outputs, self._boundaries, self._constraint
+            self.prompt_ids, self._params, self._end_tokens, self, self._outputs, self._boundaries, constraint
         )
 
     # For the caller.

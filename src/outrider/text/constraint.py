@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 
-from llguidance import LLMatcher
-
 from outrider.sampling import SamplingParams
 from outrider.text.formats import ReplyFormat
-from outrider.text.grammar import Grammars, next_mask
+from outrider.text.grammar import Grammars
+from outrider.text.matcher import Matcher
 from outrider.text.prompt import Prompt
 from outrider.text.reply import ReplyReader
 
 
 class ReplyConstraint:
-    """The engine's `Constraint`. It has a reader of its own, from which it learns where the reasoning ends."""
+    """The engine's `Constraint` on one reply.
+
+    It learns where the reasoning ends from a reader of its own, which reads no further than that. The generation's
+    reader cannot serve: a step needs the mask after each accepted draft before it hands on any of its tokens.
+    """
 
     def __init__(
-        self, grammars: Grammars, reader: ReplyReader, form: ReplyFormat, matcher: LLMatcher | None, budget: int | None
+        self, grammars: Grammars, reader: ReplyReader, form: ReplyFormat, matcher: Matcher | None, budget: int | None
     ) -> None:
         self._reader, self._matcher, self._budget = reader, matcher, budget
         self._no_token = bytes(-(-grammars.num_tokens // 8))
@@ -36,7 +39,7 @@ class ReplyConstraint:
             return None
         if self._reader.parser and self._is_reasoning:
             return self._masks[self._reader.parser.missing_to_close]
-        mask = next_mask(self._matcher, "the answer's grammar any further")
+        mask = self._matcher.mask()
         return mask if self._reader.think_token is None else _with_token(mask, self._reader.think_token)
 
     def advance(self, token: int) -> None:
@@ -50,12 +53,12 @@ class ReplyConstraint:
         elif was_reasoning:
             self._due = self._gap if self._matcher else []
         elif self._matcher and not was_due:
-            self._matcher.consume_token(token)  # a fault shows in the next mask
+            self._matcher.advance(token)
 
     def forced(self) -> list[int]:
         if self._due or not self._matcher or self._is_reasoning:
             return self._due
-        return self._matcher.compute_ff_tokens()
+        return self._matcher.forced()
 
     def count_allowed(self, tokens: Sequence[int]) -> int:
         tokens, start = list(tokens), 0
@@ -68,7 +71,7 @@ class ReplyConstraint:
             if tokens[start : start + len(self._gap)] != self._gap:
                 return start
             start += len(self._gap)
-        return start + self._matcher.validate_tokens(tokens[start:]) if self._matcher else len(tokens)
+        return start + self._matcher.count_allowed(tokens[start:]) if self._matcher else len(tokens)
 
     @property
     def _is_reasoning(self) -> bool:
@@ -83,7 +86,8 @@ class ReplyConstraint:
 
 def constrain(grammars: Grammars, prompt: Prompt, params: SamplingParams) -> ReplyConstraint | None:
     """The constraint on the reply to a prompt, or None if the reply is free."""
-    matcher, budget = grammars.compile(params, prompt.reply), params.max_reasoning_tokens
+    grammar, budget = grammars.compile(params, prompt.reply), params.max_reasoning_tokens
+    matcher = grammar.matcher() if grammar else None
     if not matcher and budget is None:
         return None
     reader = ReplyReader(grammars.controls.tokenizer, prompt, (), 0)

@@ -1,31 +1,24 @@
 """Compiles what a request demands of its answer, on the caller's thread."""
 
-import re
 import threading
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
-from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.text.arguments import Schema
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.formats import ReplyFormat
 from outrider.text.lark import Lark
+from outrider.text.matcher import Grammar
 from outrider.text.messages import check_object
 from outrider.text.prompt import ReplySpec
 from outrider.text.tools import ToolSet
 
-_LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on the engine's thread
-_NOISE = re.compile(
-    r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", re.MULTILINE
-)
-_BAD_PATTERN = re.compile(r"regex parse error:\n    (.*)\n.*\nerror: (.*)")
-_PLAINER = {"NoExtensionBias": "no text fits it", "Enable 'coerce_one_of' option to approximate": "Replace"}
-_LIMITS = LLParserLimits(verbose_errors=False)
+_KEPT_GRAMMARS = 4
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that only its id can match
 
 
@@ -39,10 +32,11 @@ class Grammars:
         self._added = {text: token for text, token in controls.added.items() if token < num_tokens}
         self._lock = threading.Lock()
         self._reasoning_masks: dict[str, dict[str, bytes]] = {}
-        self._last: tuple[tuple[str | None, str], LLMatcher] | None = None  # by salt and source; only ever copied
+        # The salt is part of the key, so that a request's time tells nothing of another tenant's grammar.
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(lambda vocabulary, source, salt: Grammar(vocabulary, source))
 
-    def compile(self, params: SamplingParams, reply: ReplySpec | None = None) -> LLMatcher | None:
-        """A matcher for the answer, or None if that is free. Equal requests in a row share one compilation."""
+    def compile(self, params: SamplingParams, reply: ReplySpec | None = None) -> Grammar | None:
+        """The grammar of the answer, or None if that is free."""
         reply_format, tool_set = (reply.format, reply.tool_set) if reply else (ReplyFormat(), ToolSet())
         has_calls = tool_set.must_call or any(tool.is_strict for tool in tool_set.tools.values())
         demands = [name for name in ("json_schema", "regex") if getattr(params, name) is not None]
@@ -58,15 +52,12 @@ class Grammars:
             source.encode()
         except (TypeError, ValueError) as error:
             raise RequestError(f"Cannot enforce {subject}: {error}.") from None
-        key, last = (params.cache_salt, source), self._last
-        if last and last[0] == key:
-            return last[1].deep_copy()
         with self._lock:
             vocabulary = self._vocabulary
-        matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
-        next_mask(matcher, subject)  # some faults show only now
-        self._last = key, matcher.deep_copy()
-        return matcher
+        grammar = self._compiled(vocabulary, source, params.cache_salt)
+        if grammar.fault:
+            raise RequestError(f"Cannot enforce {subject}: {grammar.fault}.")
+        return grammar
 
     def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
         """The tokens allowed while reasoning, by the text that the closing tag still lacks.
@@ -114,27 +105,6 @@ class _GuidanceTokenizer:
         if is_text and spelled == data:
             return tokens
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
-
-
-def next_mask(matcher: LLMatcher, subject: str) -> bytes:
-    mask = matcher.compute_bitmask()  # first: it finds the forced bytes too, and only it releases the GIL
-    if len(matcher.compute_ff_bytes()) > _LONGEST_FORCED_BYTES:
-        raise RequestError(f"Cannot enforce {subject}: it dictates more than {_LONGEST_FORCED_BYTES:,} bytes in a row.")
-    if matcher.is_error():
-        raise RequestError(f"Cannot enforce {subject}: {_explain(matcher.get_error())}.")
-    return mask
-
-
-def _explain(error: str) -> str:
-    """An error of llguidance as one sentence. Its own are laid out for a terminal, and quote our grammar."""
-    if found := _BAD_PATTERN.search(error):
-        return f"the pattern {shown(found[1])} is invalid ({found[2]})"
-    if "<backtrace>" in error:
-        return "it is too large or too complex for llguidance"
-    fault = " ".join(_NOISE.sub("", error).split())
-    for words, plainer in _PLAINER.items():
-        fault = fault.replace(words, plainer)
-    return (fault if len(fault) < 400 else f"{fault[:200]} ... {fault[-200:]}").rstrip(".")
 
 
 def _write(lark: Lark, schema: Schema | None, regex: str | None, form: ReplyFormat, tool_set: ToolSet) -> str:
