@@ -239,7 +239,7 @@ def test_an_ignored_field_is_logged_once_and_without_its_value(log):
         for_messages(messages=user([{"type": "text", "text": "Hi", "cache_control": {}}]))
     assert log.messages == [
         r"Ignoring 'a\n\x1b[2J%s', 'mirostat' in requests.",
-        "Ignoring 'cache_control' in requests.",
+        "Ignoring 'text.cache_control' in requests.",
     ]
 
 

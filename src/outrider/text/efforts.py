@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 from outrider.errors import RequestError
 from outrider.text.chat_template import ChatTemplate
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]  # the last is Codex's
 
 _LEVELS: tuple[str, ...] = get_args(Effort)
 _PROBE = [{"role": "user", "content": "Hi"}]

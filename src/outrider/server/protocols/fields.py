@@ -47,7 +47,7 @@ class Fields(BaseModel):
         for respell in cls.respellings:
             data = respell(data)
         if ignored := data.keys() - _known_names(cls):
-            log_ignored(ignored)
+            log_ignored(ignored, data.get("type") if "type" in cls.model_fields else None)
         return data
 
 

@@ -10,12 +10,13 @@ _MOST_NAMES = 256  # clients choose them, so they must fill neither the log nor 
 _logged: set[str] = set()
 
 
-def log_ignored(names: Set[str]) -> None:
-    """Logs each name the first time that it is seen. A field's value is never logged."""
+def log_ignored(names: Set[str], kind: object) -> None:
+    """Logs each name when it is first seen, after the `type` of its object if any. No other value is logged."""
     room = _MOST_NAMES - len(_logged)
     if room <= 0:
         return
-    if new := sorted({shown(name) for name in itertools.islice(names, _MOST_NAMES)} - _logged)[:room]:
+    prefix = f"{kind:.40}." if isinstance(kind, str) else ""
+    if new := sorted({shown(prefix + name) for name in itertools.islice(names, _MOST_NAMES)} - _logged)[:room]:
         _logged.update(new)
         ending = " No more will be logged." if len(new) == room else ""
         logging.getLogger(__name__).info("Ignoring %s in requests.%s", ", ".join(new), ending)
