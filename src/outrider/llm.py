@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from outrider.checks import flag
 from outrider.errors import RequestError
-from outrider.loading import ModelFiles, Progress
+from outrider.loading import Progress, open_model
 from outrider.options import EngineOptions
 from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
@@ -34,7 +34,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
         self._progress = Progress(None if progress is None else flag("progress", progress))
         engine_options = EngineOptions(**options)
-        self._service = Service(ModelFiles(model, engine_options.chat_template), engine_options, self._progress)
+        self._service = Service(open_model(model, engine_options), engine_options, self._progress)
         logging.getLogger("outrider").info("%s", self._service.summary)
 
     def __enter__(self) -> Self:

@@ -11,7 +11,7 @@ from outrider.checks import Options, checked, flag, number, one_of, option, path
 from outrider.errors import OptionError
 from outrider.sizes import parse_size
 from outrider.speculation import Proposer
-from outrider.speculation.drafters import MODES
+from outrider.speculation.drafters import MODES, check_drafter_options
 
 _MOST_TOKENS = 1 << 30
 _DEFAULT_DEPTH, _DEEPEST_DRAFT = 16, 64
@@ -109,14 +109,7 @@ class EngineOptions(Options, kind="engine option"):
             raise OptionError(f"{shares[0]} must be a size such as 8GiB on {self.device!r}: a share is of the host's.")
         if self.prefix_cache and self.cache_disk_limit and not self.cache_dir:
             raise OptionError("cache_disk_limit is given, but there is no cache_dir for it to limit.")
-        if self.speculate == "draft" and not self.draft_model:
-            raise OptionError("speculate is draft, which needs a draft_model.")
-        if self.draft_model and self.speculate not in ("auto", "draft", "off"):
-            raise OptionError("A draft_model is given, so speculate must be auto or draft.")
-        if self.draft_head and self.draft_model:
-            raise OptionError("Both draft_head and draft_model are given. Choose one.")
-        if self.draft_head and self.speculate not in ("auto", "mtp", "off"):
-            raise OptionError("A draft_head is given, so speculate must be auto or mtp.")
+        check_drafter_options(self)
         if self.max_draft_tokens is not None and (self.draft_tokens or 0) > self.max_draft_tokens:
             raise OptionError(f"draft_tokens is {self.draft_tokens}, above max_draft_tokens, {self.max_draft_tokens}.")
 
@@ -141,7 +134,3 @@ class EngineOptions(Options, kind="engine option"):
     @property
     def disk_limit_bytes(self) -> int:
         return self.cache_disk_limit or 20 << 30
-
-    @property
-    def uses_draft_model(self) -> bool:
-        return bool(self.draft_model and self.draft_depth)

@@ -114,11 +114,11 @@ def test_what_cannot_run(options, cause):
         LLM(TINY, **options)
 
 
-def test_without_torch(monkeypatch):
+def test_a_lack_of_torch_is_found_before_the_model_is_opened(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "outrider.backends.torch.backend", raising=False)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(OutriderError, match="needs torch"):
-        LLM(TINY, backend="torch")
+        LLM(tmp_path / "absent", backend="torch")
 
 
 def test_a_group_has_no_more_keys_or_chunks_than_the_plan_allows():

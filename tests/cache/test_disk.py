@@ -254,7 +254,7 @@ def test_a_lock_that_is_never_released_is_waited_for_once(folder, monkeypatch):
             assert clock.now == 10 * outage
 
 
-def test_a_file_for_a_folder(model, tmp_path):
+def test_a_file_for_a_folder_is_found_before_the_model_is_opened(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OutriderError, match="cache_dir must be a folder"):
-        LLM(model, cache_dir=tmp_path / "file")
+        LLM(tmp_path / "absent", cache_dir=tmp_path / "file")

@@ -62,13 +62,16 @@ def test_a_draft_model_with_other_tokens(tmp_path):
     [
         ({"speculate": "draft"}, "needs a draft_model"),
         ({"speculate": "ngram", "draft_model": TINY}, "must be auto or draft"),
+        ({"speculate": "draft", "draft_head": TINY}, "needs a draft_model"),
+        ({"speculate": "ngram", "draft_head": TINY}, "must be auto or mtp"),
+        ({"draft_model": TINY, "draft_head": TINY}, "Choose one"),
         ({"draft_tokens": 5, "max_draft_tokens": 4}, "above max_draft_tokens"),
         ({"speculate": Proposer}, "speculate must be"),
     ],
 )
-def test_options_that_do_not_go_together(options, message):
+def test_options_that_do_not_go_together_are_refused_before_the_model_is_opened(options, message, tmp_path):
     with pytest.raises(OutriderError, match=message):
-        LLM(TINY, **options)
+        LLM(tmp_path / "absent", **options)
 
 
 @pytest.mark.parametrize("guess", [(2048,), (-1,), ("a",), (1, 2.0), (1, "high")])

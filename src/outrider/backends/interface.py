@@ -117,6 +117,11 @@ class Backend(Protocol):
         ...
 
     @property
+    def threads(self) -> int:
+        """How many of the host's threads it computes with."""
+        ...
+
+    @property
     def memory(self) -> Memory: ...
 
     def load(self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]) -> Model:

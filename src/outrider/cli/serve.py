@@ -16,7 +16,7 @@ from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load
 from outrider.errors import OptionError
-from outrider.loading import ModelFiles, plan_memory
+from outrider.loading import ModelFiles, open_model, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.server.options import ServerOptions
@@ -58,7 +58,7 @@ def serve(
 
 
 def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFiles:
-    files = ModelFiles(model, options.chat_template)
+    files = open_model(model, options)
     files.prompts.check_early(params)  # or a bad default would fail every request
     return files
 

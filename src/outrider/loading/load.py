@@ -1,5 +1,6 @@
 """From a model's name to an engine. Whatever can be refused is refused before a weight is read."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -31,6 +32,12 @@ class Loaded:
     engine: Engine
 
 
+def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFiles:
+    """Opens a model that is to be loaded. Options that this machine cannot meet are refused before any download."""
+    _open_backend(options)
+    return ModelFiles(model, options.chat_template)
+
+
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
     return _fit(files, DrafterFiles.open(files, options), options)
@@ -38,8 +45,7 @@ def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
 
 def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
     """Downloads and reads the weights, and builds the engine around them."""
-    check_cache_dir(options)
-    backend = BACKENDS[options.backend].open(options.device, options.threads)
+    backend = _open_backend(options)
     drafting = DrafterFiles.open(files, options)
     if drafting.model:
         check_vocabulary(drafting.model, files)
@@ -62,6 +68,11 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
         with progress.bar("Loading", in_bytes=True) as update:
             target, own = _read_weights(backend, plan, store, own_stores, update)
     return Loaded(plan, backend, _assemble(files, plan, target, own))
+
+
+def _open_backend(options: EngineOptions) -> Backend:
+    check_cache_dir(options)
+    return BACKENDS[options.backend].open(options.device, options.threads)
 
 
 def _fit(files: ModelFiles, drafting: DrafterFiles, options: EngineOptions) -> MemoryPlan:

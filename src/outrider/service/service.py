@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Self
 
-from outrider import host
 from outrider.backends import Floats
 from outrider.cache import PrefixCache
 from outrider.engine import Engine, EngineThread, Outputs
@@ -31,12 +30,11 @@ class Service:
 
     def __init__(self, files: ModelFiles, options: EngineOptions, progress: Progress) -> None:
         self.prompts = files.prompts
-        self.threads = options.threads or host.usable_cores()
         loaded = load(files, options, progress)
         self.name, self.plan = files.name, loaded.plan
         self._defaults = read_defaults(files.checkpoint.generation_config)
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
-        self.isa = loaded.backend.arithmetic
+        self.isa, self.threads = loaded.backend.arithmetic, loaded.backend.threads
         self._finalizer = weakref.finalize(self, self._thread.close)
 
     def __enter__(self) -> Self:

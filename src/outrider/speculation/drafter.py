@@ -1,9 +1,10 @@
 """What a built-in drafter says of itself: when it runs, what it reserves, and what it needs of a step."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from outrider.backends import Buffer
 from outrider.checkpoints import Checkpoint
@@ -47,6 +48,19 @@ class Drafter(ABC):
         """Brings its `cached_states` up to the `end` tokens that it has been told of."""
 
 
+class DrafterOptions(Protocol):
+    """The engine options that say who drafts."""
+
+    @property
+    def speculate(self) -> str | Proposer: ...
+
+    @property
+    def draft_model(self) -> str | os.PathLike[str] | None: ...
+
+    @property
+    def draft_head(self) -> str | os.PathLike[str] | None: ...
+
+
 class DraftCheckpoint(NamedTuple):
     """A second model, which drafts."""
 
@@ -81,6 +95,10 @@ class DrafterSpec(ABC):
 
     mode: ClassVar[str | None]  # the value of `speculate` that asks for it alone
     label: ClassVar[str]  # in the start-up line
+
+    @classmethod  # noqa: B027
+    def check(cls, options: DrafterOptions) -> None:
+        """Refuses options that contradict each other, before any file is opened."""
 
     @classmethod
     @abstractmethod

@@ -39,7 +39,8 @@ class NativeBackend:
     """A kernel set, and the threads that run it."""
 
     def __init__(self, threads: int | None) -> None:
-        self._device = open_device(threads or host.usable_cores())
+        self.threads = threads or host.usable_cores()
+        self._device = open_device(self.threads)
         self.arithmetic, self.memory = self._device.isa, NativeMemory()
 
     def halt(self) -> None:

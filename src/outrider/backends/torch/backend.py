@@ -34,6 +34,7 @@ class TorchBackend:
         self.device = probe.device  # with its index: a bare "cuda" may be another device on the engine's thread
         if threads:
             torch.set_num_threads(threads)
+        self.threads = torch.get_num_threads()
         self.arithmetic = f"torch on {self.device.type}"
         self.memory = TorchMemory(self.device)
         self.sampling_device = open_device(1)

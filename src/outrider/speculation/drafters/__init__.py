@@ -1,6 +1,6 @@
 """The built-in drafters. Each is one module, and one entry in `DRAFTERS`."""
 
-from outrider.speculation.drafter import DrafterSpec, Setup
+from outrider.speculation.drafter import DrafterOptions, DrafterSpec, Setup
 from outrider.speculation.drafters.custom import CustomSpec
 from outrider.speculation.drafters.draft_model import DraftModelSpec
 from outrider.speculation.drafters.mtp import MtpSpec
@@ -8,6 +8,11 @@ from outrider.speculation.drafters.ngram import NgramSpec
 
 DRAFTERS: tuple[type[DrafterSpec], ...] = (NgramSpec, MtpSpec, DraftModelSpec, CustomSpec)  # the cheapest first
 MODES = ("auto", "off", *(kind.mode for kind in DRAFTERS if kind.mode))  # of the `speculate` option
+
+
+def check_drafter_options(options: DrafterOptions) -> None:
+    for kind in reversed(DRAFTERS):  # a costlier drafter takes a cheaper one's place, so its mistake is named first
+        kind.check(options)
 
 
 def choose_drafters(setup: Setup) -> tuple[DrafterSpec, ...]:

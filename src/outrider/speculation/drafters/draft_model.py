@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from outrider.backends import Batch, Chunk, Guess
+from outrider.errors import OptionError
 from outrider.runner import ModelState, Runner
-from outrider.speculation.drafter import DraftCheckpoint, Drafter, DrafterSpec, Outcome, Parts, Setup
+from outrider.speculation.drafter import DraftCheckpoint, Drafter, DrafterOptions, DrafterSpec, Outcome, Parts, Setup
 from outrider.speculation.proposer import Context, Draft
 
 
@@ -18,6 +19,13 @@ class DraftModelSpec(DrafterSpec):
     label = "draft model"
 
     model: DraftCheckpoint
+
+    @classmethod
+    def check(cls, options: DrafterOptions) -> None:
+        if options.speculate == cls.mode and not options.draft_model:
+            raise OptionError("speculate is draft, which needs a draft_model.")
+        if options.draft_model and options.speculate not in ("auto", "off", cls.mode):
+            raise OptionError("A draft_model is given, so speculate must be auto or draft.")
 
     @classmethod
     def choose(cls, setup: Setup) -> Self | None:

@@ -14,7 +14,7 @@ from outrider.backends import Batch, Buffer, Chunk, Guess
 from outrider.circuit import DRAFT, Circuit, Graph
 from outrider.errors import OptionError
 from outrider.runner import Capacity, ModelState, RunnerPlan
-from outrider.speculation.drafter import Drafter, DrafterSpec, Outcome, Parts, Setup
+from outrider.speculation.drafter import Drafter, DrafterOptions, DrafterSpec, Outcome, Parts, Setup
 from outrider.speculation.drafters.draft_fixed import DraftFixed
 from outrider.speculation.drafters.head_state import HeadState
 from outrider.speculation.drafters.mtp_graphs import DRAFT_KV, head_graphs, logits_graph, scored_tokens
@@ -34,6 +34,13 @@ class MtpSpec(DrafterSpec):
 
     vocab: int  # how many tokens every draft scores
     was_asked_for: bool
+
+    @classmethod
+    def check(cls, options: DrafterOptions) -> None:
+        if options.draft_head and options.draft_model:
+            raise OptionError("Both draft_head and draft_model are given. Choose one.")
+        if options.draft_head and options.speculate not in ("auto", "off", cls.mode):
+            raise OptionError("A draft_head is given, so speculate must be auto or mtp.")
 
     @classmethod
     def choose(cls, setup: Setup) -> Self | None:
