@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -44,11 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         status, code, body = 200, None, b""
         if REPO not in self.path:
             status, code = 404, "RepoNotFound"
-        elif "/tree/" in self.path:
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()
-            ]
-            body = json.dumps(entries).encode()
+        elif "/tree/" in self.path:  # as on some mirrors
+            status = 404
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
             body = json.dumps({"id": REPO, "sha": hub.commit, "siblings": siblings}).encode()
@@ -60,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             body = hub.files[filename]
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                hub.ranges.append((filename, int(span[1]), int(span[2])))
                 if hub.knows_ranges:
                     status, body = 206, body[int(span[1]) : int(span[2]) + 1]
                 hub.range_bytes += len(body)
@@ -87,7 +86,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = SMALL | SHARDS | UNWANTED
         self.commit, self.refusals, self.hiccups, self.requests, self.downloads = COMMIT, {}, [], [], []
-        self.knows_ranges, self.range_bytes = True, 0
+        self.knows_ranges, self.ranges, self.range_bytes = True, [], 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -220,6 +219,39 @@ def test_what_the_release_downloaded_needs_no_request(hub, weights):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("filename", ["generation_config.json", "config.json", "b.safetensors"])
+def test_a_refresh_replaces_the_cached_model_only_once_it_is_whole(hub, filename, monkeypatch):
+    def found_offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            checkpoint = open_checkpoint(REPO)
+            return checkpoint.folder.name, tensor_names(checkpoint)
+
+    write_as_release_did({name: data for name, data in (SMALL | SHARDS).items() if name != "tokenizer_config.json"})
+    hub.commit, hub.refusals[filename] = "1" * 40, (400, None)
+    with pytest.raises(CheckpointError, match="HTTP 400"):
+        tensor_names(open_checkpoint(REPO))
+    assert found_offline() == (COMMIT, ["a", "b"])
+    hub.refusals.clear()
+    tensor_names(open_checkpoint(REPO))
+    assert found_offline() == (hub.commit, ["a", "b"])
+
+
+def test_a_branch_that_was_written_by_hand_needs_no_request(hub):
+    write_as_release_did(SMALL | SHARDS)
+    Path(constants.HF_HUB_CACHE, "models--owner--model/refs/main").write_text(f"{COMMIT}\n")
+    assert tensor_names(open_checkpoint(REPO)) == ["a", "b"]
+    assert hub.requests == []
+
+
+def test_another_program_finds_what_is_downloaded(hub):
+    open_checkpoint(REPO)
+    assert (
+        Path(huggingface_hub.hf_hub_download(REPO, "chat_template.jinja", local_files_only=True)).read_text() == "plain"
+    )
+    assert huggingface_hub.try_to_load_from_cache(REPO, "added_tokens.json") is huggingface_hub._CACHED_NO_EXIST
+
+
 def test_a_single_file_with_no_tokenizer(hub):
     hub.files = {"config.json": b"{}", "model.safetensors": SHARDS["a.safetensors"]}
     assert tensor_names(open_checkpoint(REPO)) == ["a"]
@@ -322,6 +354,54 @@ def test_a_header_is_asked_for_again_when_the_hub_is_busy(hub, gguf_parts):
     hub.hiccups = [min(gguf_parts)]
     assert load_circuit(f"{REPO}:Q4_K_M").family == "Llama"
     assert hub.hiccups == []
+
+
+def test_a_hub_that_stays_busy_is_soon_reported(hub, gguf_parts, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    hub.refusals = dict.fromkeys(gguf_parts, (503, None))
+    with pytest.raises(CheckpointError, match="HTTP 503"):
+        load_circuit(f"{REPO}:Q4_K_M")
+    assert 0 < sum(waits) < 1
+
+
+@pytest.mark.parametrize("filename", ["config.json", "b.safetensors"])
+def test_each_wait_for_a_busy_hub_is_announced(hub, filename, monkeypatch, caplog):
+    notices = []
+    monkeypatch.setattr(time, "sleep", lambda _: notices.append(len(caplog.records)))
+    hub.refusals[filename] = (503, None)
+    with pytest.raises(CheckpointError, match="HTTP 503"):
+        tensor_names(open_checkpoint(REPO))
+    assert notices == [1, 2, 3, 4, 5]
+    assert {record.name for record in caplog.records} == {"outrider"}
+    assert "The Hugging Face Hub is busy or out of reach. Retrying in 1s" in caplog.messages[0]
+
+
+@pytest.fixture
+def kept_headers(hub, gguf_parts):
+    """The pieces that a plan reads, stored as release d1d567f stores them. The folder of each file."""
+    load_circuit(f"{REPO}:Q4_K_M")
+    root = Path(constants.HF_HUB_CACHE, "models--owner--model/.outrider_ranges_v1", COMMIT)
+    for name, first, last in hub.ranges:
+        (root / name).mkdir(parents=True, exist_ok=True)
+        (root / name / f"{first}+{last + 1 - first}").write_bytes(gguf_parts[name][first : last + 1])
+    hub.ranges.clear()
+    return [root / name for name in gguf_parts]
+
+
+def test_headers_that_the_release_kept_serve_until_the_files_are_whole(hub, kept_headers):
+    checkpoint = open_checkpoint(f"{REPO}:Q4_K_M")
+    assert hub.ranges == []
+    assert "lm_head.weight" in tensor_names(checkpoint)
+    assert not any(folder.exists() for folder in kept_headers)
+
+
+def test_headers_that_the_release_kept_give_a_plan_offline(hub, kept_headers, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_circuit(f"{REPO}:Q4_K_M").family == "Llama"
+    for tag in ("Q4_K_M", "Q4_K_S"):
+        with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+            tensor_names(open_checkpoint(f"{REPO}:{tag}"))
 
 
 def test_a_mirror_that_ignores_ranges(hub, gguf_parts):

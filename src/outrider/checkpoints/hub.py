@@ -3,13 +3,13 @@
 huggingface_hub does the writing, with its locks and retries. This module chooses the files and explains failures.
 """
 
+import fnmatch
 import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -18,8 +18,11 @@ from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type:
 from outrider.checkpoints.gguf.names import choice_error, model_files
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
-from outrider.checkpoints.snapshot import ESSENTIAL_FILES, SMALL_FILES, Snapshot
+from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
+
+_TEMPLATES = "additional_chat_templates/*.jinja"
+_RANGE_RETRIES, _FIRST_WAIT_SECONDS = 2, 0.25  # a plan should be quick, and the library's defaults wait for 23 s
 
 
 def fetch_small_files(repo_id: str) -> Snapshot:
@@ -29,7 +32,7 @@ def fetch_small_files(repo_id: str) -> Snapshot:
         if cached is not None and cached.has_small_files():
             return cached
     try:
-        _, repo_files = list_repo(repo_id, "main")
+        commit, repo_files = list_repo(repo_id, "main")
     except CheckpointError:
         if cached is None:
             raise
@@ -41,7 +44,12 @@ def fetch_small_files(repo_id: str) -> Snapshot:
     if "config.json" not in repo_files:
         raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
     with hub_call(repo_id):
-        return _download_small_files(repo_id, "main")
+        snapshot = Snapshot.of(repo_id, commit)
+        _download_small_files(snapshot, repo_files)
+        # Older weights stay the main branch until `fetch_weights` has the new ones, so that they still run offline.
+        if snapshot.has_weights() or not (cached and cached.has_weights()):
+            snapshot.record_as_main(repo_files)
+    return snapshot
 
 
 def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | None) -> None:
@@ -50,7 +58,7 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
         return
     _, repo_files = list_repo(snapshot.repo_id, snapshot.commit)
     with hub_call(snapshot.repo_id):
-        _download_small_files(snapshot.repo_id, snapshot.commit)  # the Hub may have been out of reach at opening
+        _download_small_files(snapshot, repo_files)  # the Hub may have been out of reach at opening
         names = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
         if not names:
             raise no_weights_error(snapshot.repo_id, repo_files)
@@ -58,13 +66,13 @@ def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | 
             if name not in repo_files:
                 raise CheckpointError(f"The repo {snapshot.repo_id} lacks {name}, though its index lists that file.")
         download_missing(snapshot, names, on_download)
+        snapshot.record_as_main(repo_files)
 
 
 def download_missing(
     snapshot: Snapshot, names: Collection[str], on_download: Callable[[int, int], None] | None
 ) -> None:
     """Downloads those of the files that the snapshot lacks, and reports the bytes of all as one count."""
-    download = partial(huggingface_hub.hf_hub_download, snapshot.repo_id, revision=snapshot.commit)
     sizes = {name: _size_bytes(snapshot, name) for name in names if not snapshot.has(name)}
     total_bytes = sum(sizes.values())
 
@@ -75,7 +83,7 @@ def download_missing(
     done_bytes = 0
     report(0, 0)
     for name, size_bytes in sizes.items():
-        download(name, tqdm_class=silent_bar_class(partial(report, done_bytes)))
+        _download(snapshot, name, partial(report, done_bytes))
         report(done_bytes, size_bytes)
         done_bytes += size_bytes
 
@@ -84,8 +92,15 @@ def download_range(snapshot: Snapshot, filename: str, offset: int, count: int) -
     """A piece of a file, which is not cached: `count` bytes, or fewer at the end of the file."""
     url = huggingface_hub.hf_hub_url(snapshot.repo_id, filename, revision=snapshot.commit)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
+    with http_stream_backoff(
+        "GET",
+        url,
+        headers=headers,
+        follow_redirects=True,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        max_retries=_RANGE_RETRIES,
+        base_wait_time=_FIRST_WAIT_SECONDS,
+    ) as response:
         if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return b""
         huggingface_hub.hf_raise_for_status(response)
@@ -108,12 +123,16 @@ def list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
     return info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename))
 
 
-def _download_small_files(repo_id: str, revision: str) -> Snapshot:
-    download = partial(huggingface_hub.snapshot_download, repo_id, tqdm_class=silent_bar_class())
-    # The essential files come last, because `Snapshot.has_small_files` takes them to vouch for the others.
-    commit = Path(download(revision=revision, allow_patterns=SMALL_FILES, ignore_patterns=ESSENTIAL_FILES)).name
-    download(revision=commit, allow_patterns=ESSENTIAL_FILES)
-    return Snapshot.of(repo_id, commit)
+def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
+    # Not by snapshot_download, which needs a listing that some mirrors lack.
+    for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *SMALL_FILES):
+        if name in repo_files and not snapshot.has(name):
+            _download(snapshot, name, None)
+
+
+def _download(snapshot: Snapshot, filename: str, on_bytes: Callable[[int], None] | None) -> None:
+    bar_class = silent_bar_class(on_bytes)
+    huggingface_hub.hf_hub_download(snapshot.repo_id, filename, revision=snapshot.commit, tqdm_class=bar_class)
 
 
 def _size_bytes(snapshot: Snapshot, filename: str) -> int:
@@ -123,19 +142,33 @@ def _size_bytes(snapshot: Snapshot, filename: str) -> int:
 
 @contextmanager
 def hub_call(repo_id: str) -> Iterator[None]:
-    """Keeps the hub's warnings off stderr, and puts its failures in plain words."""
-    logger = huggingface_hub.logging.get_logger()
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    """Runs a call of huggingface_hub, and puts its failures in plain words."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _only_waits_are_logged(), warnings.catch_warnings(action="ignore"):
             yield
     except OutriderError:
         raise
     except Exception as error:  # the HTTP client and Xet share no base class with the hub's own errors
         raise CheckpointError(_explain(repo_id, error)) from error
-    finally:
-        logger.setLevel(level)
+
+
+@contextmanager
+def _only_waits_are_logged() -> Iterator[None]:
+    """Keeps huggingface_hub's log off stderr, but for its waits before a retry, which would look like a hang."""
+
+    def tell_of_wait(record: logging.LogRecord) -> bool:
+        if "[Retry " in (message := record.getMessage()):
+            logging.getLogger("outrider").warning("The Hugging Face Hub is busy or out of reach. %s", message)
+        return False
+
+    library, requests = logging.getLogger("huggingface_hub"), logging.getLogger(http_stream_backoff.__module__)
+    with ExitStack() as undo:
+        requests.addFilter(tell_of_wait)
+        undo.callback(requests.removeFilter, tell_of_wait)
+        for logger, level in ((library, logging.CRITICAL), (requests, logging.WARNING)):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        yield
 
 
 def _explain(repo_id: str, error: BaseException) -> str:

@@ -3,22 +3,22 @@
 huggingface_hub keeps that cache, which transformers and other programs fill too.
 """
 
+import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import huggingface_hub  # loads a part on its first use, and a whole model in the cache never needs the API client
 from huggingface_hub import constants, try_to_load_from_cache
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from outrider.checkpoints.shards import INDEX_FILE, shard_names
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 
-ESSENTIAL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-SMALL_FILES = [  # all that a checkpoint needs but its weights
-    *ESSENTIAL_FILES,
+_ESSENTIAL_FILES = ("tokenizer_config.json", "tokenizer.json", "config.json")
+# What a checkpoint needs besides its weights, in the order of download. The essential files come last, because
+# `has_small_files` takes them to vouch for the others.
+SMALL_FILES = (
     INDEX_FILE,
     TIKTOKEN_FILE,
     "added_tokens.json",
@@ -26,8 +26,8 @@ SMALL_FILES = [  # all that a checkpoint needs but its weights
     "chat_template.json",
     "generation_config.json",
     "special_tokens_map.json",
-    "additional_chat_templates/*.jinja",
-]
+    *_ESSENTIAL_FILES,
+)
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,22 @@ class Snapshot:
     @classmethod
     def of(cls, repo_id: str, commit: str) -> Self:
         """The snapshot of a commit, whose folder need not exist yet."""
-        return cls(repo_id, _snapshots_folder(repo_id) / commit)
+        return cls(repo_id, repo_folder(repo_id) / "snapshots" / commit)
 
     @classmethod
     def find(cls, repo_id: str) -> Self | None:
         """The commit that the cache knows as the main branch, if at least its config is there."""
-        config = try_to_load_from_cache(repo_id, "config.json")
-        return cls(repo_id, Path(config).parent) if isinstance(config, str) else None
+        try:  # not by try_to_load_from_cache, which misses a branch that was written by hand, with a newline
+            commit = (repo_folder(repo_id) / "refs" / "main").read_text(encoding="ascii").strip()
+        except (OSError, UnicodeDecodeError):
+            return None
+        snapshot = cls.of(repo_id, commit)
+        return snapshot if commit.isalnum() and snapshot.has("config.json") else None
 
     @classmethod
     def all(cls, repo_id: str) -> list[Self]:
         """Every commit that the cache has files of, the last one changed first."""
-        folders = [path for path in _snapshots_folder(repo_id).glob("*") if path.is_dir()]
+        folders = [path for path in repo_folder(repo_id).glob("snapshots/*") if path.is_dir()]
         return [cls(repo_id, path) for path in sorted(folders, key=lambda path: -path.stat().st_mtime)]
 
     @property
@@ -70,23 +74,27 @@ class Snapshot:
 
     def has_small_files(self) -> bool:
         """Whether the Hub has no small file to add."""
-        if self.has_weights():  # a program that fetched these and the tokenizer fetched the optional files that matter
-            return self._is_complete(ESSENTIAL_FILES)
-        return self._is_complete(SMALL_FILES)
+        # A program that fetched the weights and the tokenizer fetched the optional files that matter.
+        needed = _ESSENTIAL_FILES if self.has_weights() else SMALL_FILES
+        return all(try_to_load_from_cache(self.repo_id, name, revision=self.commit) for name in needed)
 
-    def _is_complete(self, patterns: list[str]) -> bool:
-        """Whether every file of the repo that matches a pattern is here."""
-        # hf_hub_download leaves a mark for each name that the repo lacks; snapshot_download leaves the repo's listing.
-        names = (name for name in patterns if "*" not in name)
-        if all(try_to_load_from_cache(self.repo_id, name, revision=self.commit) for name in names):
-            return True
-        try:
-            listed = [file.path for file in huggingface_hub.get_cached_repo_tree(self.repo_id, revision=self.commit)]
-        except CachedRepoTreeNotFoundError:
-            return False
-        return all(map(self.has, filter_repo_objects(listed, allow_patterns=patterns)))
+    def record_as_main(self, repo_files: Collection[str]) -> None:
+        """Marks the small files that the repo lacks, and points the main branch here, in huggingface_hub's own forms.
+
+        That library would move the branch before a download, and so lose a model that opens if the download fails.
+        """
+        repo = repo_folder(self.repo_id)
+        marks = repo / ".no_exist" / self.commit
+        for folder in (marks, repo / "refs"):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in SMALL_FILES:
+            if name not in repo_files:
+                (marks / name).touch()
+        staged = repo / f"main.{uuid.uuid4().hex}"  # so that no reader sees half a commit id
+        staged.write_text(self.commit, encoding="ascii")
+        staged.replace(repo / "refs" / "main")
 
 
-def _snapshots_folder(repo_id: str) -> Path:
+def repo_folder(repo_id: str) -> Path:
     # Not by scan_cache_dir, which reads every repo and skips all of one that has a dangling branch or link.
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"), "snapshots")
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
