@@ -7,7 +7,7 @@ import pytest
 from outrider import LLM, SamplingParams, load_circuit, models
 from outrider.backends import BLOCK_TOKENS
 from outrider.backends.native import _native
-from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder
+from outrider.circuit import Circuit, CircuitBuilder
 from outrider.models.family import ModelType
 from outrider.models.layers.attention import Attention
 from outrider.models.layers.decoder import MODEL, read_decoder
@@ -27,7 +27,7 @@ def build_with_a_lone_window(config):
     x = c.add(x, c.causal_conv(c.rms_norm(x, w["conv_norm"], d.eps), w["conv"], 4))
     angles = c.rope_angles([0.5**i for i in range(d.head_dim // 2)], 1.0)
     x = c.add(x, Attention(qkv_bias=False, output_bias=False).build(c, x, angles, w["self_attn"], d))
-    return Circuit("Lone", 256, {FORWARD: c.graph(c.rms_norm(x, MODEL["norm"], d.eps)), LOGITS: d.lm_head(c)})
+    return Circuit("Lone", 256, c.graph(c.rms_norm(x, MODEL["norm"], d.eps)), d.lm_head(c))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A circuit: pure values, computed by ops, behind a few graphs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -45,51 +45,36 @@ class Graph:
 
     @cached_property
     def weights(self) -> dict[Weight, bool]:
-        """In order of first use, each with whether it is a matrix."""
-        weights = {}
-        for value in self.values:
-            match value.op:
-                case ops.Linear(weight=weight) | ops.HeadLinear(weight=weight) | ops.Embed(table=weight):
-                    weights[weight] = True
-                case ops.Experts(gate, up, down):
-                    weights |= dict.fromkeys((gate, up, down), True)
-                case ops.Constant(weight=weight) | ops.CausalConv(taps=weight):
-                    weights[weight] = False
-        return weights
+        """Those that its ops name, in order of first use, each with whether it is a matrix."""
+        return {weight: isinstance(op, ops.MatrixOp) for op, weight in self._settings() if isinstance(weight, Weight)}
 
     @cached_property
     def states(self) -> tuple[State, ...]:
         """Those that its ops name, in order of first use."""
-        settings = (setting for value in self.values for setting in vars(value.op).values())
-        return tuple(dict.fromkeys(setting for setting in settings if isinstance(setting, State)))
+        return tuple(dict.fromkeys(state for _, state in self._settings() if isinstance(state, State)))
+
+    def _settings(self) -> Iterator[tuple[ops.Op, object]]:
+        return ((value.op, setting) for value in self.values for setting in vars(value.op).values())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Circuit:
-    """A model as named graphs, which share its weights."""
+    """A model as graphs, which share its weights."""
 
     family: str
     max_context: int
-    graphs: Mapping[str, Graph] = field(repr=False)
+    forward: Graph = field(repr=False)
+    logits: Graph = field(repr=False)
+    draft: Graph | None = field(default=None, repr=False)
     # A tensor that is not stored under a name that starts with the first prefix is sought under the second.
     aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False)  # in a quantised file
+    stored: Mapping[Weight, StoredAs] = field(default_factory=dict, repr=False, compare=False)  # in a quantised file
     draft_vocabulary: tuple[int, ...] = field(default=(), repr=False)  # what a trained head scores, the commonest first
 
     @property
-    def forward(self) -> Graph:
-        return self.graphs[FORWARD]
-
-    @property
-    def logits(self) -> Graph:
-        return self.graphs[LOGITS]
-
-    @property
-    def draft(self) -> Graph | None:
-        return self.graphs.get(DRAFT)
-
-    def without(self, graph: str) -> "Circuit":
-        return replace(self, graphs={name: kept for name, kept in self.graphs.items() if name != graph})
+    def graphs(self) -> dict[str, Graph]:
+        """Those that it has, by name."""
+        return {FORWARD: self.forward, LOGITS: self.logits} | ({DRAFT: self.draft} if self.draft else {})
 
     @property
     def width(self) -> int:

@@ -7,6 +7,10 @@ from outrider.circuit.states import ConvWindow, KvCache, LatentCache, RecurrentM
 from outrider.circuit.weights import Weight
 
 
+class MatrixOp:
+    """An op whose weights are matrices, which a backend may quantise. Any other op's weights stay in f32."""
+
+
 @dataclass(frozen=True)
 class Hidden:
     """(): the hidden states that the caller gives to a graph."""
@@ -20,21 +24,21 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Embed:
+class Embed(MatrixOp):
     """(): the table's row for each row's token."""
 
     table: Weight
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(MatrixOp):
     """(x)"""
 
     weight: Weight
 
 
 @dataclass(frozen=True)
-class HeadLinear:
+class HeadLinear(MatrixOp):
     """(x): cuts x into a part for each member of the stack, multiplies each by its member, and joins the results."""
 
     weight: Weight
@@ -126,7 +130,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(MatrixOp):
     """(x, routes): the sum, in the order of the routes, of weight * down[e](activation(gate[e](x), up[e](x))).
 
     With no `activation`, it is silu(gate) * up.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from outrider.checkpoints import TensorStore
-from outrider.circuit import DRAFT, Circuit
+from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.trained_head import TrainedHead
@@ -30,7 +30,7 @@ class DrafterFiles:
         return cls(circuit, head, target.draft_model(options.draft_model) if options.draft_model else None)
 
     def without_head(self) -> "DrafterFiles":
-        return replace(self, circuit=self.circuit.without(DRAFT))
+        return replace(self, circuit=replace(self.circuit, draft=None))
 
     def choose(self, name: str, options: EngineOptions) -> tuple[DrafterSpec, ...]:
         model = DraftCheckpoint(self.model.checkpoint, self.model.circuit) if self.model else None

@@ -71,5 +71,6 @@ class MemoryPlan:
         raise ContextError(message, len(prompt), context)
 
     def _plan(self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]]) -> RunnerPlan:
-        formats = {key: StateDtype(getattr(self.options, key)) for key in ("kv_cache_dtype", "ssm_h_storage")}
+        keys = (state.storage for graph in circuit.graphs.values() for state in graph.states)
+        formats = {key: StateDtype(getattr(self.options, key)) for key in keys if key}
         return plan_runner(circuit, self.options.backend, self.options.precision, formats, self.capacity, more_graphs)

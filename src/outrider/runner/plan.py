@@ -1,7 +1,7 @@
 """All the memory that one model takes at a given capacity. A runner reserves exactly this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outrider.backends import BLOCK_TOKENS, Layout, Workload
 from outrider.backends.registry import BACKENDS
@@ -80,7 +80,7 @@ def plan_runner(
         **more_graphs,
     }
     if DRAFT not in graphs:
-        circuit = circuit.without(DRAFT)
+        circuit = replace(circuit, draft=None)
     verify = VerifyInputs(capacity.max_seqs, capacity.log_rows - 1) if capacity.log_rows else None
     pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
     states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]

@@ -5,7 +5,7 @@ Kimi K3 is the same with more settings on: attention residuals, experts in a nar
 
 from dataclasses import replace
 
-from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weight, Weights, ops
+from outrider.circuit import Circuit, CircuitBuilder, Value, Weight, Weights, ops
 from outrider.models.config import Config
 from outrider.models.kimi import settings
 from outrider.models.kimi.settings import Kda, Mla, Moe
@@ -51,12 +51,7 @@ def build(outer: Config) -> Circuit:
     renamed = [(f"{w['mlp'].path}.", f"{w['block_sparse_moe'].path}.") for w in dense]
     aliases = (("", "language_model."), *renamed, *d.aliases)
     max_context = config.count(config.first_present("max_position_embeddings", "model_max_length"), 1 << 20)
-    return Circuit(
-        "Kimi K3" if block_layers else "Kimi Linear",
-        max_context,
-        {FORWARD: forward, LOGITS: d.lm_head(c)},
-        aliases=aliases,
-    )
+    return Circuit("Kimi K3" if block_layers else "Kimi Linear", max_context, forward, d.lm_head(c), aliases=aliases)
 
 
 def _attend_to_residuals(c: CircuitBuilder, residuals: list[Value], w: Weights, d: Decoder) -> Value:

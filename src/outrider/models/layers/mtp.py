@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 
-from outrider.circuit import DRAFT, Circuit, CircuitBuilder, Graph, Value, Weight, Weights, ops
+from outrider.circuit import Circuit, CircuitBuilder, Graph, Value, Weight, Weights, ops
 from outrider.models.layers.feed_forward import mlp
 from outrider.models.layers.gated_attention import GatedAttention, norm
 
@@ -76,7 +76,7 @@ def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = 
     angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
     draft = head_graph(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
     stored = {weight: form for weight, form in circuit.stored.items() if not is_of_head(weight.name)}
-    return replace(circuit, graphs={**circuit.graphs, DRAFT: draft}, draft_vocabulary=vocabulary, stored=stored)
+    return replace(circuit, draft=draft, draft_vocabulary=vocabulary, stored=stored)
 
 
 def is_of_head(tensor: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.circuit import FORWARD, LOGITS, Circuit, CircuitBuilder
+from outrider.circuit import Circuit, CircuitBuilder
 from outrider.models.config import Config
 from outrider.models.layers.attention import Attention
 from outrider.models.layers.decoder import ATTENTION, MODEL, Decoder
@@ -32,4 +32,4 @@ def build_transformer(
         x = c.add(x, attention.build(c, c.rms_norm(x, w["input_layernorm"], d.eps), angles, w["self_attn"], d))
         x = c.add(x, feed_forward.build(c, c.rms_norm(x, w["post_attention_layernorm"], d.eps), w["mlp"]))
     forward = c.graph(c.rms_norm(x, MODEL["norm"], d.eps))
-    return Circuit(name, rotary.max_context, {FORWARD: forward, LOGITS: d.lm_head(c)}, aliases=d.aliases)
+    return Circuit(name, rotary.max_context, forward, d.lm_head(c), aliases=d.aliases)

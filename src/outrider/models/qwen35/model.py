@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, CircuitBuilder, Value, Weights
+from outrider.circuit import Circuit, CircuitBuilder, Value, Weights
 from outrider.models.config import Config
 from outrider.models.layers.decoder import (
     ATTENTION,
@@ -82,12 +82,12 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
         else:
             x = c.add(x, _gated_delta(c, project(c, y, w["linear_attn"], delta), w["linear_attn"], d, delta))
         x = c.add(x, feed_forward(norm(c, x, w["post_attention_layernorm"], d.eps), w["mlp"], index in sparse_layers))
-    graphs = {FORWARD: c.graph(norm(c, x, MODEL["norm"], d.eps)), LOGITS: d.lm_head(c)}
+    forward, logits, draft = c.graph(norm(c, x, MODEL["norm"], d.eps)), d.lm_head(c), None
     if config.count("mtp_num_hidden_layers", default_mtp_layers, least=0):
-        graphs[DRAFT] = head_graph(c, embedded, angles, attention, partial(feed_forward, is_sparse=bool(sparse_layers)))
+        draft = head_graph(c, embedded, angles, attention, partial(feed_forward, is_sparse=bool(sparse_layers)))
 
     aliases = (("model.", "model.language_model."), *d.aliases)  # as it is nested in a vision checkpoint
-    return Circuit(family, rotary.max_context, graphs, aliases)
+    return Circuit(family, rotary.max_context, forward, logits, draft, aliases)
 
 
 def _separate_projections(c: CircuitBuilder, x: Value, w: Weights, s: _DeltaSizes) -> list[Value]:
