@@ -47,6 +47,7 @@ class ReplyReader:
         self._prompt_ids, self._seed = prompt.token_ids, seed
 
     def push(self, token: int) -> None:
+        """Reads the next token. `has_ended` turns true at a stop string, or after the only call that is allowed."""
         parser = self.parser
         if parser is None:
             self._add_text(self._stream.push(token))
@@ -58,6 +59,7 @@ class ReplyReader:
             self._add(parser.push(self._stream.push(token)))
 
     def finish(self, *, is_cut: bool) -> None:
+        """Ends the reply, and gives out what was held back. `is_cut` says that it ran out of tokens."""
         rest, parser = self._stream.finish(), self.parser
         self._add(parser.push(rest) + parser.finish(is_cut=is_cut) if parser else [ReplyPart("text", rest)])
         self.text.append(self.stops.release("", final=True))
