@@ -47,17 +47,19 @@ class Grammars:
             cause = "ignore_eos is set" if params.ignore_eos else "the model has none"
             raise RequestError(f"Enforcing {subject} needs an end token, but {cause}.")
         schema = None if params.json_schema is None else check_object(params.json_schema, "json_schema")
-        try:
-            source = _write(Lark(self._added), schema, params.regex, reply_format, tool_set)
-            source.encode()
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"Cannot enforce {subject}: {error}.") from None
         with self._lock:
             vocabulary = self._vocabulary
-        grammar = self._compiled(vocabulary, source, params.cache_salt)
-        if grammar.fault:
-            raise RequestError(f"Cannot enforce {subject}: {grammar.fault}.")
-        return grammar
+        for rewrites_schemas in (False, True):  # a rewrite may change tokens, so it is only for what would be refused
+            lark = Lark(self._added, rewrites_schemas=rewrites_schemas)
+            try:
+                source = _write(lark, schema, params.regex, reply_format, tool_set)
+                source.encode()
+            except (TypeError, ValueError) as error:
+                raise RequestError(f"Cannot enforce {subject}: {error}.") from None
+            grammar = self._compiled(vocabulary, source, params.cache_salt)
+            if not grammar.fault:
+                return grammar
+        raise RequestError(f"Cannot enforce {subject}: {grammar.fault}.")
 
     def reasoning_masks(self, think_close: str) -> dict[str, bytes]:
         """The tokens allowed while reasoning, by the text that the closing tag still lacks.

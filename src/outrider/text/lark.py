@@ -9,8 +9,11 @@ from llguidance import regex_to_lark
 
 from outrider.text.arguments import Schema
 from outrider.text.grammar_limits import GrammarLimits
+from outrider.text.schema_rewrite import LARGEST_COUNT, rewritten
 
 _ANY_TEXT = "(?s:.*)"
+_LOOK_AHEAD = re.compile(r"\^\(\?([=!])\^?((?:\\.|[^()|\\])*)\)")  # at the start of a pattern
+_MOST_LOOK_AHEADS = 4  # each one doubles the time
 _BOUNDED_BLANKS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 _AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -21,7 +24,8 @@ class Lark:
     Each method returns an expression for use in further rules, or raises ValueError once the grammar is too large.
     """
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+    def __init__(self, added_tokens: Mapping[str, int], *, rewrites_schemas: bool = False) -> None:
+        self._rewrites_schemas = rewrites_schemas
         self._rules: list[str] = []
         self._limits = GrammarLimits()
         self._added = added_tokens
@@ -54,6 +58,8 @@ class Lark:
     def json_argument(self, schema: Schema, root: Schema | None, *, is_strict: bool) -> str:
         """JSON that fits a part of the schema `root`. Unless strict, it skips the keywords that llguidance lacks."""
         if root is not None and '"$ref"' in json.dumps(schema):
+            if self._rewrites_schemas:  # under an `$id`, pointers would start from there
+                root = {key: value for key, value in root.items() if key != "$id"}
             whole = json.dumps({**schema, "$defs": {"root": root}})
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return self._json(schema, {**_AS_TEMPLATES_WRITE, "lenient": not is_strict})
@@ -70,12 +76,22 @@ class Lark:
             yield f"({' | '.join(map(_quoted, schema['enum']))})"
             return
         least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
-        yield self.regex(f"(?s:.{{{least or 0},{most}}})")
+        yield self.regex(f"(?s:.{{{least or 0},{'' if most and int(most) > LARGEST_COUNT else most}}})")
         if isinstance(pattern := schema.get("pattern"), str):
-            before, after = ("" if is_tied else _ANY_TEXT for is_tied in (pattern[:1] == "^", pattern[-1:] == "$"))
-            yield self.regex(f"{before}(?:{pattern}){after}")
+            for _ in range(_MOST_LOOK_AHEADS):
+                if found := _LOOK_AHEAD.match(pattern):
+                    yield "~" * (found[1] == "!") + self._search(f"^{found[2]}")
+                    pattern = f"^{pattern[found.end() :]}"
+            yield self._search(pattern)
+
+    def _search(self, pattern: str) -> str:
+        """Any text in which the pattern is found."""
+        before, after = ("" if is_tied else _ANY_TEXT for is_tied in (pattern[:1] == "^", pattern[-1:] == "$"))
+        return self.regex(f"{before}(?:{pattern}){after}")
 
     def _json(self, schema: Schema, options: Mapping[str, Any]) -> str:
+        if self._rewrites_schemas:
+            schema = rewritten(schema, is_strict=not options.get("lenient"))
         schema = {**schema, "x-guidance": options}
         self._limits.check_schema(schema)
         return self._rule(f"%json {json.dumps(schema, allow_nan=False, ensure_ascii=False)}")

@@ -19,7 +19,8 @@ _LONGEST_FORCED_BYTES = 8 << 10  # they are tokenised again for each token, on t
 _QUICK_SECONDS = 0.02  # a compilation that the engine's thread can afford, as one mask may take as long
 _MOST_COMPILED_AHEAD = 256  # each may take megabytes
 _NOISE = re.compile(
-    r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", re.MULTILINE
+    r"^ *\d* \| .*|^ *\^+$|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>|while processing \S+",
+    re.MULTILINE,
 )
 _BAD_PATTERN = re.compile(r"regex parse error:\n    (.*)\n.*\nerror: (.*)")
 _PLAINER = {
