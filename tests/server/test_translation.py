@@ -70,6 +70,20 @@ def test_a_custom_call_in_the_history():
     assert answered == {"role": "tool", "content": note("input_image"), "tool_call_id": "c"}
 
 
+@pytest.mark.parametrize("namespace", [None, "functions"])
+def test_a_tool_of_the_default_namespace_keeps_its_name(namespace):
+    patch = {"name": "patch", "namespace": namespace}
+    call = {"type": "custom_tool_call", "call_id": "c", "input": "BEGINaEND", **patch}
+    request = for_responses(
+        input=[*user("Hi"), call, {"type": "custom_tool_call_output", "call_id": "c", "output": "Done."}],
+        tools=[{"type": "namespace", "name": "functions", "tools": [PATCH]}],
+        tool_choice={"type": "custom", **patch},
+    )
+    assert tool_names(request) == ["patch"]
+    assert request.prompts[0].tool_choice["function"]["name"] == "patch"
+    assert request.prompts[0].messages[1]["tool_calls"][0]["function"]["name"] == "patch"
+
+
 def test_tools_that_the_input_adds():
     added = [{"type": "namespace", "name": "files", "tools": [PATCH]}, {"type": "custom", "name": "get_weather"}]
     body = {

@@ -84,4 +84,5 @@ def named(tools: Iterable[Tool]) -> Iterator[NamedTool]:
 
 
 def qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
+    """The name that the model sees. `functions` is the default namespace, which Codex spells out."""
+    return f"{namespace}__{name}" if namespace and namespace != "functions" else name
