@@ -5,6 +5,7 @@ from typing import Any
 
 _MOST_IN_ALL = {"characters": 256 << 10, "properties": 5000, "patterns": 256, "patternProperties": 32}
 _LONGEST_PATTERN = 4096
+_LONGEST_LARK = 32 << 10
 _WIDEST_OBJECT = 1000
 _DEEPEST_REFERENCES = 750  # safe on a stack of 2 MiB
 _MOST_PATTERNS_TO_INTERSECT = 12  # each one doubles the time
@@ -26,6 +27,15 @@ class GrammarLimits:
     def check_pattern(self, pattern: str) -> None:
         _check(len(pattern), _LONGEST_PATTERN, "characters in a regular expression")
 
+    def count_pattern(self) -> None:
+        self._add(1, "patterns")
+
+    def check_lark(self, source: str) -> None:
+        _check(len(source), _LONGEST_LARK, "characters in a Lark grammar")
+
+    def check_depth(self, depth: int) -> None:
+        _check(depth, _DEEPEST_REFERENCES, "levels of nesting, added up over the definitions of a Lark grammar")
+
     def check_schema(self, schema: Any) -> None:
         depths: dict[str, int] = {}
         self._patterns, self._intersects = set(), False
@@ -41,7 +51,7 @@ class GrammarLimits:
                 reference_depths[target] = max(depth, reference_depths.get(target, 0))
             if isinstance(pattern := value.get("pattern"), str):
                 self.check_pattern(pattern)
-                self._add(1, "patterns")
+                self.count_pattern()
                 self._patterns.add(pattern)
             if value.keys() & _COMBINERS:
                 is_list = isinstance(parts := value.get("allOf"), list) and len(parts) > 1

@@ -9,6 +9,8 @@ from llguidance import regex_to_lark
 
 from outrider.text.arguments import Schema
 from outrider.text.grammar_limits import GrammarLimits
+from outrider.text.json_pattern import json_pattern
+from outrider.text.lark_reader import ClientGrammar, Symbol, read_lark
 from outrider.text.schema_rewrite import LARGEST_COUNT, rewritten
 
 _ANY_TEXT = "(?s:.*)"
@@ -57,6 +59,10 @@ class Lark:
 
     def json_argument(self, schema: Schema, root: Schema | None, *, is_strict: bool) -> str:
         """JSON that fits a part of the schema `root`. Unless strict, it skips the keywords that llguidance lacks."""
+        match schema:
+            case {"properties": {"input": {"x-grammar": grammar}, **others}} if root is None and not others:
+                text, _ = self._custom_input(grammar, is_json=True)
+                return " ".join([self.markup('{"input": "'), text, self.markup('"}')])
         if root is not None and '"$ref"' in json.dumps(schema):
             if self._rewrites_schemas:  # under an `$id`, pointers would start from there
                 root = {key: value for key, value in root.items() if key != "$id"}
@@ -66,10 +72,63 @@ class Lark:
 
     def bare_string(self, schema: Schema, closer: str) -> str:
         """A string with no quotes or escapes, and the markup that ends it."""
-        text = " & ".join(pattern for part in schema.get("allOf", [schema]) for pattern in self._string_patterns(part))
-        if self._added_pattern.match(closer):
-            return f"{self._terminal(text)} {self.markup(closer)}"
-        return self._rule(f"{self._terminal(text)} {_quoted(closer)}", "[lazy]")
+        if "x-grammar" in schema:
+            text, is_terminal = self._custom_input(schema["x-grammar"], is_json=False)
+        else:
+            patterns = (pattern for part in schema.get("allOf", [schema]) for pattern in self._string_patterns(part))
+            text, is_terminal = self._terminal(" & ".join(patterns)), True
+        if self._added_pattern.match(closer) or not is_terminal:
+            return f"{text} {self.markup(closer)}"
+        return self._rule(f"{text} {_quoted(closer)}", "[lazy]")
+
+    def _custom_input(self, definition: object, *, is_json: bool) -> tuple[str, bool]:
+        """The name of a custom tool's text, perhaps as a JSON string spells it, and whether that is a terminal.
+
+        It is one unless the grammar is recursive. The lexer never looks back, so only a terminal can tell its own end
+        from the markup after it.
+        """
+        match definition:
+            case {"syntax": "regex", "definition": str(pattern)}:
+                grammar = ClientGrammar({"start": [Symbol("pattern", pattern)]}, [])
+            case {"syntax": "lark", "definition": str(source)}:
+                self._limits.check_lark(source)
+                grammar = read_lark(source)
+            case _:
+                raise ValueError('x-grammar must have a syntax, "lark" or "regex", and a definition')
+        self._limits.check_depth(grammar.depth)
+        is_regular, scope = not grammar.is_recursive, len(self._rules)
+        names = {
+            name: f"{'TEXT' if is_regular or name.isupper() else 'rule'}{scope}_{index}"
+            for index, name in enumerate(grammar.bodies)
+        }
+
+        def written(body: list[Symbol], gap: str = "") -> str:
+            """`gap` is what may be ignored before each terminal."""
+            items = []
+            for kind, text in body:
+                item = names[text] if kind == "name" else self._symbol(Symbol(kind, text), is_json)
+                is_terminal = text.isupper() if kind == "name" else kind != "operator"
+                items.append(f"({gap} {item})" if gap and is_terminal else item)
+            return " ".join(items)
+
+        ignored = " | ".join(f"({written(body)})" for body in grammar.ignored)
+        gap = ignored and f"{self._terminal(f'({ignored})+')}?"
+        for name, body in grammar.bodies.items():
+            match body:
+                case [Symbol("import", original)]:
+                    self._add(f"%import common.{original} -> {names[name]}")
+                case _:
+                    self._add(f"{names[name]}: {written(body, '' if name.isupper() else gap)}")
+        return names["start"], is_regular
+
+    def _symbol(self, symbol: Symbol, is_json: bool) -> str:
+        match symbol:
+            case ("string", text):
+                return _quoted(json.dumps(text, ensure_ascii=False)[1:-1] if is_json else text)
+            case ("pattern", pattern):
+                self._limits.count_pattern()
+                return f"/{json_pattern(self.regex(pattern)[1:-1])}/" if is_json else self.regex(pattern)
+        return symbol.text
 
     def _string_patterns(self, schema: Schema) -> Iterable[str]:
         if "enum" in schema:
@@ -104,6 +163,10 @@ class Lark:
         self._limits.check_rule(body)
         self._rules.append(f"{name}{attributes}: {body}")
         return name
+
+    def _add(self, statement: str) -> None:
+        self._limits.check_rule(statement)
+        self._rules.append(statement)
 
 
 def _quoted(text: str) -> str:
