@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import stat
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -148,6 +150,24 @@ def test_eviction_takes_abandoned_files_and_spares_all_others(cache):
         os.utime(path, (1, 1))
     Packer().fetch(cache)
     assert [path.exists() for path in (foreign, live, abandoned)] == [True, True, False]
+
+
+def test_the_next_start_deletes_what_a_killed_one_left_and_spares_a_live_one(cache):
+    writer = f"""
+import pathlib, numpy
+from outrider.backends.native import weight_cache
+weight_cache.LEAST_BYTES, weight_cache._trailer = 1, lambda *_: input("writing\\n")
+cache = weight_cache.WeightCache(pathlib.Path({str(cache.folder)!r}), 1 << 30)
+cache.fetch(b"other", {SIZE}, lambda: numpy.zeros({SIZE}, "uint8"))
+"""
+    with subprocess.Popen([sys.executable, "-c", writer], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"writing\n"
+        Packer().fetch(cache)
+        assert len(list(cache.folder.glob("*.partial"))) == 1
+        process.kill()
+    packer = Packer()
+    packer.fetch(cache)
+    assert (packer.calls, list(cache.folder.glob("*.partial"))) == (0, [])
 
 
 def test_of_two_that_pack_at_once_the_first_entry_stays(cache, caplog):

@@ -30,6 +30,7 @@ _TAG = b"outrider weights 1\n"
 _TRAILER_BYTES = len(_TAG) + 16
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(weights|\w+\.partial)")
 _READ_BYTES = 256 << 10
+_LOCKED = "locked_"  # in the name of a partial file whose writer locks it, which the first release did not
 _ABANDONED_SECONDS = 3600
 _SPARE_DISK_BYTES = 256 << 20
 
@@ -54,6 +55,7 @@ class WeightCache:
 
     def fetch(self, key: bytes, size_bytes: int, pack: Callable[[], Bytes]) -> Bytes:
         """What `pack` returns, which must follow from `key` alone. A fault of the cache costs one warning."""
+        self._drop_abandoned()
         if not LEAST_BYTES <= size_bytes <= self.limit_bytes - _TRAILER_BYTES:
             return pack()
         path = self.folder / f"{xxhash.xxh3_128_hexdigest(key)}.weights"
@@ -88,29 +90,45 @@ class WeightCache:
         self._evict(self.limit_bytes - memory.size - _TRAILER_BYTES)
         if shutil.disk_usage(self.folder).free < memory.size + _SPARE_DISK_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.", self.folder)
-        try:
+        descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.{_LOCKED}", self.folder)
+        with contextlib.ExitStack() as stack:
+            stack.callback(Path(partial).unlink, missing_ok=True)
             with os.fdopen(descriptor, "wb") as file:  # no fsync: the checksum finds what a crash leaves
+                with contextlib.suppress(OSError):  # a file system may have no locks
+                    stack.enter_context(host.lock_file(Path(partial), 0))
                 file.write(memory.data)
                 file.write(_trailer(path, [memory.data]))
             if not path.exists():
                 Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+
+    def _drop_abandoned(self) -> None:
+        """Deletes what killed writers have left."""
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob("*.partial"):
+                with contextlib.suppress(OSError):  # it is locked, gone or not ours to delete
+                    if _OUR_FILE.fullmatch(path.name):
+                        _drop_if_abandoned(path)
 
     def _evict(self, room_bytes: int) -> None:
-        """Keeps the most recently used files that fit. A partial one may have a live writer, so it goes only by age."""
+        """Keeps the most recently used files that fit. A partial one may have a live writer, so it stays."""
         files = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 if _OUR_FILE.fullmatch(path.name):
                     files.append((path.stat(), path))
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-            is_partial = path.suffix == ".partial"
-            is_abandoned = is_partial and time.time() - status.st_mtime > _ABANDONED_SECONDS
-            room_bytes -= 0 if is_abandoned else status.st_size
-            if is_abandoned or (room_bytes < 0 and not is_partial):
+            room_bytes -= status.st_size
+            if room_bytes < 0 and path.suffix != ".partial":
                 path.unlink(missing_ok=True)
+
+
+def _drop_if_abandoned(partial: Path) -> None:
+    status = partial.stat()
+    if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+        partial.unlink()
+    elif _LOCKED in partial.name and status.st_size:  # its writer has the lock before the first byte
+        with host.lock_file(partial, 0):
+            partial.unlink()
 
 
 def _trailer(path: Path, pieces: Iterable[bytes | memoryview]) -> bytes:
