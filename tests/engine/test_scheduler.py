@@ -40,7 +40,50 @@ def test_a_long_prompt_runs_in_chunks_beside_those_that_decode():
     short = add(scheduler, 2)
     step(scheduler)
     long = add(scheduler, 20)
-    assert [step(scheduler) for _ in range(3)] == [[(short, 1), (long, size)] for size in (8, 8, 4)]
+    assert [step(scheduler) for _ in range(3)] == [[(short, 1), (long, size)] for size in (4, 4, 4)]
+
+
+def test_a_short_prompt_runs_in_the_next_step_and_the_long_one_then_has_full_steps_again():
+    scheduler = new_scheduler(prefill_chunk=8)
+    long = add(scheduler, 39)
+    assert step(scheduler) == [(long, 8)]
+    short = add(scheduler, 3, new_tokens=2)
+    assert [step(scheduler) for _ in range(3)] == [[(long, 1), (short, 3)], [(long, 4), (short, 1)], [(long, 8)]]
+
+
+def test_short_prompts_without_end_do_not_starve_a_long_one():
+    scheduler = new_scheduler(prefill_chunk=8)
+    long = add(scheduler, 39)
+    for _ in range(39):
+        step(scheduler)
+        add(scheduler, 8, new_tokens=1)
+    assert len(long.tokens) > 39
+
+
+def test_a_request_of_many_prompts_lets_another_pass():
+    scheduler = new_scheduler(prefill_chunk=8, max_seqs=8)
+    for _ in range(7):
+        add(scheduler, 4)
+    step(scheduler)
+    late = add(scheduler, 4)
+    assert (late, 4) in step(scheduler)
+
+
+@given(
+    prompts=st.lists(st.integers(2, CONTEXT - 6), min_size=1, max_size=8),
+    max_seqs=st.integers(1, 8),
+    prefill_chunk=st.integers(1, 20),
+)
+def test_a_batch_has_full_steps_in_order(prompts, max_seqs, prefill_chunk):
+    scheduler = new_scheduler(max_seqs, prefill_chunk)
+    for size in prompts:
+        add(scheduler, size)
+    while scheduler.running or scheduler.waiting:
+        unfed = {sequence: sequence.num_unfed for sequence in [*scheduler.running, *scheduler.waiting][:max_seqs]}
+        sizes, left = dict(step(scheduler)), prefill_chunk
+        for sequence, count in unfed.items():
+            assert sizes.get(sequence, 0) == (min(count, left) if count > 1 else 1)
+            left -= min(count, left) * (count > 1)
 
 
 def test_the_youngest_is_preempted_and_keeps_its_place_in_the_queue():
@@ -66,10 +109,15 @@ def test_drafts_take_only_free_blocks_and_give_them_back():
     max_seqs=st.integers(1, 5),
     prefill_chunk=st.integers(1, 20),
     kv_blocks=st.integers(CONTEXT // BLOCK, 20),
+    steps_apart=st.integers(0, 2),
 )
-def test_every_request_ends_and_nothing_is_shared_or_lost(shapes, max_seqs, prefill_chunk, kv_blocks):
+def test_every_request_ends_and_nothing_is_shared_or_lost(shapes, max_seqs, prefill_chunk, kv_blocks, steps_apart):
     scheduler = new_scheduler(max_seqs, prefill_chunk, kv_blocks)
-    sequences = [(add(scheduler, prompt, new), cancel_at) for prompt, new, cancel_at in shapes]
+    sequences = []
+    for prompt, new, cancel_at in shapes:
+        sequences.append((add(scheduler, prompt, new), cancel_at))
+        for _ in range(steps_apart):
+            step(scheduler)
     for index in range(2 * CONTEXT * len(shapes) + 1):
         for sequence, cancel_at in sequences:
             sequence.request.listener.cancelled |= cancel_at == index

@@ -10,10 +10,11 @@ from outrider.runner import Capacity
 from outrider.state.allocator import Allocator
 
 _LOOK_AHEAD = 32  # waiting prompts that a new one is compared with
+_BESIDE_PROMPT, _BESIDE_DECODE = 8, 2  # a long prompt's chunk is divided by these, beside a short one or a reply
 
 
 class Scheduler:
-    """Gives sequences their slots, blocks and rows, in order of arrival.
+    """Gives sequences their slots and blocks, in order of arrival, and shares each step's rows between them.
 
     When blocks run out, the youngest sequence gives its up, and resumes later. Running sequences have `kv_blocks`
     between them, whatever the cache holds. That is at least one full context, so the oldest always moves on.
@@ -27,12 +28,15 @@ class Scheduler:
         self._users: Counter[int] = Counter()  # by block: the running sequences that have it
         self._capacity, self._caching = capacity, caching
         self._block_size_tokens = block_size_tokens
+        self._num_steps = 0
+        self.long_chunk = capacity.prefill_chunk  # the most tokens that a long prompt feeds in a step
 
     @property
     def num_free_blocks(self) -> int:
         return self._capacity.kv_blocks - len(self._users)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = self._num_steps
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,19 +53,9 @@ class Scheduler:
             while sequence.slot is not None and not self._grow(sequence, len(sequence.tokens)):
                 self._preempt(self.running[-1])
         self._admit()
-
-        batch = []
-        prefill_left = self._capacity.prefill_chunk
-        for sequence in self.running:
-            num_tokens = sequence.num_unfed
-            if num_tokens > 1:
-                num_tokens = min(num_tokens, prefill_left)
-                if self._caching:
-                    num_tokens = self._caching.cut(sequence, num_tokens)
-                prefill_left -= num_tokens
-            if num_tokens:
-                batch.append((sequence, num_tokens))
-        return batch
+        self._num_steps += 1
+        chunks = self._share_prefill()
+        return [(sequence, size) for sequence in self.running if (size := chunks.get(sequence, 1))]
 
     def make_room_for_drafts(self, sequence: Sequence) -> int:
         """How many drafts it may have. They get free blocks only, and none goes where the last token will."""
@@ -73,6 +67,40 @@ class Scheduler:
 
     def drop_spare_blocks(self, sequence: Sequence) -> None:
         self._shrink(sequence, self._num_blocks(len(sequence.tokens)))
+
+    def _share_prefill(self) -> dict[Sequence, int]:
+        """Divides a step's prompt tokens between callers, and gives a caller's to its prompts in order.
+
+        The caller with the least left to feed goes first, but leaves half for the oldest, which so never starves.
+        """
+        prefills = [sequence for sequence in self.running if sequence.num_unfed > 1]
+        unfed: Counter[int] = Counter()  # by caller
+        for sequence in prefills:
+            unfed[sequence.arrival] += sequence.num_unfed
+        left, long_left = self._capacity.prefill_chunk, self._long_tokens(unfed)
+        kept, long_kept = left // 2, long_left // 2
+        chunks = {}
+        for sequence in sorted(prefills, key=lambda sequence: unfed[sequence.arrival]):
+            if sequence is prefills[0]:
+                kept = long_kept = 0
+            is_long = unfed[sequence.arrival] > self.long_chunk
+            size = min(sequence.num_unfed, left - kept, long_left - long_kept if is_long else left)
+            chunks[sequence] = size = self._caching.cut(sequence, size) if self._caching else size
+            left -= size
+            long_left -= size * is_long
+        return chunks
+
+    def _long_tokens(self, unfed: Counter[int]) -> int:
+        """How many tokens the step takes from callers whose prompts need several steps.
+
+        Every sequence waits for the whole step, so they are fewer while another caller is getting its tokens.
+        """
+        if self.waiting and not self.slots.num_free:  # a queue is served best by full steps
+            return self._capacity.prefill_chunk
+        others = [unfed[sequence.arrival] for sequence in self.running if unfed[sequence.arrival] <= self.long_chunk]
+        if not others:
+            return self.long_chunk
+        return max(self.long_chunk // (_BESIDE_PROMPT if any(others) else _BESIDE_DECODE), 1)
 
     def _admit(self) -> None:
         """Starts the waiting sequences that fit.
