@@ -111,7 +111,7 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits of a prompt, as [tokens, vocab]. Row i scores the token after token i."""
-        token_ids = self._service.prompts.from_raw(prompt)
+        token_ids = self._service.raw_token_ids(prompt)
         return self._service.logits(token_ids, len(token_ids))
 
     def verify_batch(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[list[tuple[int, float]]]:
@@ -124,7 +124,7 @@ class LLM:
 
     def export_prefix(self, token_ids: Prompt, *, cache_salt: str | None = None) -> bytes:
         """The state from which a prompt that begins with these tokens resumes. It is computed if it is not cached."""
-        return self._service.export_prefix(self._service.prompts.from_raw(token_ids), cache_salt)
+        return self._service.export_prefix(self._service.raw_token_ids(token_ids), cache_salt)
 
     def import_prefix(self, blob: bytes, *, cache_salt: str | None = None) -> int:
         """Puts exported state in the prefix cache, and returns how many tokens it covers."""
@@ -144,7 +144,7 @@ class LLM:
     ) -> list[list[tuple[int, float]]]:
         prompts = self._service.prompts
         drafts = prompts.check_ids(draft_tokens, "draft_tokens must be a list of token ids")
-        logits = self._service.logits(prompts.from_raw(prefix) + drafts, 1 + len(drafts) * every_position)
+        logits = self._service.logits(self._service.raw_token_ids(prefix) + drafts, 1 + len(drafts) * every_position)
         logits = logits[:, : prompts.tokenizer.size if prompts.tokenizer else None]
         weights = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
         return [list(enumerate((row / row.sum()).tolist())) for row in weights]

@@ -44,7 +44,9 @@ def run(
     plan = plan_memory(files, options)
     files.prompts.check_early(params)
     # A chat's first message is not known yet, but any will show whether the template and system message are usable.
-    checked = files.prompts.build(printer.question("Hi" if is_chat else _read_prompt(prompt, is_raw=raw)))
+    question = printer.question("Hi" if is_chat else _read_prompt(prompt, is_raw=raw))
+    with plan.tokenizing() as most_tokens:
+        checked = files.prompts.build(question, most_tokens)
     plan.check_length(checked.token_ids, room_for_output=1)
     with load(files, options) as service:
         if is_chat:

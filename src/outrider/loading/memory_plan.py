@@ -1,5 +1,7 @@
 """Every byte that an engine reserves."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +12,7 @@ from outrider.runner import Capacity, RunnerPlan, plan_runner
 from outrider.speculation.drafter import DrafterSpec
 from outrider.state import StateDtype
 from outrider.state.plan import PlanItem
+from outrider.text.overflow import TooManyTokens
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,25 @@ class MemoryPlan:
         return sum(item.bytes for item in self.items)
 
     def check_length(self, prompt: list[int], room_for_output: int) -> None:
+        if len(prompt) + room_for_output > self.capacity.max_context:
+            raise self._overflow(len(prompt), is_exact=True)
+
+    @contextmanager
+    def tokenizing(self) -> Iterator[int]:
+        """Gives the `most_tokens` of a prompt, and makes a `ContextError` of a text that is given up on."""
+        try:
+            yield self.capacity.max_context
+        except TooManyTokens as error:
+            raise self._overflow(error.count, is_exact=False) from None
+
+    def _overflow(self, num_tokens: int, *, is_exact: bool) -> ContextError:
         context, most = self.capacity.max_context, self.circuit.max_context
-        if len(prompt) + room_for_output <= context:
-            return
-        problem = "leaves no room for output in" if len(prompt) == context else "is longer than"
+        problem = "leaves no room for output in" if num_tokens == context else "is longer than"
         limit = "kv_tokens" if self.options.kv_tokens and not self.options.max_context else "max_context"
         fix = f"Shorten it, or raise {limit} (the model allows {most})." if context < most else "Shorten it."
-        message = f"The prompt has {len(prompt)} tokens, and {problem} the context of {context}. {fix}"
-        raise ContextError(message, len(prompt), context)
+        count = num_tokens if is_exact else f"over {num_tokens}"
+        message = f"The prompt has {count} tokens, and {problem} the context of {context}. {fix}"
+        return ContextError(message, num_tokens, context)
 
     def _plan(self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]]) -> RunnerPlan:
         keys = (state.storage for graph in circuit.graphs.values() for state in graph.states)

@@ -78,7 +78,8 @@ class Service:
         each_params = _reseeded(complete(request.params, self._defaults), request.n)
         generations: list[Generation] = []
         for source in request.prompts:
-            prompt = self.prompts.build(source)
+            with self.plan.tokenizing() as most_tokens:
+                prompt = self.prompts.build(source, most_tokens)
             self.plan.check_length(prompt.token_ids, room_for_output=1)
             self.prompts.check_params(request.params)
             for params in each_params:
@@ -88,6 +89,11 @@ class Service:
     def start(self, generations: Sequence[Generation]) -> None:
         """The second half of `submit`. The generations reach the scheduler together, in order."""
         self._thread.submit([generation.engine_request() for generation in generations])
+
+    def raw_token_ids(self, prompt: object) -> list[int]:
+        """The checked token ids of a text or of token ids, for `logits` and `export_prefix`."""
+        with self.plan.tokenizing() as most_tokens:
+            return self.prompts.from_raw(prompt, most_tokens)
 
     def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
         """The logits of the prompt's last `num_rows` tokens."""

@@ -21,7 +21,7 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, controls: ControlTokens) -> None:
         self._template, self._controls = template, controls
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation, most_tokens: int | None = None) -> Prompt:
         escape = self._controls.escape
         definitions, kwargs = conversation.tools, with_nearest_effort(conversation.template_kwargs, self._template)
         tool_set = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
@@ -41,7 +41,7 @@ class ChatRenderer:
                 raise
             messages = with_empty_query(messages)
             text = render_prompt(messages)
-        token_ids = self._controls.encode(text)
+        token_ids = self._controls.encode(text, most_tokens)
         find = partial(find_boundaries, render_history, self._controls, messages, text, token_ids)
         spec = self._reply_spec(text.rstrip(), tool_set)
         return Prompt(token_ids, continued(spec, text, messages[-1]["content"]) if continues else spec, find)

@@ -4,11 +4,13 @@ import re
 import secrets
 from typing import Any
 
+from outrider.text.overflow import TooManyTokens
 from outrider.text.tokenizer import Tokenizer
 
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # not every tokenizer flags these as special
 _THINK_TAGS = ("<think>", "</think>")  # templates look for these in an assistant's message
 _ANCHOR = "\n"
+_MOST_EXCESS_TOKENS = 16_384  # a chat that is less far over its limit is counted exactly
 
 
 class ControlTokens:
@@ -38,14 +40,23 @@ class ControlTokens:
                 return [self.escape(item) for item in value]
         return value
 
-    def encode(self, text: str) -> list[int]:
-        first, *others = text.split(self._mark)
-        return self._encode(first) + [token for piece in others for token in self.encode_continuation(piece)]
+    def encode(self, text: str, most_tokens: int | None = None) -> list[int]:
+        """The token ids of a rendered chat. It raises `TooManyTokens` if it stops short, past `most_tokens`."""
+        token_ids: list[int] = []
+        for index, piece in enumerate(text.split(self._mark)):
+            room = None if most_tokens is None else most_tokens - len(token_ids)
+            if room is not None and room < -_MOST_EXCESS_TOKENS:
+                raise TooManyTokens(len(token_ids) - 1)
+            try:
+                token_ids += self.encode_continuation(piece, room) if index else self._encode(piece, room)
+            except TooManyTokens as error:
+                raise TooManyTokens(len(token_ids) + error.count) from None
+        return token_ids
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str, most_tokens: int | None = None) -> list[int]:
         """The token ids of text in mid-stream, without the space that SentencePiece puts before a text."""
-        anchored, start = self._encode(_ANCHOR + text), len(self._anchor)
+        anchored, start = self._encode(_ANCHOR + text, most_tokens), len(self._anchor)
         return anchored[start:] if anchored[:start] == self._anchor else self._encode(text)
 
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+    def _encode(self, text: str, most_tokens: int | None = None) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, most_tokens=most_tokens)

@@ -44,23 +44,26 @@ class PromptBuilder:
             raise RequestError(f"{self._model} has no tokenizer.json, so it works on token ids alone.")
         return self.tokenizer
 
-    def build(self, source: PromptSource | Prompt) -> Prompt:
-        """The prompt for a conversation, a text or token ids. One that is already built stays as it is."""
+    def build(self, source: PromptSource | Prompt, most_tokens: int | None = None) -> Prompt:
+        """The prompt for a conversation, a text or token ids. One that is already built stays as it is.
+
+        It raises `TooManyTokens` if it gives up on a huge text, past `most_tokens`.
+        """
         if isinstance(source, Prompt):
             return source
         if not isinstance(source, Conversation):
-            return Prompt(self.from_raw(source))
+            return Prompt(self.from_raw(source, most_tokens))
         self.need_tokenizer()
         if self._chat is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
-        prompt = self._chat.prompt(Conversation.checked(**vars(source)))
+        prompt = self._chat.prompt(Conversation.checked(**vars(source)), most_tokens)
         self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
         return prompt
 
-    def from_raw(self, prompt: object) -> list[int]:
+    def from_raw(self, prompt: object, most_tokens: int | None = None) -> list[int]:
         """The checked token ids of a raw prompt, which is a text or token ids."""
         if isinstance(prompt, str):  # an empty text would still get a BOS
-            prompt = self.need_tokenizer().encode(prompt) if prompt else []
+            prompt = self.need_tokenizer().encode(prompt, most_tokens=most_tokens) if prompt else []
         token_ids = self.check_ids(prompt, "A prompt must be a text or a list of token ids")
         if not token_ids:
             raise RequestError("The prompt is empty.")

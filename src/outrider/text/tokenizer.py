@@ -7,6 +7,7 @@ import tokenizers
 
 from outrider.checkpoints import Checkpoint
 from outrider.errors import CheckpointError, RequestError
+from outrider.text.overflow import check_beginning
 from outrider.text.token_bytes import TokenBytes
 from outrider.text.tokenizer_classes import apply_class
 from outrider.text.tokenizer_config import TokenizerConfig
@@ -24,6 +25,8 @@ class Tokenizer:
         self.special_tokens: Mapping[str, int] = {token.content: i for i, token in added.items() if token.special}
         self.added_token_ids = sorted(added)
         self.token_bytes = TokenBytes(backend, self.size)
+        normalizer = b"" if backend.normalizer is None else backend.normalizer.__getstate__()
+        self._drops_spaces = b'"Strip"' in normalizer or any(token.lstrip or token.rstrip for token in added.values())
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
@@ -52,8 +55,11 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A text's token ids. A rendered chat has its special tokens, so it needs `add_special_tokens=False`."""
+    def encode(self, text: str, *, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
+        """A text's token ids. A rendered chat has its special tokens, so it needs `add_special_tokens=False`.
+
+        A large text whose beginning has over `most_tokens` raises `TooManyTokens`. The caller checks the others.
+        """
         if not isinstance(text, str):
             raise RequestError(f"Text to tokenize must be a string, not {type(text).__name__}.")
         try:
@@ -63,6 +69,8 @@ class Tokenizer:
                 f"The text is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X} "
                 f"at index {error.start}."
             ) from None
+        if most_tokens is not None:
+            check_beginning(text, most_tokens, self._count)
         # The batch form releases the GIL, so a long prompt does not stall other requests.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -75,6 +83,11 @@ class Tokenizer:
             if piece is not None:
                 pieces.append(piece)
         return b"".join(pieces).decode(errors="replace")
+
+    def _count(self, beginning: str) -> int:
+        """The tokens of a text's beginning, without the spaces at its end if what follows might swallow them."""
+        text = beginning.rstrip() if self._drops_spaces else beginning
+        return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
