@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -52,6 +53,32 @@ def events(response):
 
 def lines(response, prefix):
     return [line for line in response.text.splitlines() if line.startswith(prefix)]
+
+
+@contextmanager
+def held(monkeypatch, owner, method):
+    """Whoever calls the method waits there until the block ends. Gives an event that says somebody does."""
+    entered, released, original = threading.Event(), threading.Event(), getattr(owner, method)
+
+    def wait(*args, **kwargs):
+        entered.set()
+        released.wait()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, wait)
+    try:
+        yield entered
+    finally:
+        released.set()
+
+
+def send_raw(server, body):
+    connection = socket.create_connection(("127.0.0.1", httpx2.URL(server.url).port))
+    data = json.dumps(body).encode()
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data) + data
+    )
+    return connection
 
 
 class Clients:

@@ -1,13 +1,9 @@
 import asyncio
-import json
 import random
 import signal
-import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 
 import anthropic
@@ -22,38 +18,12 @@ from outrider.options import EngineOptions
 from outrider.server.worker import Worker
 from outrider.service import GenerationRequest, Service
 from outrider.text import Conversation
-from tests.server.running import ENDLESS, command, events, serving, user, wait_until
+from tests.server.running import ENDLESS, command, events, held, send_raw, serving, user, wait_until
 from tests.support import TINY
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
 SHORT = {"prompt": "def", "max_tokens": 2}
-
-
-@contextmanager
-def held(monkeypatch, owner, method):
-    """Whoever calls the method waits there until the block ends. Gives an event that says somebody does."""
-    entered, released, original = threading.Event(), threading.Event(), getattr(owner, method)
-
-    def wait(*args, **kwargs):
-        entered.set()
-        released.wait()
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, method, wait)
-    try:
-        yield entered
-    finally:
-        released.set()
-
-
-def send_raw(server, body):
-    connection = socket.create_connection(("127.0.0.1", httpx2.URL(server.url).port))
-    data = json.dumps(body).encode()
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data) + data
-    )
-    return connection
 
 
 def test_the_api_key(service):

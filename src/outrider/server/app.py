@@ -16,12 +16,14 @@ from outrider.server.defaults import Defaults
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
 from outrider.server.metrics import Metrics
+from outrider.server.offload import Offload
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, messages, models, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
 from outrider.server.protocols.encoding import Encoder
 from outrider.server.protocols.message_events import MessageEncoder
 from outrider.server.protocols.response_events import ResponseEncoder
+from outrider.server.refusals import RefusalMiddleware
 from outrider.server.response import Admission, GenerationResponse
 from outrider.service import GenerationRequest
 
@@ -43,7 +45,7 @@ _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults, *, on_loopback: bool) -> FastAPI:
     """The HTTP application over an engine."""
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
-    app.state.max_body_bytes = options.max_body
+    app.state.max_body_bytes, app.state.stall_seconds = options.max_body, options.stall_seconds
     router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
     model = client.model_info._replace(name=options.served_model_name or client.model_info.name)
     _add_generation(router, client, model, options, defaults, metrics)
@@ -52,6 +54,8 @@ def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults,
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
     app.add_middleware(AccessMiddleware, options=options, on_loopback=on_loopback)
+    paths = {route.path for route in router.routes if isinstance(route, JsonRoute)}
+    app.add_middleware(RefusalMiddleware, metrics=metrics, paths=paths)
     if options.allow_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(
@@ -69,10 +73,10 @@ def _add_generation(
     metrics: Metrics,
 ) -> None:
     kwargs = defaults.template_kwargs
-    admission = Admission(model.max_seqs + options.max_queue)
+    admission, offload = Admission(model.max_seqs + options.max_queue), Offload()
 
     def respond(request: GenerationRequest, encoder: Encoder) -> Response:
-        return GenerationResponse(request, encoder, client, admission, metrics)
+        return GenerationResponse(request, encoder, client, admission, metrics, offload)
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:

@@ -16,6 +16,7 @@ from outrider.server.failures import Failure
 from outrider.sizes import format_size
 
 _MOST_PARTS = 100_000
+_MOST_LEVELS = 200  # the parser's own limit
 
 
 class JsonRoute(APIRoute):
@@ -42,11 +43,14 @@ class _JsonRequest(Request):
     async def body(self) -> bytes:
         if self._data is None:
             self._check_size(int(self.headers.get("content-length", 0)))
-            data = bytearray()
+            data, chunks, seconds = bytearray(), self.stream(), self.app.state.stall_seconds
             try:
-                async for chunk in self.stream():
+                while chunk := await asyncio.wait_for(anext(chunks), seconds):  # the last is empty
                     data += chunk
                     self._check_size(len(data))
+            except TimeoutError:
+                message = f"The body stopped coming: the server's --stall-seconds is {seconds:g}."
+                raise HTTPException(408, message, {"Connection": "close"}) from None
             except ClientDisconnect:
                 raise HTTPException(400, "The body was cut short.") from None
             self._data = bytes(data)
@@ -58,6 +62,8 @@ class _JsonRequest(Request):
         try:
             value = from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
+            if str(error).startswith("recursion limit"):  # the parser has one error type for all
+                raise HTTPException(400, f"The body is nested more than {_MOST_LEVELS} levels deep.") from None
             cause = await asyncio.to_thread(_hidden_cause, body)
             problem = f"{cause} ({error})" if cause else error
             raise HTTPException(400, f"The body is not valid JSON: {problem}.") from None
@@ -70,16 +76,14 @@ class _JsonRequest(Request):
 
 
 def _hidden_cause(body: bytes) -> str | None:
-    """The fault of a refused body that looks like good JSON. Pydantic has one error type for all; Python has three."""
+    """The fault of a refused body that looks like good JSON. Python has an error type for each."""
     try:
         json.dumps(json.loads(body.decode()), ensure_ascii=False).encode()
     except UnicodeDecodeError:
         return "it is not valid UTF-8"
     except UnicodeEncodeError:
         return "it has a lone surrogate"
-    except RecursionError:
-        return "it is nested more than 200 levels deep"
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     return None
 

@@ -38,6 +38,7 @@ class EngineLoad(NamedTuple):
     kv_blocks: int
     cache_bytes_used: int
     cache_bytes: int
+    cancelled_tokens: int  # since it started
 
 
 class EngineClient(Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import signal
 import socket
 import time
@@ -14,6 +15,7 @@ from outrider.server.app import create_app
 from outrider.server.client import EngineClient
 from outrider.server.defaults import Defaults
 from outrider.server.options import ServerOptions, is_loopback
+from outrider.server.stalls import StallWatch
 
 _LAST_WORDS_SECONDS = 2  # for streams to say why they end
 
@@ -55,6 +57,7 @@ class Server(uvicorn.Server):
         )
         self.was_interrupted = False
         self._listener, self._client, self._drain_seconds = listener, client, options.drain_seconds
+        self._stalls = StallWatch(options.stall_seconds)
         try:
             listener.listen(self.config.backlog)
         except OSError as error:  # another server that was loading got there first
@@ -62,6 +65,14 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self) -> None:
         self.run([self._listener])
+
+    async def on_tick(self, counter: int) -> bool:
+        """Drops the clients that have stalled. To their requests, that is a hang-up."""
+        for connection in self._stalls.find(self.server_state.connections, time.monotonic()):
+            if connection.transport.get_write_buffer_size():
+                logging.getLogger(__name__).warning("Dropped a client that had stopped reading; see --stall-seconds.")
+            connection.transport.abort()
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Notes a signal. Uvicorn's handler would raise it again at the end, before the disk cache is flushed."""

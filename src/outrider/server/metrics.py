@@ -37,9 +37,10 @@ class Metrics:
         def histogram(name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"outrider_{name}_seconds", description, buckets=buckets, registry=registry)
 
-        self._requests = Counter(
-            "outrider_requests", "Valid requests to generate; 499 is a hang-up.", ["route", "status"], registry=registry
-        )
+        about = "Requests to generate, and all that are refused; 499 is a hang-up."
+        self._requests = Counter("outrider_requests", about, ["route", "status"], registry=registry)
+        self._cancelled = Counter("outrider_cancelled_tokens", "Output of unfinished sequences.", registry=registry)
+        self._cancelled_by_replica: dict[int, int] = {}
         self._generated = Counter("outrider_generated_tokens", "Output of finished sequences.", registry=registry)
         self._stats = {name: Counter(f"outrider_{name}", text, registry=registry) for name, text in _STATS.items()}
         self._loads = {
@@ -67,6 +68,11 @@ class Metrics:
 
     def render(self, loads: Mapping[int, EngineLoad]) -> bytes:
         self._replicas.set(len(loads))
+        for replica, load in loads.items():
+            counted = self._cancelled_by_replica.get(replica, 0)
+            has_restarted = load.cancelled_tokens < counted
+            self._cancelled.inc(load.cancelled_tokens - (0 if has_restarted else counted))
+            self._cancelled_by_replica[replica] = load.cancelled_tokens
         for name, gauge in self._loads.items():
             gauge.clear()
             for replica, load in loads.items():

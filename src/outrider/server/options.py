@@ -40,6 +40,7 @@ class ServerOptions(Options, kind="server option"):
     allow_host: Sequence[str] = option((), _each(_HOST_NAME), "Another name for a server on loopback, or *.")
     max_queue: int = option(128, whole_number(0), "Sequences that may wait their turn. More get a 429.")
     max_body: int = option(8 << 20, memory_size, "The largest request, in bytes or as 8MiB.")
+    stall_seconds: float = option(30, number(0.1, 86400), "How long a client may stop sending or reading.")
     drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
     replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")
     ray_address: str | None = option(None, _RAY_ADDRESS, "A Ray cluster to join. By default, a local one is started.")

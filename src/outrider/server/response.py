@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import HTTPException, Response
@@ -14,11 +15,14 @@ from outrider.results import Result
 from outrider.server.client import EngineClient, Started
 from outrider.server.failures import Failure
 from outrider.server.metrics import Metrics
-from outrider.server.protocols.encoding import Encoder, encode
-from outrider.service import GenerationRequest
+from outrider.server.offload import Offload
+from outrider.server.protocols.encoding import Encoder, encode_in_parts
+from outrider.server.refusals import COUNTED
+from outrider.service import Delta, GenerationRequest
 
 KEEP_ALIVE_SECONDS = 5.0
 _HUNG_UP = 499
+_SLICE_BYTES = 256 << 10  # the loop copies what it sends
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,17 +55,25 @@ class GenerationResponse(Response):
     """
 
     def __init__(
-        self, request: GenerationRequest, encoder: Encoder, client: EngineClient, admission: Admission, metrics: Metrics
+        self,
+        request: GenerationRequest,
+        encoder: Encoder,
+        client: EngineClient,
+        admission: Admission,
+        metrics: Metrics,
+        offload: Offload,
     ) -> None:
         super().__init__()
         self._request, self._encoder = request, encoder
-        self._client, self._admission, self._metrics = client, admission, metrics
+        self._client, self._admission, self._metrics, self._offload = client, admission, metrics, offload
+        self._turn = asyncio.Lock()  # to use the encoder, and to write
         self._arrived_at = self._sent_at = time.perf_counter()
         self._results: list[Result] = []
-        self._is_streaming = False
+        self._is_streaming = self._is_ending = False
         self._status = _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[COUNTED] = True
         try:
             await _until_first(self._respond(scope, receive, send), _hang_up(receive), self._keep_alive(send))
         finally:
@@ -72,46 +84,67 @@ class GenerationResponse(Response):
         try:
             with self._admission.admit(self._request.num_choices):
                 await self._run(send)
+                self._is_ending = True
+                num_tokens = sum(len(result.token_ids) for result in self._results)
+                data = await self._encode(self._encoder.close if self._is_streaming else self._whole, num_tokens)
+            self._status = 200
         except Exception as error:
             failure = Failure.of(error)
-            self._status = failure.status
-            if self._is_streaming:
-                await self._write(send, self._encoder.fail(failure), is_last=True)
-            else:
+            self._status, self._is_ending = failure.status, True
+            if not self._is_streaming:
                 await failure.response(scope)(scope, receive, send)
-            return
-        self._status = 200
-        if self._is_streaming:
-            await self._write(send, self._encoder.close(), is_last=True)
-        else:
-            await Response(encode(self._encoder.whole()), media_type="application/json")(scope, receive, send)
+                return
+            data = self._encoder.fail(failure)
+        if not self._is_streaming:
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        async with self._turn:
+            await self._write(send, data, is_last=True)
 
     async def _run(self, send: Send) -> None:
         async with aclosing(self._client.run(self._request)) as news:
             async for deltas in news:
-                if isinstance(deltas, Started):
-                    data = self._encoder.open(deltas.prompt_tokens)
-                    if self._request.streams:
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        self._is_streaming = True
-                else:
-                    data = b"".join(map(self._encoder.add, deltas))
-                    for result in (delta.result for delta in deltas if delta.result):
-                        self._results.append(result)
-                        self._metrics.count_result(result, time.perf_counter() - self._arrived_at)
-                if self._is_streaming and data:
-                    await self._write(send, data)
+                async with self._turn:
+                    if isinstance(deltas, Started):
+                        data = self._encoder.open(deltas.prompt_tokens)
+                        if self._request.streams:
+                            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                            self._is_streaming = True
+                    else:
+                        for result in (delta.result for delta in deltas if delta.result):
+                            self._results.append(result)
+                            self._metrics.count_result(result, time.perf_counter() - self._arrived_at)
+                        # An API may repeat all of a choice at its end.
+                        num_tokens = sum(len((delta.result or delta).token_ids) for delta in deltas)
+                        data = await self._encode(partial(self._add, deltas), num_tokens)
+                    if self._is_streaming and data:
+                        await self._write(send, data)
+
+    def _add(self, deltas: list[Delta]) -> bytes:
+        return b"".join([self._encoder.add(delta) for delta in deltas])
+
+    def _whole(self) -> bytes:
+        return encode_in_parts(self._encoder.whole())
+
+    async def _encode(self, work: Callable[[], bytes], num_tokens: int) -> bytes:
+        return await self._offload.run(work, num_tokens * (1 + (self._request.params.logprobs or 0)))
 
     async def _keep_alive(self, send: Send) -> None:
         """Keeps a silent stream open, as through a queue or a long prefill."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
-            if self._is_streaming and time.perf_counter() - self._sent_at >= KEEP_ALIVE_SECONDS / 2:
-                await self._write(send, self._encoder.keep_alive())
+            async with self._turn:
+                is_silent = time.perf_counter() - self._sent_at >= KEEP_ALIVE_SECONDS / 2
+                if self._is_streaming and is_silent and not self._is_ending:
+                    await self._write(send, self._encoder.keep_alive())
 
     async def _write(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
-        self._sent_at, self._is_streaming = time.perf_counter(), not is_last
-        await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        for start in range(0, len(data) or 1, _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            await send(
+                {"type": "http.response.body", "body": data[start:end], "more_body": end < len(data) or not is_last}
+            )
+        self._sent_at = time.perf_counter()
 
     def _log(self, route: str) -> None:
         line = f"{route} {self._status} in {time.perf_counter() - self._arrived_at:.2f} s"

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from outrider.errors import ContextError, OutriderError
 from outrider.server.client import EngineLoad, ModelInfo, Started, UnavailableError
-from outrider.server.long_prompts import check_sample
+from outrider.server.offload import Offload
 from outrider.service import Delta, Generation, GenerationRequest, Service
 from outrider.text import Conversation
 
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 # The engine's threads have every core, so each time that the event loop or a client wakes, it delays a step.
 _PAUSE_SECONDS = 0.03
+MOST_COUNTED_TOKENS = 1 << 19  # clients also count texts that do not fit, to see how much to cut
 
 
 class Worker:
@@ -28,8 +31,10 @@ class Worker:
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")
-        # The texts of /tokenize have no bound, so they get threads for which no generation waits.
+        # The texts of /tokenize may be far over the context, so they get threads for which no generation waits.
         self._tokenizing = ThreadPoolExecutor(2, "outrider-tokens")
+        self._offload = Offload()
+        self._cancelled_tokens = 0
 
     def close(self) -> None:
         self.is_ready = False
@@ -40,26 +45,24 @@ class Worker:
         if not self.is_ready:
             raise UnavailableError("The server is shutting down.")
         self._service.start(running)
-        wakeup = _Wakeup()
+        wakeup, entries_per_token = _Wakeup(), 1 + (request.params.logprobs or 0)
         try:
             for generation in running:
                 wakeup.attach(generation)
             yield Started(sum(len(generation.prompt_ids) for generation in running[:: request.n]))
             while running:
                 await wakeup.wait()
-                if deltas := list(self._take(running)):
+                num_entries = entries_per_token * sum(generation.num_ready_tokens for generation in running)
+                deltas, running = await self._offload.run(partial(self._take, running), num_entries)
+                if deltas:
                     yield deltas
                     if running:
                         await wakeup.pause()
         finally:
-            for generation in running:
-                generation.cancel()
+            self._cancel(running)
 
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]:
-        if isinstance(prompt, str):
-            tokenizer = self._service.prompts.need_tokenizer()
-            return await self._aside(lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens))
-        return await self._aside(lambda: self._service.prompts.build(prompt).token_ids)
+        return await self._aside(partial(self._tokenize, prompt, add_special_tokens))
 
     async def detokenize(self, token_ids: list[int]) -> str:
         prompts = self._service.prompts
@@ -80,33 +83,51 @@ class Worker:
             kv_blocks=capacity.kv_blocks,
             cache_bytes_used=engine.cache.index.used_blocks * plan.block_bytes if engine.cache else 0,
             cache_bytes=capacity.cache_blocks * plan.block_bytes,
+            cancelled_tokens=self._cancelled_tokens,
         )
         return {0: load}
 
     async def _aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work)
 
-    def _prepare(self, request: GenerationRequest) -> list[Generation]:
-        try:
-            for prompt in request.prompts:
-                check_sample(prompt, self._service.prompts, self.model_info.max_context)
-            return self._service.prepare(request)
-        except ContextError as error:
-            error.message = error.message.replace("max_context", "the server's --max-context")
-            raise
+    def _tokenize(self, prompt: Conversation | str, add_special_tokens: bool) -> list[int]:
+        prompts = self._service.prompts
+        with _naming_the_flag(), self._service.plan.tokenizing() as context:
+            most = max(context, MOST_COUNTED_TOKENS)
+            if isinstance(prompt, str):
+                return prompts.need_tokenizer().encode(prompt, add_special_tokens=add_special_tokens, most_tokens=most)
+            return prompts.build(prompt, most).token_ids
 
-    def _take(self, running: list[Generation]) -> Iterator[Delta]:
-        """The delta of each generation that has one. Those that end leave `running`."""
+    def _prepare(self, request: GenerationRequest) -> list[Generation]:
+        with _naming_the_flag():
+            return self._service.prepare(request)
+
+    def _take(self, running: list[Generation]) -> tuple[list[Delta], list[Generation]]:
+        """The delta of each generation that has one, and the generations that go on."""
         try:
-            for generation in running[:]:
-                if delta := generation.take():
-                    if delta.result:
-                        running.remove(generation)
-                    yield delta
+            taken = {generation: generation.take() for generation in running}
         except OutriderError:
             if self.is_ready:
                 raise
             raise UnavailableError("The server is shutting down.") from None
+        going_on = [generation for generation, delta in taken.items() if not (delta and delta.result)]
+        return [delta for delta in taken.values() if delta], going_on
+
+    def _cancel(self, running: list[Generation]) -> None:
+        for generation in running:
+            generation.cancel()
+        if num_tokens := sum(generation.num_tokens for generation in running):
+            self._cancelled_tokens += num_tokens
+            logging.getLogger(__name__).info("A request was cancelled after %d new tokens.", num_tokens)
+
+
+@contextlib.contextmanager
+def _naming_the_flag() -> Iterator[None]:
+    try:
+        yield
+    except ContextError as error:
+        error.message = error.message.replace("max_context", "the server's --max-context")
+        raise
 
 
 class _Wakeup:

@@ -74,6 +74,15 @@ class Generation:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
+    @property
+    def num_tokens(self) -> int:
+        return len(self._token_ids)
+
+    @property
+    def num_ready_tokens(self) -> int:
+        """How many tokens the next delta would have."""
+        return self.num_tokens - self._taken[0] if self._streams or self.has_ended else 0
+
     def result(self) -> Result:
         """Waits for the end. Raises what made the generation fail."""
         self._ended.wait()

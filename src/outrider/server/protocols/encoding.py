@@ -1,7 +1,7 @@
 """What the answers of every API share."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from pydantic_core import to_json
@@ -39,12 +39,14 @@ def encode(value: Any) -> bytes:
     return to_json(value, inf_nan_mode="null")
 
 
+def encode_in_parts(value: Json) -> bytes:
+    """As `encode`, but other threads get the GIL between the items of its lists, as a generator runs Python."""
+    return encode({key: (item for item in each) if isinstance(each, list) else each for key, each in value.items()})
+
+
 def data_event(value: Json) -> bytes:
     """A server-sent event. Some clients split lines at Unicode's other line ends, so these are escaped."""
-    data = encode(value)
-    if not data.isascii():
-        data = to_json(value, inf_nan_mode="null", ensure_ascii=True)
-    return b"data: %s\n\n" % data
+    return b"data: %s\n\n" % to_json(value, inf_nan_mode="null", ensure_ascii=True)
 
 
 def named_event(kind: str, /, **fields: Any) -> bytes:
@@ -59,8 +61,10 @@ def finite(logprob: float) -> float:
     return max(logprob, _LEAST_LOGPROB)
 
 
-def token_logprobs(tokens: Iterable[Token]) -> list[Json]:
+def token_logprobs(tokens: Iterable[Token]) -> Iterator[Json]:
+    """Each token's entry, made as it is encoded. Millions at once would stop every thread for garbage collection."""
+
     def entry(data: bytes, logprob: float) -> Json:
         return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": finite(logprob)}
 
-    return [entry(t.data, t.logprob) | {"top_logprobs": [entry(*pair) for pair in t.top]} for t in tokens]
+    return (entry(t.data, t.logprob) | {"top_logprobs": [entry(*pair) for pair in t.top]} for t in tokens)
