@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from tests.support import TINY
@@ -39,3 +42,10 @@ def test_a_folder_that_is_no_cache(cli, tmp_path, action):
     assert not list((tmp_path / "other").iterdir())
     status, _, error = cli("cache", action, tmp_path / "absent")
     assert (status, "is not a folder" in error) == (2, True)
+
+
+def test_a_warning_names_a_folder_without_its_escape_codes():
+    code = "import logging; from outrider.cli.app import execute; execute(['--version']); "
+    code += "logging.getLogger('outrider').warning('The disk cache in %s is full', 'a\\x1b[2J')"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert run.stderr == "The disk cache in a\\x1b[2J is full\n"

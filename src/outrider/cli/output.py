@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -26,8 +27,17 @@ class OutputClosed(Exception):
     """Raised when whoever read stdout has gone, as `head` does."""
 
 
+class LogFormatter(logging.Formatter):
+    """Formats a log record for a terminal. It may name a file, and a file's name may have control characters."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _defused(super().format(record))
+
+
 def prepare_streams() -> None:
     """Makes sure that stdout and stderr exist, and take any character whatever the locale."""
+    if logging.lastResort:  # it prints the library's warnings
+        logging.lastResort.setFormatter(LogFormatter())
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:

@@ -1,12 +1,10 @@
 """`outrider serve`. FastAPI and Ray are slow to import, so that waits until they are needed."""
 
 import dataclasses
-import logging
 import os
 import signal
-import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -24,6 +22,8 @@ from outrider.server.options import ServerOptions
 if TYPE_CHECKING:
     from outrider.server.client import EngineClient
 
+_STDERR = 2
+
 
 def serve(
     model: Model,
@@ -39,19 +39,21 @@ def serve(
     """
     from outrider.server.defaults import Defaults
     from outrider.server.listener import Server, bind, is_private, url_of
+    from outrider.server.logs import logging_to
 
     defaults = Defaults(parse_object("chat_template_kwargs", chat_template_kwargs) or {}, params)
     if settings.api_key is None:
         settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
     open_client = _replicas if settings.replicas or settings.ray_address else _one_engine
-    with bind(settings) as listener, open_client(model, options, settings, params) as client:
+    with bind(settings) as listener, ExitStack() as log, open_client(model, options, settings, params) as client:
         server = Server(listener, client, settings, defaults)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
-        _log_to_stderr()
         for number in (signal.SIGTERM, signal.SIGINT):  # also before and after uvicorn's own turn
             signal.signal(number, server.handle_exit)
         output.note(f"Serving on {url_of(listener)}")
+        # It lasts until the engine has closed, which may warn.
+        log.enter_context(logging_to(_STDERR, output.LogFormatter("%(asctime)s %(message)s", "%H:%M:%S")))
         server.serve_until_stopped()
     if server.was_interrupted:
         raise typer.Exit(128 + signal.SIGINT)
@@ -92,12 +94,3 @@ def _replicas(
         for index, summary in enumerate(cluster.summaries):
             output.note(f"Replica {index}: {summary}")
         yield cluster
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("outrider")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
