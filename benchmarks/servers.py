@@ -22,16 +22,21 @@ _PATIENCE_SECONDS = 900
 @dataclass(frozen=True)
 class Server:
     port: int
+    pid: int
+    log: Path  # its output
 
     @property
     def url(self) -> str:
         return f"http://{_HOST}:{self.port}"
 
+    def connect(self) -> HTTPConnection:
+        return HTTPConnection(_HOST, self.port, timeout=_PATIENCE_SECONDS)
+
     def ask(self, path: str, body: object = None) -> Any:
         """A POST if there is a body. Returns the reply's JSON."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
-            with closing(HTTPConnection(_HOST, self.port, timeout=_PATIENCE_SECONDS)) as connection:
+            with closing(self.connect()) as connection:
                 connection.request(method, path, data, {"Content-Type": "application/json"})
                 response = connection.getresponse()
                 text = response.read().decode(errors="replace")
@@ -43,14 +48,16 @@ class Server:
 
 
 @contextmanager
-def serve(command: Sequence[object]) -> Iterator[Server]:
+def serve(command: Sequence[object], *, reads_stderr: bool = True) -> Iterator[Server]:
     """Adds `--host` and `--port` to the command, and waits until the server is healthy."""
     with socket.create_server((_HOST, 0)) as free:
-        server = Server(free.getsockname()[1])
-    words = [*map(str, command), "--host", _HOST, "--port", str(server.port)]
+        port = free.getsockname()[1]
+    words = [*map(str, command), "--host", _HOST, "--port", str(port)]
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "output")).open("wb") as file:
+        stderr = file if reads_stderr else subprocess.PIPE
         # Some builds leave a log where they run.
-        process = subprocess.Popen(words, cwd=scratch, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        process = subprocess.Popen(words, cwd=scratch, stdin=subprocess.DEVNULL, stdout=file, stderr=stderr)
+        server = Server(port, process.pid, log)
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while not _is_healthy(server):
@@ -60,7 +67,7 @@ def serve(command: Sequence[object]) -> Iterator[Server]:
             yield server
         finally:
             process.kill()  # it holds nothing that is worth saving
-            process.wait()
+            process.communicate()
 
 
 def _is_healthy(server: Server) -> bool:
