@@ -1,6 +1,7 @@
 """Calls for a template that has none that we read. The prompt describes them, and history holds them as text."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from outrider.text.formats.base import Definitions, Messages, arguments_grammar
@@ -15,7 +16,9 @@ You can call these tools:
 To call tools, reply in this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument1": "value1"}}}}]</tool_call>
 If no tool is needed, answer in plain words."""
-_RESULT = "<tool_response>\n{content}\n</tool_response>"
+# Without it, a small model calls again, or repeats the result as it stands.
+_AFTER_RESULTS = "The call is done, so do not repeat it. If this is enough, explain the result to me in plain words."
+_RESULT_ROLES = ("tool", "ipython")
 
 
 class Prompted(Hermes):
@@ -25,7 +28,10 @@ class Prompted(Hermes):
         self._system_role = "system" if has_system_role else "user"
 
     def adapt(self, messages: Messages, tools: Definitions) -> tuple[Messages, Definitions]:
-        turns = [self._as_text(message) for message in messages]
+        turns: Messages = []
+        for is_result, run in groupby(messages, lambda message: message["role"] in _RESULT_ROLES):
+            turns += map(self._as_text, run)
+            turns += [{"role": "user", "content": _AFTER_RESULTS}] * is_result
         if tools:
             place = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(turns))
             turns.insert(place, {"role": self._system_role, "content": _INSTRUCTIONS.format(tools=_dump(tools))})
@@ -47,8 +53,8 @@ class Prompted(Hermes):
         return " ".join([lark.markup(head), arguments_grammar(lark, tool), lark.markup("}")])
 
     def _as_text(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] in ("tool", "ipython"):
-            return {"role": "user", "content": _RESULT.format(content=message["content"])}
+        if message["role"] in _RESULT_ROLES:
+            return {"role": "user", "content": f"Result:\n{message['content']}"}
         turn = {key: value for key, value in message.items() if key != "tool_calls"}
         if calls := [call["function"] for call in message.get("tool_calls", ())]:
             turn["content"] = f"{turn['content']}\n{self.call_open}{_dump(calls)}{self.call_close}".lstrip()
