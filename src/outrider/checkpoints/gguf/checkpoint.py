@@ -28,6 +28,8 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# How a file was made. Ollama's writer puts such keys, like all that it does not know, under the architecture's name.
+_PROVENANCE = ("split.", "quantize.", "source_quantization", "source_fp8_tensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +102,7 @@ def open_gguf(
 
     shape, views = metadata.section(architecture), Views(_list_tensors(name, headers), read_whole)
     config = mappings[architecture](shape, views)
+    shape.ignore(*_PROVENANCE)
     shape.refuse_unread()
     views.refuse_unused()
     tokenizer = GgufTokenizer(metadata.section("tokenizer"))

@@ -53,8 +53,8 @@ class Metadata(CheckedValues):
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST_COUNT) -> int:
         value = self.get(key, default)
-        if isinstance(value, list) and len(set(value)) == 1:  # given per layer, but the same for all
-            value = value[0]
+        if isinstance(value, list) and value and set(value) <= {0, max(value)}:  # per layer; 0 for one that has none
+            value = max(value)
         if type(value) is not int or not least <= value <= most:
             raise self.bad(key, f"one whole number from {least} to {most}")
         return value
@@ -81,6 +81,10 @@ class Metadata(CheckedValues):
         """Raises unless the key is absent or has one of the values that Outrider implements."""
         if key in self and self.get(key) not in allowed:
             raise self.bad(key, f"{' or '.join(map(repr, allowed))}: Outrider implements nothing else")
+
+    def ignore(self, *prefixes: str) -> None:
+        """Counts as read the keys that start so, which change nothing that Outrider computes."""
+        self._unread = {key for key in self._unread if not key.startswith(prefixes)}
 
     def refuse_unread(self) -> None:
         if self._unread:

@@ -22,7 +22,10 @@ class GgufTokenizer:
 
     def end_ids(self) -> list[int]:
         keys = ("eos_token_id", "eot_token_id", "eom_token_id")
-        return [self._ggml.count(key, least=0, most=1 << 32) for key in keys if key in self._ggml]
+        others = self._ggml.get("eos_token_ids", [])  # Ollama keeps generation_config.json's list
+        if not isinstance(others, list) or any(type(token) is not int for token in others):
+            raise self._ggml.bad("eos_token_ids", "a list of token ids")
+        return [self._ggml.count(key, least=0, most=1 << 32) for key in keys if key in self._ggml] + others
 
     def settings(self) -> dict[str, Any]:
         """The chat templates and special tokens, as tokenizer_config.json would have them."""

@@ -179,6 +179,10 @@ class Views(Mapping[str, View | JoinedView]):
         values: list[float] = self._read(self.take(stored).expect_rows(length).reshape(length).tensor).tolist()
         return values
 
+    def ignore(self, *prefixes: str) -> None:
+        """Counts as used the stored tensors whose names start so."""
+        self._unused = {stored for stored in self._unused if not stored.startswith(prefixes)}
+
     def refuse_unused(self) -> None:
         if self._unused:
             tensor = self._tensors[min(self._unused)]

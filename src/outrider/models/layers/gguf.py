@@ -10,6 +10,7 @@ import numpy as np
 
 from outrider.checkpoints.gguf.metadata import Metadata
 from outrider.checkpoints.gguf.views import Order, Views, strided, transposed
+from outrider.errors import CheckpointError
 
 MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 SHARED_MLP = {name: f"{stored}_shexp" for name, stored in MLP.items()}
@@ -64,7 +65,8 @@ def map_softmax_moes(meta: Metadata, views: Views, layers: list[tuple[str, str]]
     count, width = meta.count("expert_count"), meta.count("expert_feed_forward_length")
     for layer, block in layers:
         add_experts(views, f"{layer}mlp.", block, tuple(MLP), (count, width, meta.count("embedding_length")))
-    return {
+    normalising = {"norm_topk_prob": meta.flag("norm_top_k_prob", True)} if "norm_top_k_prob" in meta else {}  # Ollama
+    return normalising | {
         "num_experts": count,
         "num_experts_per_tok": meta.count("expert_used_count", most=count),
         "moe_intermediate_size": width,
@@ -100,6 +102,7 @@ def map_attention_settings(
     if head_dim % 2:
         raise meta.bad("attention.key_length", "even")
     meta.require("attention.value_length", head_dim)
+    meta.require("attention.head_dim", head_dim)  # Ollama
     if not partial:
         meta.require("rope.dimension_count", head_dim)
     rotary_dim = meta.count("rope.dimension_count", head_dim, most=head_dim)
@@ -175,6 +178,14 @@ def add_attention(
 
 def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], shape: tuple[int, int, int]) -> None:
     """Adds a router and its experts. `names` are those of gate, up and down; `shape` is that of the stacked gates."""
+    views.rename(module, block, {"gate": "ffn_gate_inp"})
+    if views.is_stored(f"{block}mlp.experts.0.{names[0]}.weight"):
+        _add_unstacked_experts(views, module, block, names, shape[0])
+    else:
+        _add_stacked_experts(views, module, block, names, shape)
+
+
+def _add_stacked_experts(views: Views, module: str, block: str, names: tuple[str, ...], shape: tuple[int, ...]) -> None:
     count, width, inputs = shape
     if views.is_stored(f"{block}ffn_gate_up_exps.weight"):
         both = views.take(f"{block}ffn_gate_up_exps.weight").expect(count, 2 * width, inputs)
@@ -184,7 +195,17 @@ def add_experts(views: Views, module: str, block: str, names: tuple[str, ...], s
     down = views.take(f"{block}ffn_down_exps.weight").expect(count, inputs, width)
     for name, stack in zip(names, (gate, up, down), strict=True):
         views.add_stack(f"{module}experts.{{}}.{name}.weight", stack)
-    views.rename(module, block, {"gate": "ffn_gate_inp"})
+
+
+def _add_unstacked_experts(views: Views, module: str, block: str, names: tuple[str, ...], count: int) -> None:
+    """Adds experts that are a tensor each, as Ollama leaves those of an MTP head."""
+    for name in names:
+        first = views.take(f"{block}mlp.experts.0.{name}.weight").tensor
+        for index in range(count):
+            view = views.take(f"{block}mlp.experts.{index}.{name}.weight")
+            if view.tensor.type != first.type:  # they are packed as one stack
+                raise CheckpointError(f"In {first.path}, {view.tensor.name!r} has another type than {first.name!r}.")
+            views[f"{module}experts.{index}.{name}.weight"] = view
 
 
 def layer_prefixes(meta: Metadata) -> list[tuple[str, str]]:

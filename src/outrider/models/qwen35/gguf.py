@@ -1,4 +1,4 @@
-"""The GGUF mappings of Qwen3.5 and Qwen3-Next, with their MTP heads."""
+"""The GGUF mappings of Qwen3.5 and Qwen3-Next, with their MTP heads, in llama.cpp's layout and in Ollama's."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ from outrider.models.layers.gguf import (
 
 _LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+_ROPE_SECTIONS = ("rope.dimension_sections", "rope.mrope_", "mrope_sections")  # for text, the sections act as one
+_VISION_KEYS, _VISION_TENSORS = ("vision", "image_token_id"), ("v.", "mm.")  # Ollama keeps the tower in the same file
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def map_dense(meta: Metadata, views: Views) -> dict[str, Any]:
 
 
 def map_moe(meta: Metadata, views: Views) -> dict[str, Any]:
+    if views.is_stored("blk.0.ssm_ba.weight"):  # Ollama gives Qwen3-Next this architecture's name
+        return map_next(meta, views)
     return _map_with_experts(meta, views, _add_tiled_delta) | {"model_type": "qwen3_5_moe_text"}
 
 
@@ -82,21 +86,20 @@ def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dic
     """Maps all but the feed-forward blocks. Returns the config and the layers' prefixes, the MTP head's included."""
     config = map_decoder(meta, views)
     config |= map_attention_settings(meta, views, config, partial=True)
-    meta.get("rope.dimension_sections")  # for text, the sections act as one
+    meta.ignore(*_ROPE_SECTIONS, *_VISION_KEYS)
+    views.ignore(*_VISION_TENSORS)
+    meta.require("ssm.v_head_reordered", add_delta is _add_tiled_delta)
     blocks = config["num_hidden_layers"]
     num_heads = meta.count("nextn_predict_layers", 0, least=0, most=min(1, blocks - 1))
     layers = blocks - num_heads
-    is_delta, delta = _read_layer_kinds(meta, blocks)[:layers], _read_delta(meta)
+    is_delta, delta = _read_layer_kinds(meta, blocks, layers), _read_delta(meta)
     dim = config["head_dim"]
     sizes = (2 * config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim)
 
     _add_norms(views, "model.", "", {"norm": "output_norm"})
     prefixes = layer_prefixes(meta)[:layers]
-    has_head = bool(num_heads) and views.is_stored(f"blk.{layers}.nextn.eh_proj.weight")
-    if has_head:
-        prefixes.append(("mtp.layers.0.", f"blk.{layers}."))
-        views.rename("mtp.", f"blk.{layers}.nextn.", {"fc": "eh_proj"})
-        _add_norms(views, "mtp.", f"blk.{layers}.nextn.", _HEAD_NORMS)
+    if head := _add_head_ends(views, f"blk.{layers}." if num_heads else None):
+        prefixes.append(("mtp.layers.0.", head))
     for index, (layer, block) in enumerate(prefixes):
         _add_norms(views, layer, block, _LAYER_NORMS)
         if index < layers and is_delta[index]:
@@ -106,7 +109,7 @@ def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dic
             _add_norms(views, f"{layer}self_attn.", block, QK_NORMS)
     config |= {
         "num_hidden_layers": layers,
-        "mtp_num_hidden_layers": int(has_head),
+        "mtp_num_hidden_layers": int(bool(head)),
         "layer_types": ["linear_attention" if flag else "full_attention" for flag in is_delta],
         "linear_num_key_heads": delta.key_heads,
         "linear_num_value_heads": delta.value_heads,
@@ -117,11 +120,29 @@ def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dic
     return config, prefixes
 
 
-def _read_layer_kinds(meta: Metadata, blocks: int) -> list[bool]:
-    interval = meta.count("full_attention_interval", 4)
+def _add_head_ends(views: Views, block: str | None) -> str | None:
+    """Adds what comes before and after the MTP head's layer. Returns that layer's prefix, if the file has a head."""
+    if block and views.is_stored(f"{block}nextn.eh_proj.weight"):
+        views.rename("mtp.", f"{block}nextn.", {"fc": "eh_proj"})
+        _add_norms(views, "mtp.", f"{block}nextn.", _HEAD_NORMS)
+        views.ignore("mtp.")  # the head that `ollama create` replaced with this one
+        return block
+    if views.is_stored("mtp.fc.weight"):  # Ollama leaves these as the checkpoint has them, the norms with no 1 added
+        views.rename("mtp.", "mtp.", {name: name for name in ("fc", *_HEAD_NORMS)})
+        return "mtp.layers.0."
+    return None
+
+
+def _read_layer_kinds(meta: Metadata, blocks: int, layers: int) -> list[bool]:
+    """Whether each layer is recurrent."""
+    interval, kv_heads = meta.count("full_attention_interval", 4), meta.get("attention.head_count_kv")
     if "attention.recurrent_layers" in meta:
-        return list(map(bool, meta.numbers("attention.recurrent_layers", blocks)))
-    return [(index + 1) % interval != 0 for index in range(blocks)]
+        return list(map(bool, meta.numbers("attention.recurrent_layers", blocks)))[:layers]
+    if isinstance(kv_heads, list) and 0 in kv_heads:  # Ollama's way to say so
+        if len(kv_heads) not in (layers, blocks):
+            raise meta.bad("attention.head_count_kv", f"a list of {layers:,} numbers")
+        return [count == 0 for count in kv_heads[:layers]]
+    return [(index + 1) % interval != 0 for index in range(layers)]
 
 
 def _read_delta(meta: Metadata) -> _DeltaSizes:
@@ -155,7 +176,8 @@ def _add_grouped_delta(views: Views, module: str, block: str, s: _DeltaSizes) ->
 def _add_delta(views: Views, module: str, block: str, s: _DeltaSizes, inputs: list[View], tiles: int) -> None:
     qkv, z, *gates = inputs
     conv = views.take(f"{block}ssm_conv1d.weight").expect_rows(s.channels).reshape(s.channels, 1, s.conv_kernel)
-    decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
+    bias_name = "ssm_dt" if views.is_stored(f"{block}ssm_dt") else "ssm_dt.bias"  # the first is Ollama's
+    decay, dt_bias = (views.take(block + name).expect_rows(s.value_heads) for name in ("ssm_a", bias_name))
     out = views.take(f"{block}ssm_out.weight").expect(z.width, s.values)
 
     per_head, per_value = transposed(s.key_heads, tiles), transposed(s.key_heads, tiles, s.value_dim)

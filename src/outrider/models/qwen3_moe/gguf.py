@@ -12,4 +12,4 @@ def map_qwen3_moe(meta: Metadata, views: Views) -> dict[str, Any]:
     meta.get("feed_forward_length")
     meta.get("expert_shared_feed_forward_length")
     config = map_transformer(meta, views, qk_norm=True) | map_softmax_moes(meta, views, layer_prefixes(meta))
-    return config | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+    return {"norm_topk_prob": True} | config | {"model_type": "qwen3_moe"}
