@@ -27,7 +27,7 @@ ToolChoice = str | Mapping[str, Any] | None
 class LLM:
     """A loaded model. Any number of threads may call it, and their requests share its steps.
 
-    `model` is a Hugging Face repo id, a checkpoint folder or a GGUF file, and `options` are the engine options.
+    `model` is a Hugging Face repo id, a folder, a GGUF file or Ollama's name, and `options` are the engine options.
     `progress` turns the bars for download, loading and batches on or off; by default they show on a terminal.
     """
 

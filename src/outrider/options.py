@@ -71,6 +71,9 @@ class EngineOptions(Options, kind="engine option"):
     prefill_chunk: int | None = option(
         None, whole_number(1, 1 << 20), "Prompt tokens per step. By default 512, cut to fit."
     )
+    revision: str | None = option(
+        None, text, "A branch, tag or commit of the model's repo. A branch is looked up at each start: main refreshes."
+    )
     chat_template: str | os.PathLike[str] | None = option(None, path, "A Jinja file, in place of the model's template.")
     speculate: str | Proposer = option("auto", _drafter, f"Who drafts tokens: {_either(MODES)}.")
     draft_tokens: int | None = option(

@@ -1,117 +1,20 @@
 """Downloads, through the real huggingface_hub, from a small stand-in for the Hub."""
 
-import hashlib
-import json
 import logging
-import re
 import shutil
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
-import numpy as np
 import pytest
 from huggingface_hub import constants
-from safetensors.numpy import save
 
 from outrider import load_circuit
 from outrider.checkpoints.gguf import header
 from outrider.errors import CheckpointError
 from outrider.models import open_checkpoint
+from tests.checkpoints.fake_hub import COMMIT, REPO, SHARDS, SMALL, tensor_names
 from tests.checkpoints.gguf_cases import convert, write_gguf
-
-REPO = "owner/model"
-COMMIT = "c0ffee" + "0" * 34
-SMALL = {
-    "config.json": b'{"model_type": "llama"}',
-    "generation_config.json": b'{"top_k": 5}',
-    "tokenizer.json": b'{"model": {}}',
-    "tokenizer_config.json": b"{}",
-    "chat_template.jinja": b"plain",
-    "additional_chat_templates/tool_use.jinja": b"tools",
-    "model.safetensors.index.json": b'{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}',
-}
-SHARDS = {f"{name}.safetensors": save({name: np.ones(1000, np.float32)}) for name in "ab"}
-UNWANTED = dict.fromkeys(["consolidated.safetensors", "onnx/model.onnx", "pytorch_model.bin", "original/x.json"], b"x")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append(self.path)
-        filename = self.path.partition("/resolve/")[2].partition("/")[2]
-        status, code, body = 200, None, b""
-        if REPO not in self.path:
-            status, code = 404, "RepoNotFound"
-        elif "/tree/" in self.path:  # as on some mirrors
-            status = 404
-        elif self.path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in hub.files]
-            body = json.dumps({"id": REPO, "sha": hub.commit, "siblings": siblings}).encode()
-        elif filename in hub.hiccups:
-            hub.hiccups.remove(filename)
-            status = 503
-        elif filename in hub.refusals:
-            status, code = hub.refusals[filename]
-        else:
-            body = hub.files[filename]
-            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                hub.ranges.append((filename, int(span[1]), int(span[2])))
-                if hub.knows_ranges:
-                    status, body = 206, body[int(span[1]) : int(span[2]) + 1]
-                hub.range_bytes += len(body)
-            elif self.command == "GET":
-                hub.downloads.append(filename)
-        self.send_response(status)
-        self.send_header("X-Repo-Commit", hub.commit)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-HF-Warning", f"{id(hub)}; You are sending unauthenticated requests.")
-        if code:
-            self.send_header("X-Error-Code", code)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *args):
-        pass
-
-
-class FakeHub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files = SMALL | SHARDS | UNWANTED
-        self.commit, self.refusals, self.hiccups, self.requests, self.downloads = COMMIT, {}, [], [], []
-        self.knows_ranges, self.ranges, self.range_bytes = True, [], 0
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = FakeHub()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    yield server
-    server.stop()
-
-
-def tensor_names(checkpoint, on_download=None):
-    with checkpoint.open_tensors((), on_download) as store:
-        return sorted(store.names)
 
 
 def test_weights_wait_for_open_tensors_and_nothing_else_is_fetched(hub, capfd):
@@ -301,8 +204,7 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path):
     ("filenames", "fault"),
     [
         (["README.md"], "no config.json"),
-        (["model-q4.gguf"], "as in owner/model:Q4,"),
-        (["config.json", "a.Q8_0.gguf", "a.f16.gguf", "mmproj-F32.gguf"], "from Q8_0, F16\\.$"),
+        (["mmproj-F32.gguf"], "no config.json"),
         (["config.json", "pytorch_model.bin"], "pickled PyTorch weights"),
         (["config.json", "model.safetensors.index.json", "a.safetensors"], "lacks b.safetensors"),
     ],
@@ -411,13 +313,10 @@ def test_a_mirror_that_ignores_ranges(hub, gguf_parts):
     assert checkpoint.config == open_checkpoint(f"{REPO}:Q4_K_M").config
 
 
-@pytest.mark.parametrize(
-    ("tag", "fault"),
-    [("Q4_K", "no file for Q4_K.*Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, IQ4_XS, Q4_K_S, UD-Q4_K_M"), ("Q8_0", "several")],
-)
-def test_a_tag_must_name_one_model(hub, gguf_parts, tag, fault):
-    with pytest.raises(CheckpointError, match=fault):
-        open_checkpoint(f"{REPO}:{tag}")
+def test_a_wrong_tag_lists_the_choices(hub, gguf_parts):
+    choices = "Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, IQ4_XS, Q4_K_S, UD-Q4_K_M"
+    with pytest.raises(CheckpointError, match=f"no file for Q4_K.*as in owner/model:Q4_K_M, from {choices}"):
+        open_checkpoint(f"{REPO}:Q4_K")
 
 
 def test_a_gguf_repo_that_is_gated_or_lacks_a_part(hub, gguf_parts):

@@ -8,65 +8,104 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
-from outrider.checkpoints.gguf.names import choice_error, model_files
+from outrider.checkpoints.gguf.names import model_files
+from outrider.checkpoints.hub_name import MAIN, HubName
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
 from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
 
 _TEMPLATES = "additional_chat_templates/*.jinja"
+_LISTING_RETRIES = 5  # as for a download
 _RANGE_RETRIES, _FIRST_WAIT_SECONDS = 2, 0.25  # a plan should be quick, and the library's defaults wait for 23 s
 
 
-def fetch_small_files(repo_id: str) -> Snapshot:
-    """A snapshot with the repo's configs, tokenizer, templates and shard index."""
+class ListingError(CheckpointError):
+    """The Hub did not say which files a repo has."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A repo's files at one commit."""
+
+    commit: str
+    filenames: frozenset[str]
+
+    @property
+    def has_only_gguf(self) -> bool:
+        names = self.filenames
+        has_safetensors = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+        return bool(model_files(names)) and not has_safetensors
+
+
+def fetch_small_files(name: HubName) -> Snapshot | Listing:
+    """A snapshot with the repo's configs, tokenizer, templates and shard index; or the list of a repo of GGUF files."""
+    repo_id, revision = name.repo_id, name.revision or MAIN
     with hub_call(repo_id):
-        cached = Snapshot.find(repo_id)
-        if cached is not None and cached.has_small_files():
+        cached = Snapshot.at(repo_id, revision)
+        cached = cached if cached and cached.has("config.json") else None
+        if cached and not name.is_branch and cached.has_small_files():
             return cached
     try:
-        commit, repo_files = list_repo(repo_id, "main")
-    except CheckpointError:
+        listing = list_repo(name, may_wait=cached is None or name.is_branch)
+    except ListingError as error:
         if cached is None:
             raise
+        warn_if_stale(name, error)
         return cached  # the config is enough for a plan, and whatever needs more will say what it lacks
 
-    has_safetensors = "config.json" in repo_files and any(name.endswith(".safetensors") for name in repo_files)
-    if model_files(repo_files) and not has_safetensors:
-        raise choice_error(repo_id, "has no safetensors checkpoint", repo_files)
-    if "config.json" not in repo_files:
+    if listing.has_only_gguf:
+        return listing
+    if "config.json" not in listing.filenames:
         raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
     with hub_call(repo_id):
-        snapshot = Snapshot.of(repo_id, commit)
-        _download_small_files(snapshot, repo_files)
-        # Older weights stay the main branch until `fetch_weights` has the new ones, so that they still run offline.
+        snapshot = Snapshot.of(repo_id, listing.commit)
+        _download_small_files(snapshot, listing.filenames)
+        # Older weights stay the branch until `fetch_weights` has the new ones, so that they still run offline.
         if snapshot.has_weights() or not (cached and cached.has_weights()):
-            snapshot.record_as_main(repo_files)
+            snapshot.record_as(revision)
     return snapshot
 
 
-def fetch_weights(snapshot: Snapshot, on_download: Callable[[int, int], None] | None) -> None:
+def fetch_weights(name: HubName, snapshot: Snapshot, on_download: Callable[[int, int], None] | None) -> None:
     """Completes the snapshot's weights. Progress counts only the files that were missing."""
     if snapshot.has_weights():
         return
-    _, repo_files = list_repo(snapshot.repo_id, snapshot.commit)
-    with hub_call(snapshot.repo_id):
+    repo_files = list_repo(HubName(name.repo_id, revision=snapshot.commit)).filenames
+    with hub_call(name.repo_id):
         _download_small_files(snapshot, repo_files)  # the Hub may have been out of reach at opening
-        names = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
-        if not names:
-            raise no_weights_error(snapshot.repo_id, repo_files)
-        for name in names:
-            if name not in repo_files:
-                raise CheckpointError(f"The repo {snapshot.repo_id} lacks {name}, though its index lists that file.")
-        download_missing(snapshot, names, on_download)
-        snapshot.record_as_main(repo_files)
+        shards = [SINGLE_FILE] if SINGLE_FILE in repo_files else shard_names(snapshot.folder)
+        if not shards:
+            raise no_weights_error(name.repo_id, repo_files)
+        for shard in shards:
+            if shard not in repo_files:
+                raise CheckpointError(f"The repo {name.repo_id} lacks {shard}, though its index lists that file.")
+        download_missing(snapshot, shards, on_download)
+        snapshot.record_as(name.revision or MAIN)
+
+
+def warn_if_stale(name: HubName, error: ListingError) -> None:
+    """Tells a user who asked for a branch that they get what it was."""
+    if name.is_branch:
+        reason = type(error.__cause__ or error).__name__  # the error's own text is for a model that is not here
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            reason = f"HTTP {error.__cause__.response.status_code}"
+        message = "Outrider takes %s as it was downloaded: the Hugging Face Hub did not say where %r is now (%s)."
+        logging.getLogger("outrider").warning(message, name, name.revision, reason)
 
 
 def download_missing(
@@ -114,13 +153,30 @@ def download_range(snapshot: Snapshot, filename: str, offset: int, count: int) -
     return bytes(data[:count])
 
 
-def list_repo(repo_id: str, revision: str) -> tuple[str, frozenset[str]]:
-    """The revision's commit id and file names."""
-    with hub_call(repo_id):
-        info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if info.sha is None or not info.sha.isalnum():
-        raise CheckpointError(f"The Hugging Face Hub gave no commit id for {repo_id}. Check HF_ENDPOINT.")
-    return info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename))
+def list_repo(name: HubName, *, may_wait: bool = True) -> Listing:
+    """The files at the name's revision. Waits for a busy Hub, unless the caller has a copy to go on with."""
+    revision = quote(name.revision or MAIN, safe="")
+    try:
+        with hub_call(name.repo_id):
+            validate_repo_id(name.repo_id)
+            response = http_backoff(  # not by HfApi.model_info, which never tries again
+                "GET",
+                f"{constants.ENDPOINT}/api/models/{name.repo_id}/revision/{revision}",
+                headers=build_hf_headers(),
+                timeout=constants.HF_HUB_ETAG_TIMEOUT,
+                max_retries=_LISTING_RETRIES * may_wait,
+                retry_on_exceptions=(),  # with no network, the answer should be quick
+            )
+            huggingface_hub.hf_raise_for_status(response)
+            info = huggingface_hub.ModelInfo(**response.json())  # type: ignore[no-untyped-call]
+    except CheckpointError as error:
+        if isinstance(error.__cause__, errors.RevisionNotFoundError):
+            fault = f"The repo {name.repo_id} has no branch, tag or commit {name.revision or MAIN!r}."
+            raise ListingError(fault) from error.__cause__
+        raise ListingError(str(error)) from error.__cause__
+    if not isinstance(info.sha, str) or not info.sha.isalnum():
+        raise ListingError(f"The Hugging Face Hub gave no commit id for {name.repo_id}. Check HF_ENDPOINT.")
+    return Listing(info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename)))
 
 
 def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
@@ -128,6 +184,7 @@ def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> No
     for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *SMALL_FILES):
         if name in repo_files and not snapshot.has(name):
             _download(snapshot, name, None)
+    snapshot.record_absences(repo_files)
 
 
 def _download(snapshot: Snapshot, filename: str, on_bytes: Callable[[int], None] | None) -> None:
@@ -184,6 +241,11 @@ def _explain(repo_id: str, error: BaseException) -> str:
         return (
             f"{repo_id} is neither a folder nor a Hugging Face repo that you can read. Check the spelling; "
             "for a private repo, sign in with `hf auth login` or set HF_TOKEN."
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return (
+            f"Cannot download {repo_id}: the Hugging Face Hub answered with HTTP 429, too many requests. "
+            "Try again later; signing in with `hf auth login` or HF_TOKEN raises the limit."
         )
     if status is not None:
         return f"Cannot download {repo_id}: the Hugging Face Hub answered with HTTP {status}. Try again later."

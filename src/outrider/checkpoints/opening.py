@@ -1,23 +1,25 @@
 """Turns the name of a model into its files."""
 
+import logging
 import os
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from outrider.checkpoints import files
+from outrider.checkpoints import files, ollama
 from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
 from outrider.checkpoints.gguf.names import choose_in_folder
 from outrider.checkpoints.gguf.views import GgufMapping
+from outrider.checkpoints.hub_name import HubName, parse_hub_name
 from outrider.checkpoints.quantised import read_quantisation
 from outrider.errors import CheckpointError
 
-_REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
+Mappings = Mapping[str, GgufMapping]
 
 
-def read_checkpoint(model: str | os.PathLike[str], mappings: Mapping[str, GgufMapping]) -> Checkpoint:
-    """Opens a folder or a GGUF file or, where there is none of that name, a Hugging Face repo.
+def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision: str | None = None) -> Checkpoint:
+    """Opens a folder or a GGUF file or, where there is none of that name, Ollama's model or a Hugging Face repo.
 
     `mappings` are the GGUF architectures that can be read. Weights are downloaded only by `open_tensors`.
     """
@@ -30,6 +32,8 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mapping[str, GgufMa
     except (OSError, RuntimeError) as error:  # RuntimeError: ~ names an unknown user
         raise CheckpointError(f"Cannot open {name}: {error}") from None
 
+    if exists and revision is not None:
+        raise CheckpointError(f"{name} is a path on this machine, but only a Hugging Face repo has a revision.")
     if is_folder:
         gguf_file = choose_in_folder(name, path)
         return _read_configs(name, path, None) if gguf_file is None else _open_gguf(name, gguf_file, mappings)
@@ -39,31 +43,73 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mapping[str, GgufMa
         raise CheckpointError(
             f"{name} is a file, but not a GGUF file. Give the folder that holds config.json and the weights."
         )
-    repo = _REPO_ID.fullmatch(name) if isinstance(model, str) else None
-    if repo is None or (repo[2] is None and name.endswith(".gguf")):
-        raise CheckpointError(
-            f"{name} does not exist. Give a GGUF file, a checkpoint folder, "
-            "or a repo id such as owner/model or owner/model:Q4_K_M."
-        )
-    return _open_repo(repo[1], repo[2], mappings)
+    if isinstance(model, str) and (checkpoint := _open_by_name(name, mappings, revision)):
+        return checkpoint
+    raise CheckpointError(
+        f"{name} does not exist. Give a GGUF file, a checkpoint folder, a name from `ollama list`, "
+        "or a repo id such as owner/model or owner/model:Q4_K_M."
+    )
+
+
+def _open_by_name(text: str, mappings: Mappings, revision: str | None) -> Checkpoint | None:
+    manifest = ollama.find_manifest(text) if revision is None else None
+    if manifest and not ollama.is_from_hub(manifest) and not _is_downloaded_repo(text):
+        return _open_ollamas(ollama.OllamaModel.read(text, manifest), mappings)
+    hint = ollama.explain_absence(text) if revision is None else ""
+    if hint and "/" in text:  # it has the host of Ollama's registry
+        raise CheckpointError(f"{text} is not on this machine. {hint}")
+    name = parse_hub_name(text, revision)
+    return _open_repo(name, mappings, hint) if name else None
+
+
+def _open_ollamas(model: ollama.OllamaModel, mappings: Mappings) -> Checkpoint:
+    checkpoint = _open_gguf(model.name, model.layers["model"], mappings)
+    has_template = bool((checkpoint.read_json("tokenizer_config.json") or {}).get("chat_template"))
+    parts = {"system": "SYSTEM", "messages": "MESSAGE"} | ({} if has_template else {"template": "TEMPLATE"})
+    if unused := [instruction for kind, instruction in parts.items() if kind in model.layers]:
+        advice = "" if has_template else " The file has no Jinja template, so a chat needs one as chat_template."
+        message = "Outrider does not apply the %s in the Modelfile of %s.%s"
+        logging.getLogger(__name__).warning(message, " and ".join(unused), model.name, advice)
+    return replace(checkpoint, generation_config={**checkpoint.generation_config, **model.read_sampling()})
 
 
 # These import gguf and huggingface_hub, which a folder of safetensors never needs.
-def _open_gguf(name: str, path: Path, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
+def _open_gguf(name: str, path: Path, mappings: Mappings) -> Checkpoint:
     from outrider.checkpoints.gguf.checkpoint import open_gguf
 
     return open_gguf(name, path, mappings)
 
 
-def _open_repo(repo_id: str, tag: str | None, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
-    if tag is not None:
-        from outrider.checkpoints.gguf.remote import open_remote
+def _is_downloaded_repo(text: str) -> bool:
+    """Whether the name already means a repo here, which a model of that name in Ollama must not change."""
+    name = None if "://" in text else parse_hub_name(text, None)
+    if name is None:
+        return False
+    from outrider.checkpoints.snapshot import repo_folder
 
-        return open_remote(repo_id, tag, mappings)
+    return any(repo_folder(name.repo_id).glob("snapshots/*"))
+
+
+def _open_repo(name: HubName, mappings: Mappings, hint: str) -> Checkpoint:
     from outrider.checkpoints import hub
+    from outrider.checkpoints.snapshot import Snapshot
 
-    snapshot = hub.fetch_small_files(repo_id)
-    return _read_configs(repo_id, snapshot.folder, partial(hub.fetch_weights, snapshot))
+    found: Snapshot | hub.Listing | hub.ListingError | None = None
+    if name.tag is None:
+        try:
+            found = hub.fetch_small_files(name)
+        except hub.ListingError as error:  # a GGUF file of the repo may be here
+            found = error
+    if isinstance(found, Snapshot):
+        return _read_configs(name.repo_id, found.folder, partial(hub.fetch_weights, name, found))
+    from outrider.checkpoints.gguf import remote
+
+    try:
+        if isinstance(found, hub.ListingError):
+            return remote.open_unlisted(name, mappings, found)
+        return remote.open_remote(name, mappings, found)
+    except hub.ListingError as error:
+        raise CheckpointError(f"{error} {hint}".rstrip()) from error.__cause__
 
 
 def _read_configs(name: str, folder: Path, fetch_weights: FetchWeights | None) -> Checkpoint:

@@ -12,6 +12,7 @@ from typing import Self
 from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 
+from outrider.checkpoints.hub_name import is_commit
 from outrider.checkpoints.shards import INDEX_FILE, shard_names
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 
@@ -43,14 +44,11 @@ class Snapshot:
         return cls(repo_id, repo_folder(repo_id) / "snapshots" / commit)
 
     @classmethod
-    def find(cls, repo_id: str) -> Self | None:
-        """The commit that the cache knows as the main branch, if at least its config is there."""
-        try:  # not by try_to_load_from_cache, which misses a branch that was written by hand, with a newline
-            commit = (repo_folder(repo_id) / "refs" / "main").read_text(encoding="ascii").strip()
-        except (OSError, UnicodeDecodeError):
-            return None
-        snapshot = cls.of(repo_id, commit)
-        return snapshot if commit.isalnum() and snapshot.has("config.json") else None
+    def at(cls, repo_id: str, revision: str) -> Self | None:
+        """The snapshot of a commit, or of the commit that the cache last knew a branch to be at."""
+        # Not by try_to_load_from_cache, which misses a branch that was written by hand, with a newline.
+        commit = revision if is_commit(revision) else read_commit(repo_folder(repo_id) / "refs" / revision)
+        return cls.of(repo_id, commit) if commit and commit.isalnum() else None
 
     @classmethod
     def all(cls, repo_id: str) -> list[Self]:
@@ -65,9 +63,6 @@ class Snapshot:
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
 
-    def filenames(self) -> list[str]:
-        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
-
     def has_weights(self) -> bool:
         names = shard_names(self.folder)
         return bool(names) and all(map(self.has, names))
@@ -78,21 +73,36 @@ class Snapshot:
         needed = _ESSENTIAL_FILES if self.has_weights() else SMALL_FILES
         return all(try_to_load_from_cache(self.repo_id, name, revision=self.commit) for name in needed)
 
-    def record_as_main(self, repo_files: Collection[str]) -> None:
-        """Marks the small files that the repo lacks, and points the main branch here, in huggingface_hub's own forms.
-
-        That library would move the branch before a download, and so lose a model that opens if the download fails.
-        """
-        repo = repo_folder(self.repo_id)
-        marks = repo / ".no_exist" / self.commit
-        for folder in (marks, repo / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
+    def record_absences(self, repo_files: Collection[str]) -> None:
+        """Marks the small files that the repo lacks, in huggingface_hub's own form."""
+        marks = repo_folder(self.repo_id) / ".no_exist" / self.commit
+        marks.mkdir(parents=True, exist_ok=True)
         for name in SMALL_FILES:
             if name not in repo_files:
                 (marks / name).touch()
-        staged = repo / f"main.{uuid.uuid4().hex}"  # so that no reader sees half a commit id
-        staged.write_text(self.commit, encoding="ascii")
-        staged.replace(repo / "refs" / "main")
+
+    def record_as(self, revision: str) -> None:
+        """Points a branch here, in huggingface_hub's own form.
+
+        That library would move the branch before a download, and so lose a model that opens if the download fails.
+        """
+        if self.at(self.repo_id, revision) != self:
+            write_commit(self.repo_id, repo_folder(self.repo_id) / "refs" / revision, self.commit)
+
+
+def read_commit(file: Path) -> str | None:
+    try:
+        return file.read_text(encoding="ascii").strip()
+    except (OSError, UnicodeDecodeError):
+        return None
+
+
+def write_commit(repo_id: str, file: Path, commit: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # So that no reader sees half a commit id. Not beside the file, where it would be taken for a branch.
+    staged = repo_folder(repo_id) / f"commit.{uuid.uuid4().hex}"
+    staged.write_text(commit, encoding="ascii")
+    staged.replace(file)
 
 
 def repo_folder(repo_id: str) -> Path:

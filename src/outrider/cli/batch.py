@@ -48,7 +48,7 @@ def batch(
     """
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
     with open_input(path) as file:
-        files = ModelFiles(model, options.chat_template)
+        files = ModelFiles(model, options.chat_template, options.revision)
         files.prompts.check_early(params)
         total = _count_requests(file)
         progress = Progress(False if file.isatty() else None)

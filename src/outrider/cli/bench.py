@@ -64,7 +64,7 @@ def bench(
 ) -> None:
     """Measure speed, in tokens per second. Speculation and the prefix cache are off unless a row is about them."""
     selected = _select(names)
-    files = ModelFiles(model, options.chat_template)
+    files = ModelFiles(model, options.chat_template, options.revision)
     rows, skipped = _split_by_fit(files, options, selected)
     measurements: list[Measurement] = []
     setup: dict[str, Any] = {}

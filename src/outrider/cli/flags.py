@@ -17,7 +17,10 @@ from outrider.errors import OptionError, RequestError
 
 Model = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A Hugging Face repo id, a checkpoint folder, a GGUF file or repo:Q4_K_M."),
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hugging Face repo id or URL, repo:Q4_K_M, a checkpoint folder, a GGUF file, or Ollama's name.",
+    ),
 ]
 TemplateKwargs = Annotated[
     str | None,

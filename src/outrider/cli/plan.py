@@ -24,7 +24,7 @@ def plan(
     options: EngineOptions,
 ) -> None:
     """Show the memory that a model would reserve. Only its config is needed: no weights are read or downloaded."""
-    files = ModelFiles(model, options.chat_template)
+    files = ModelFiles(model, options.chat_template, options.revision)
     try:
         memory = plan_memory(files, options)
     except OptionError as error:

@@ -40,7 +40,7 @@ def run(
         as_json=as_json,
     )
     is_chat = prompt is None and _is_terminal()
-    files = ModelFiles(model, options.chat_template)
+    files = ModelFiles(model, options.chat_template, options.revision)
     plan = plan_memory(files, options)
     files.prompts.check_early(params)
     # A chat's first message is not known yet, but any will show whether the template and system message are usable.

@@ -35,7 +35,7 @@ class Loaded:
 def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFiles:
     """Opens a model that is to be loaded. Options that this machine cannot meet are refused before any download."""
     _open_backend(options)
-    return ModelFiles(model, options.chat_template)
+    return ModelFiles(model, options.chat_template, options.revision)
 
 
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:

@@ -12,9 +12,14 @@ from outrider.text.template_file import read_template
 class ModelFiles:
     """What a model's small files say of it. They are read once, however often it is then planned or loaded."""
 
-    def __init__(self, model: str | os.PathLike[str], chat_template: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        chat_template: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+    ) -> None:
         self._template_source = None if chat_template is None else read_template(chat_template)
-        self.checkpoint = open_checkpoint(model)
+        self.checkpoint = open_checkpoint(model, revision)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
         self._draft_models: dict[str, ModelFiles] = {}

@@ -26,9 +26,9 @@ _GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in fami
 _OTHER_HEAD = re.compile("Classification|QuestionAnswering|RewardModel")
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """The checkpoint of a repo id, a folder or a GGUF file, completed by what its family knows of it."""
-    checkpoint = read_checkpoint(model, _GGUF_MAPPINGS)
+    checkpoint = read_checkpoint(model, _GGUF_MAPPINGS, revision)
     model_type = _MODEL_TYPES.get(str(checkpoint.config.get("model_type")))
     return replace(checkpoint, text_defaults=model_type.text_defaults) if model_type else checkpoint
 
@@ -47,6 +47,6 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
     return _MODEL_TYPES[model_type].build(config)
 
 
-def load_circuit(model: str | os.PathLike[str]) -> Circuit:
+def load_circuit(model: str | os.PathLike[str], *, revision: str | None = None) -> Circuit:
     """The circuit of a repo id, a folder or a GGUF file, from its config alone: no weights are read or downloaded."""
-    return build_circuit(open_checkpoint(model))
+    return build_circuit(open_checkpoint(model, revision))

@@ -80,7 +80,11 @@ class Replica:
 
     def _load(self) -> Worker:
         try:
-            service = Service(ModelFiles(self._model, self._options.chat_template), self._options, Progress(False))
+            service = Service(
+                ModelFiles(self._model, self._options.chat_template, self._options.revision),
+                self._options,
+                Progress(False),
+            )
         except OutriderError as error:  # to a client, this is no fault of its request
             raise UnavailableError(str(error)) from None
         self._summary = service.summary

@@ -1,60 +1,106 @@
-"""Opens a GGUF model on the Hugging Face Hub. Only its headers are fetched until the weights are needed."""
+"""Opens a GGUF model of a Hugging Face repo. Only its headers are fetched until the weights are needed."""
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from outrider.checkpoints import files, hub
 from outrider.checkpoints.checkpoint import Checkpoint, OnDownload
-from outrider.checkpoints.gguf import kept_headers
+from outrider.checkpoints.gguf import copies, kept_headers
 from outrider.checkpoints.gguf.checkpoint import open_gguf
-from outrider.checkpoints.gguf.names import choice_error, matching, part_names
+from outrider.checkpoints.gguf.names import choice_error, choose, matching, part_names
 from outrider.checkpoints.gguf.views import GgufMapping
+from outrider.checkpoints.hub_name import LATEST, MAIN, HubName
 from outrider.checkpoints.snapshot import Snapshot
 from outrider.errors import CheckpointError
 
+Mappings = Mapping[str, GgufMapping]
 
-def open_remote(repo_id: str, tag: str, mappings: Mapping[str, GgufMapping]) -> Checkpoint:
-    """Opens the model that `tag` names in the repo: from the cache if any commit's copy is whole there."""
-    name = f"{repo_id}:{tag}"
-    with hub.hub_call(repo_id):
-        snapshots = Snapshot.all(repo_id)
-    for cached in snapshots:
-        found = matching(tag, cached.filenames())
-        if len(found) == 1 and all(map(cached.has, part_names(found[0]))):
-            return open_gguf(name, cached.folder / found[0], mappings)
 
-    commit, repo_files = _list_files(repo_id, tag)
-    found = matching(tag, repo_files)
-    if len(found) != 1:
-        raise choice_error(repo_id, f"has {'several files' if found else 'no file'} for {tag}", repo_files)
-    parts = part_names(found[0])
-    if absent := [part for part in parts if part not in repo_files]:
-        raise CheckpointError(f"The repo {repo_id} lacks {absent[0]}, which is part of a split model.")
-    snapshot = Snapshot.of(repo_id, commit)
+def open_remote(name: HubName, mappings: Mappings, listing: hub.Listing | None = None) -> Checkpoint:
+    """Opens the model that the name means: from a copy on this machine, if there is a whole one."""
+    with hub.hub_call(name.repo_id):
+        cached, studio, pulled = copies.in_cache(name), copies.in_lm_studio(name), copies.in_ollama(name)
+    has_tag = name.tag not in (None, LATEST)
+    if name.tag and has_tag and not name.is_branch:  # only the repo's list can say that a near match is the nearest
+        if found := matching(name.tag, cached):
+            return _open_copy(name, cached[found[0]], mappings, is_evident=len(found) == 1)
+        if file := next((studio[filename] for filename in matching(name.tag, studio)), pulled):
+            return _open_copy(name, file, mappings)
+    try:
+        listing = listing or hub.list_repo(name)
+    except hub.ListingError as error:
+        return open_unlisted(name, mappings, error)
+
+    filename = choose(name.tag, listing.filenames)
+    if filename is None:
+        raise choice_error(name, listing.filenames)
+    is_evident = name.tag is not None and matching(name.tag, listing.filenames) == [filename]
+    if not name.is_branch:
+        file = cached.get(filename) or studio.get(filename)
+        if file := file or (None if has_tag else _choose_copy(name, studio) or pulled):
+            return _open_copy(name, file, mappings)
+    if not is_evident:
+        _tell_choice(name, filename)
+    return _open_on_hub(name, listing, filename, mappings)
+
+
+def open_unlisted(name: HubName, mappings: Mappings, error: hub.ListingError) -> Checkpoint:
+    """Opens the best that this machine has, when the Hub gives no list of the repo. Raises `error` if it has none."""
+    if file := _best_copy(name):
+        hub.warn_if_stale(name, error)
+        return _open_copy(name, file, mappings)
+    if name.tag and name.revision is None:  # a commit whose headers were kept is enough for a plan
+        for commit, filenames in kept_headers.list_files(name.repo_id).items():
+            found = matching(name.tag, filenames)
+            if len(found) == 1 and set(part_names(found[0])) <= set(filenames):
+                return _open_on_hub(name, hub.Listing(commit, frozenset(filenames)), found[0], mappings)
+    raise error
+
+
+def _best_copy(name: HubName) -> Path | None:
+    with hub.hub_call(name.repo_id):
+        cached = _choose_copy(name, copies.in_cache(name))
+        return cached or _choose_copy(name, copies.in_lm_studio(name)) or copies.in_ollama(name)
+
+
+def _choose_copy(name: HubName, found: Mapping[str, Path]) -> Path | None:
+    filename = choose(name.tag, found)
+    return found[filename] if filename else None
+
+
+def _open_copy(name: HubName, file: Path, mappings: Mappings, *, is_evident: bool = False) -> Checkpoint:
+    if not is_evident:
+        _tell_choice(name, str(file))
+    return open_gguf(str(name), file, mappings)
+
+
+def _tell_choice(name: HubName, file: str) -> None:
+    logging.getLogger(__name__).warning("For %s, Outrider takes %s.", name, file)
+
+
+def _open_on_hub(name: HubName, listing: hub.Listing, filename: str, mappings: Mappings) -> Checkpoint:
+    parts, snapshot = part_names(filename), Snapshot.of(name.repo_id, listing.commit)
+    if absent := [part for part in parts if part not in listing.filenames]:
+        raise CheckpointError(f"The repo {name.repo_id} lacks {absent[0]}, which is part of a split model.")
 
     def read(path: Path, offset: int, count: int) -> bytes:
         if path.is_file():
             return files.read_bytes(path, offset, count)
         piece = snapshot, path.relative_to(snapshot.folder).as_posix(), offset, count
-        with hub.hub_call(repo_id):
+        with hub.hub_call(name.repo_id):
             return kept_headers.read(*piece) or hub.download_range(*piece)
 
     def fetch_weights(on_download: OnDownload | None) -> None:
-        with hub.hub_call(repo_id):
-            hub.download_missing(snapshot, parts, on_download)
+        with hub.hub_call(name.repo_id):
+            if name.revision is None or name.revision == MAIN:
+                hub.download_missing(snapshot, parts, on_download)
+                copies.record_as_main(name, filename, snapshot.commit)
+            else:
+                copies.keep_main(name, filename)
+                hub.download_missing(snapshot, parts, on_download)
+                snapshot.record_as(name.revision)
         for part in parts:
             kept_headers.remove(snapshot, part)
 
-    return open_gguf(name, snapshot.folder / parts[0], mappings, read, fetch_weights)
-
-
-def _list_files(repo_id: str, tag: str) -> tuple[str, Collection[str]]:
-    """The main branch's commit and files. Without the Hub, a commit whose headers were kept is enough for a plan."""
-    try:
-        return hub.list_repo(repo_id, "main")
-    except CheckpointError:
-        for commit, filenames in kept_headers.list_files(repo_id).items():
-            found = matching(tag, filenames)
-            if len(found) == 1 and set(part_names(found[0])) <= set(filenames):
-                return commit, filenames
-        raise
+    return open_gguf(str(name), snapshot.folder / filename, mappings, read, fetch_weights)
