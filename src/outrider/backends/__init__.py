@@ -18,7 +18,7 @@ from outrider.backends.batch import (
     StepOutput,
     Wanted,
 )
-from outrider.backends.interface import Backend, Layout, Memory, Model, StateMemory, Workload
+from outrider.backends.interface import Backend, DiskUse, Layout, Memory, Model, StateMemory, Workload
 
 __all__ = [
     "BLOCK_TOKENS",
@@ -28,6 +28,7 @@ __all__ = [
     "Bytes",
     "Chunk",
     "ChunkOutput",
+    "DiskUse",
     "ExtraTokens",
     "Floats",
     "Guess",

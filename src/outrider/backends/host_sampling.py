@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import islice, repeat
 from typing import NamedTuple, Protocol, cast
 
+from xxhash import xxh3_128_digest
+
 from outrider import host
 from outrider.backends import (
     Batch,
@@ -64,7 +66,11 @@ class HostSampledModel(ABC):
         self._sampling_seconds = 0.0
 
     @abstractmethod
-    def weight_bytes(self, weight: Weight) -> Bytes: ...
+    def weight_bytes(self, weight: Weight) -> Bytes:
+        """A weight as the backend holds it, on the host."""
+
+    def weight_digest(self, weight: Weight) -> bytes:
+        return xxh3_128_digest(self.weight_bytes(weight).data)
 
     def new_sampler(self, params: SamplingParams, prompt: Sequence[int], num_tokens: int) -> Sampler:
         assert params.seed is not None

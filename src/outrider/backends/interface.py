@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +44,14 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
+class DiskUse:
+    """The file in which a backend keeps a model's packed weights."""
+
+    folder: Path
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class StateMemory:
     """A model's pools, by a state's name: its bytes in each block or slot, [count, bytes]."""
 
@@ -61,8 +70,8 @@ class Model(Protocol):
         """A sampler that picks only ids below `num_tokens`. Any model of the same backend may guess with it."""
         ...
 
-    def weight_bytes(self, weight: Weight) -> Bytes:
-        """A weight as the backend holds it, on the host."""
+    def weight_digest(self, weight: Weight) -> bytes:
+        """The XXH3-128 of a weight's bytes, as the backend holds them."""
         ...
 
     def take_seconds(self) -> dict[str, float]:

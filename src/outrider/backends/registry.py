@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from outrider.backends import Backend, Layout, Workload
+from outrider.backends import Backend, DiskUse, Layout, Workload
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.model import NativeBackend
+from outrider.backends.native.packed_weights import plan_disk
 from outrider.backends.native.storage import PRECISIONS
 from outrider.backends.torch.layout import TorchLayout
 from outrider.errors import OptionError
@@ -21,6 +23,7 @@ class BackendKind:
     small_weights: tuple[str, ...]  # those to suggest when a model does not fit
     auto_weights: tuple[str, str] = ("auto", "auto")  # what auto means on the CPU, and on another device
     is_cpu_only: bool = False
+    plan_disk: Callable[[Any], DiskUse | None] | None = None  # takes a layout, if the backend has a weight cache
 
 
 def _open_torch(device: str, threads: int | None) -> Backend:
@@ -41,6 +44,7 @@ BACKENDS: Mapping[str, BackendKind] = {
         tuple(PRECISIONS),
         ("q8", "q4"),
         is_cpu_only=True,
+        plan_disk=plan_disk,
     ),
     "torch": BackendKind(TorchLayout, _open_torch, ("f32", "bf16"), ("bf16",), auto_weights=("f32", "bf16")),
 }

@@ -42,6 +42,7 @@ def plan(
                 "mtp_parameters": memory.circuit.num_draft_parameters,
                 "total_bytes": memory.total_bytes,
                 "budget_bytes": _budget_bytes(memory),
+                "disk_bytes": _disk_bytes(memory),
                 "capacity": {
                     "max_context": memory.capacity.max_context,
                     "max_seqs": memory.capacity.max_seqs,
@@ -65,6 +66,8 @@ def _write_plan(model: str, memory: MemoryPlan) -> None:
     rows.append(("total", format_size(total), "", ""))
     if _budget_bytes(memory) is not None:
         rows.append(("budget", format_size(memory.budget_bytes), "", source))
+    if disk := memory.disk:
+        rows.append(("disk", format_size(_disk_bytes(memory)), "", f"the packed weights, in {disk[0].folder}"))
     output.write_table(("item", "size", "share", ""), rows, numeric=(1, 2))
     output.write("\n")
     settings = [
@@ -78,6 +81,10 @@ def _write_plan(model: str, memory: MemoryPlan) -> None:
 
 def _budget_bytes(memory: MemoryPlan) -> int | None:
     return None if memory.budget_bytes == _NO_LIMIT_BYTES else memory.budget_bytes
+
+
+def _disk_bytes(memory: MemoryPlan) -> int:
+    return sum(use.size_bytes for use in memory.disk)
 
 
 def _kv_tokens(memory: MemoryPlan) -> int:

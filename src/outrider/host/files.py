@@ -32,7 +32,7 @@ def read_into(descriptor: int, target: memoryview, offset: int) -> int:
     return done
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     """Writes all of `data` at an offset."""
     done = 0
     while done < len(data):

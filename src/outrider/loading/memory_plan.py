@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from outrider.backends import DiskUse
+from outrider.backends.registry import BACKENDS
 from outrider.circuit import Circuit, Graph
 from outrider.errors import ContextError
 from outrider.options import EngineOptions
@@ -62,6 +64,13 @@ class MemoryPlan:
     @property
     def total_bytes(self) -> int:
         return sum(item.bytes for item in self.items)
+
+    @property
+    def disk(self) -> list[DiskUse]:
+        """The weight cache's entries, the target's first."""
+        plan_disk = BACKENDS[self.options.backend].plan_disk
+        models = self.target, *self.draft_models.values()
+        return [use for model in models if plan_disk and (use := plan_disk(model.layout))]
 
     def check_length(self, prompt: list[int], room_for_output: int) -> None:
         if len(prompt) + room_for_output > self.capacity.max_context:

@@ -4,8 +4,6 @@ import hashlib
 from dataclasses import fields, is_dataclass
 from enum import Enum
 
-from xxhash import xxh3_128_digest
-
 from outrider.circuit import Graph, State, Weight
 from outrider.runner.runner import Runner
 
@@ -14,7 +12,7 @@ _ARITHMETIC_VERSION = 1
 
 
 def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> bytes:
-    """Reads all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
+    """It covers all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
     dtypes = runner.plan.layout.workload.formats
     formats = sorted({dtypes[state.storage].value + state.storage for state in graph.states if state.storage})
     digest = hashlib.blake2b(
@@ -24,7 +22,7 @@ def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> byte
     for value in graph.values:
         digest.update(f"{_settings(value.op)} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
     for weight in graph.weights:
-        digest.update(xxh3_128_digest(runner.model.weight_bytes(weight).data))
+        digest.update(runner.model.weight_digest(weight))
     return digest.digest()
 
 

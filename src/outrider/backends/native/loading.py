@@ -1,101 +1,165 @@
-"""Reads weights into their places, a slab at a time, so that no second copy of the model is ever held."""
+"""Turns a store's weights into a stream of packed bytes, a slab at a time, and views those bytes for the kernels."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outrider.backends import Bytes, Floats
-from outrider.backends.native._native import COLUMN_GROUP, Device, Matrix
+from outrider.backends.native._native import COLUMN_GROUP, Device, Matrix, matrix_bytes
+from outrider.backends.native.device import open_device
+from outrider.backends.native.pipeline import MOST_WORKERS, run_in_order
 from outrider.backends.native.storage import Stored, member_pitch, packed_outputs
 from outrider.backends.sources import Item, Read, find_source, read_member, read_rows, read_small
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Weight
 
-_SLAB_VALUES = 1 << 20
+_SLAB_VALUES = 1 << 20  # input scales are summed slab by slab, so this is part of their bits
 _WIDEST_SCALE = 64.0
 
 
 @dataclass(frozen=True)
 class LoadedWeights:
-    """A model's weights as the kernels take them: views of one block of memory."""
+    """A model's weights as the kernels take them."""
 
     matrices: dict[Weight, Matrix]
     small: dict[Weight, Floats]  # a vector as [1, width], and a convolution as [taps, channels]
 
 
-def view_weights(places: Mapping[Weight, Stored], memory: Bytes) -> LoadedWeights:
-    """Views each weight at its place in `memory`, with no copy."""
-    return LoadedWeights(
-        {weight: _matrix(weight, place, memory) for weight, place in places.items() if place.format is not None},
-        {weight: _small(weight, place, memory) for weight, place in places.items() if place.format is None},
-    )
+def view_weights(places: Mapping[Weight, Stored], packed: Mapping[Weight, Bytes]) -> LoadedWeights:
+    """Views each weight's packed bytes, with no copy."""
+    weights = LoadedWeights({}, {})
+    for weight, place in places.items():
+        data, tail = np.split(packed[weight], [place.data.stop - place.data.start])
+        if place.format is None:
+            weights.small[weight] = _small(weight, data)
+        else:
+            weights.matrices[weight] = _matrix(weight, place, packed_outputs(weight), data, tail)
+    return weights
 
 
-def pack_weights(
-    device: Device, store: TensorStore, places: Mapping[Weight, Stored], memory: Bytes, on_loaded: Callable[[int], None]
-) -> None:
-    """Packs the store's weights into `memory`, and reports each one's bytes to `on_loaded`.
+def slab_rows(weight: Weight) -> int:
+    """The packed rows in a slab: those of one member of a stack, or a run of any other matrix's."""
+    if weight.stack_size:
+        return member_pitch(weight)
+    return max(1, _SLAB_VALUES // weight.in_features // COLUMN_GROUP) * COLUMN_GROUP
 
-    Every tensor is checked before the first is read.
+
+def part_bounds(weight: Weight, place: Stored) -> list[int]:
+    """Where a weight's parts begin, and the last ends. They are its slabs, then a tail, which may be empty.
+
+    The tail holds a matrix's input scales or input order, and the padding.
     """
-    sources = {weight: find_source(store, weight) for weight in places}
-    with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
-        for weight, place in places.items():
-            source = sources[weight]
-            if place.input_scales:
-                memory[place.input_scales].view(np.float32)[:] = _input_scales(store, source)
-            if place.input_order:
-                memory[place.input_order].view(np.int32)[:] = np.asarray(store.column_order(source.name))
-            if place.format is None:
-                columns = _small(weight, place, memory).T
-                columns[...] = read_small(store, source).reshape(columns.shape)
-            elif place.format.name == store.block_type(source.name.format(0)):
-                matrix = _matrix(weight, place, memory)
-                for first_row, blocks in _slabs(store.read_blocks, source):
-                    device.repack(matrix, blocks, first_row)
+    start, stop = place.data.start, place.data.stop
+    step = stop - start if place.format is None else matrix_bytes(place.format, slab_rows(weight), weight.in_features)
+    return [*range(start, stop, step), stop, place.end]
+
+
+class Packer:
+    """Packs a store's weights. Each of its workers has a share of the threads, and packs one slab at a time."""
+
+    def __init__(self, store: TensorStore, places: Mapping[Weight, Stored], threads: int) -> None:
+        self._store, self._places, self._threads = store, places, threads
+        self._workers = min(threads, MOST_WORKERS)
+
+    def parts(self, first_weight: int) -> Generator[Bytes, None, None]:
+        """The parts of the weights from this index on, in order. Every tensor is checked before the first is read."""
+        sources = {weight: find_source(self._store, weight) for weight in list(self._places)[first_weight:]}
+        devices: SimpleQueue[Device] = SimpleQueue()
+        for worker in range(self._workers):
+            devices.put(open_device((self._threads + worker) // self._workers))
+        jobs = (job for weight, source in sources.items() for job in self._jobs(weight, source, devices))
+        yield from run_in_order(jobs, self._workers)
+
+    def _jobs(self, weight: Weight, source: Weight, devices: SimpleQueue[Device]) -> Iterator[Callable[[], Bytes]]:
+        store, place = self._store, self._places[weight]
+        tail = np.zeros(place.end - place.data.stop, np.uint8)
+        if place.input_scales:
+            _per_input(weight, tail).view(np.float32)[:] = _input_scales(store, source, self._workers)
+        if place.input_order:
+            _per_input(weight, tail).view(np.int32)[:] = np.asarray(store.column_order(source.name))
+        if place.format is None:
+            yield partial(_pack_small, store, weight, source)
+        else:
+            has_blocks = place.format.name == store.block_type(source.name.format(0))
+            for index in range(_num_slabs(weight)):
+                yield partial(self._pack_slab, weight, source, index, tail, devices, has_blocks=has_blocks)
+        yield lambda: tail
+
+    def _pack_slab(
+        self, weight: Weight, source: Weight, index: int, tail: Bytes, devices: SimpleQueue[Device], *, has_blocks: bool
+    ) -> Bytes:
+        place = self._places[weight]
+        assert place.format is not None
+        rows = min(slab_rows(weight), packed_outputs(weight) - index * slab_rows(weight))
+        data = np.zeros(matrix_bytes(place.format, rows, weight.in_features), np.uint8)
+        matrix, device = _matrix(weight, place, rows, data, tail), devices.get()
+        try:
+            if has_blocks:
+                device.repack(matrix, _read_slab(self._store.read_blocks, source, index), 0)
             else:
-                matrix = _matrix(weight, place, memory)
-                for first_row, values in _slabs(store.read, source):
-                    device.pack(matrix, values, first_row)
-            on_loaded(place.end - place.data.start)
+                device.pack(matrix, _read_slab(self._store.read, source, index), 0)
+        finally:
+            devices.put(device)
+        return data
 
 
-def _matrix(weight: Weight, place: Stored, memory: Bytes) -> Matrix:
+def _matrix(weight: Weight, place: Stored, rows: int, data: Bytes, tail: Bytes) -> Matrix:
+    """A whole matrix, or a slab of one."""
     assert place.format is not None
-    scales = memory[place.input_scales].view(np.float32) if place.input_scales else None
-    order = memory[place.input_order].view(np.int32) if place.input_order else None
-    return Matrix(memory[place.data], place.format, packed_outputs(weight), weight.in_features, scales, order)
+    scales = _per_input(weight, tail).view(np.float32) if place.input_scales else None
+    order = _per_input(weight, tail).view(np.int32) if place.input_order else None
+    return Matrix(data, place.format, rows, weight.in_features, scales, order)
 
 
-def _small(weight: Weight, place: Stored, memory: Bytes) -> Floats:
-    return memory[place.data].view(np.float32).reshape(weight.shape[-1] if len(weight.shape) == 3 else 1, -1)
+def _per_input(weight: Weight, tail: Bytes) -> Bytes:
+    return tail[: 4 * weight.in_features]
 
 
-def _input_scales(store: TensorStore, weight: Weight) -> Floats:
+def _small(weight: Weight, data: Bytes) -> Floats:
+    return data.view(np.float32).reshape(weight.shape[-1] if len(weight.shape) == 3 else 1, -1)
+
+
+def _pack_small(store: TensorStore, weight: Weight, source: Weight) -> Bytes:
+    data = np.empty(4 * weight.size, np.uint8)
+    columns = _small(weight, data).T
+    with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
+        columns[...] = read_small(store, source).reshape(columns.shape)
+    return data
+
+
+def _input_scales(store: TensorStore, weight: Weight, workers: int) -> Floats:
     """Each input's typical weight, with every row counted at the same length.
 
     Training leaves small weights on the inputs that are large. Dividing a column by its scale, and multiplying its
     input instead, keeps rounding errors small where they would be amplified most. It needs no sample text.
     """
-    energy = np.zeros(weight.shape[1], np.float64)
-    for _, slab in _slabs(store.read, weight):
-        squares = np.square(slab, out=slab)
-        squares /= squares.sum(axis=1, keepdims=True) + np.float32(1e-30)
-        energy += squares.sum(axis=0)
-    scales = np.sqrt(energy / (energy.mean() + 1e-30)).clip(1 / _WIDEST_SCALE, _WIDEST_SCALE)
+
+    def slab_energy(index: int) -> Floats:
+        slab = _read_slab(store.read, weight, index)
+        with np.errstate(all="ignore"):
+            squares = np.square(slab, out=slab)
+            squares /= squares.sum(axis=1, keepdims=True) + np.float32(1e-30)
+            return np.asarray(squares.sum(axis=0))
+
+    jobs = (partial(slab_energy, index) for index in range(_num_slabs(weight)))
+    with np.errstate(all="ignore"):
+        energy = sum(run_in_order(jobs, workers), np.zeros(weight.shape[1], np.float64))
+        scales = np.sqrt(energy / (energy.mean() + 1e-30)).clip(1 / _WIDEST_SCALE, _WIDEST_SCALE)
     return np.asarray(scales, np.float32)
 
 
-def _slabs(read: Read[Item], weight: Weight) -> Iterator[tuple[int, NDArray[Item]]]:
-    """The weight in runs of rows, each with the index of its first row in the packed matrix."""
-    if weight.stack_size:
-        pitch = member_pitch(weight)
-        for member in range(weight.stack_size):
-            values = read_member(read, weight, member)
-            yield member * pitch, np.pad(values, ((0, pitch - len(values)), (0, 0))) if len(values) < pitch else values
-        return
-    rows = max(1, _SLAB_VALUES // weight.shape[1] // COLUMN_GROUP) * COLUMN_GROUP
-    for first in range(0, weight.num_rows, rows):
-        yield first, read_rows(read, weight, first, first + rows)
+def _num_slabs(weight: Weight) -> int:
+    return -(-packed_outputs(weight) // slab_rows(weight))
+
+
+def _read_slab(read: Read[Item], weight: Weight, index: int) -> NDArray[Item]:
+    rows = slab_rows(weight)
+    with np.errstate(all="ignore"):  # each thread has its own
+        if not weight.stack_size:
+            return read_rows(read, weight, index * rows, (index + 1) * rows)
+        values = read_member(read, weight, index)
+    return np.pad(values, ((0, rows - len(values)), (0, 0))) if len(values) < rows else values

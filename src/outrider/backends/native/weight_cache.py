@@ -1,7 +1,7 @@
-"""Keeps packed weights on disk and maps them, so that a second start is quick and processes share pages.
+"""Keeps packed weights on disk, so that a second start is quick and processes share pages.
 
-An entry is the packed bytes, then a tag with the format's version, then a checksum of the key and those bytes. It is
-renamed into place and never written again, so evicting or replacing it cannot disturb a process that has it mapped.
+An entry is written as a partial file, under a lock. It is then renamed into place and never written again, so evicting
+or replacing it cannot disturb a process that has it mapped.
 """
 
 import contextlib
@@ -10,146 +10,199 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import xxhash
 
 from outrider import host
 from outrider.backends import Bytes
-from outrider.sizes import parse_size
+from outrider.backends.native.cache_entry import Bounds, Entry, entry_bytes
+from outrider.sizes import format_size, parse_size
+
+T = TypeVar("T")
 
 LEAST_BYTES = 64 << 20  # smaller models pack in a moment
-_FOLDER_VARIABLE, _LIMIT_VARIABLE = "OUTRIDER_WEIGHT_CACHE", "OUTRIDER_WEIGHT_CACHE_LIMIT"
-_DEFAULT_LIMIT = "20GiB"
-_TAG = b"outrider weights 1\n"
-_TRAILER_BYTES = len(_TAG) + 16
+FOLDER_VARIABLE, LIMIT_VARIABLE = "OUTRIDER_WEIGHT_CACHE", "OUTRIDER_WEIGHT_CACHE_LIMIT"
+_DEFAULT_LIMIT_BYTES = 20 << 30
+_NOTABLE_BYTES = 1 << 30
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(weights|\w+\.partial)")
-_READ_BYTES = 256 << 10
-_LOCKED = "locked_"  # in the name of a partial file whose writer locks it, which the first release did not
-_ABANDONED_SECONDS = 3600
+_PARTIAL = ".resumable.partial"  # the first release's partial files have other names, and no lock
+_ABANDONED_SECONDS = 24 * 3600
 _SPARE_DISK_BYTES = 256 << 20
+_LOCK_SECONDS = 1
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The weights that an entry is to hold."""
+
+    key: bytes  # their bytes must follow from it alone
+    weights: Sequence[Bounds]
+    parts: Callable[[int], Generator[Bytes, None, None]]  # packs them, from the weight with this index on
+    workers: int
+    on_reached: Callable[[int], None]  # takes the offset up to which they are done
 
 
 @dataclass(frozen=True)
 class WeightCache:
+    """The folder of entries. A limit that the user gave is kept. The default one gives way to the model in hand."""
+
     folder: Path
     limit_bytes: int
+    is_limit_given: bool = True
+    _fetched: set[Path] = field(default_factory=set, init=False, compare=False)
 
     @classmethod
     def from_environment(cls) -> Self | None:
         """None if it is turned off, or there is no home to keep it in."""
-        setting, base = os.environ.get(_FOLDER_VARIABLE), os.environ.get("XDG_CACHE_HOME", "")
+        setting, base = os.environ.get(FOLDER_VARIABLE), os.environ.get("XDG_CACHE_HOME", "")
         if setting and setting.lower() in ("off", "0"):
             return None
-        limit_bytes = parse_size(_LIMIT_VARIABLE, os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT, 0)
+        limit = os.environ.get(LIMIT_VARIABLE)
+        limit_bytes = parse_size(LIMIT_VARIABLE, limit, 0) if limit else _DEFAULT_LIMIT_BYTES
         default = Path(base if base.startswith("/") else "~/.cache", "outrider", "weights")
         try:
-            return cls(Path(setting or default).expanduser(), limit_bytes)
+            return cls(Path(setting or default).expanduser(), limit_bytes, bool(limit))
         except RuntimeError:
             return None
 
-    def fetch(self, key: bytes, size_bytes: int, pack: Callable[[], Bytes]) -> Bytes:
-        """What `pack` returns, which must follow from `key` alone. A fault of the cache costs one warning."""
-        self._drop_abandoned()
-        if not LEAST_BYTES <= size_bytes <= self.limit_bytes - _TRAILER_BYTES:
-            return pack()
-        path = self.folder / f"{xxhash.xxh3_128_hexdigest(key)}.weights"
-        problem = None
+    def takes(self, size_bytes: int) -> bool:
+        """Whether an entry of this size is worth making, and allowed."""
+        return size_bytes >= LEAST_BYTES and not (self.is_limit_given and size_bytes > self.limit_bytes)
+
+    def fetch(self, packing: Packing, use: Callable[[Entry], T]) -> T:
+        """What `use` makes of the entry, which is packed if need be. Raises OSError if there can be none.
+
+        An entry in which `use` finds a fault, by raising OSError, costs one warning and is packed again.
+        """
+        path = self.folder / f"{xxhash.xxh3_128_hexdigest(packing.key)}.weights"
+        self._fetched.add(path)
+        self._drop_abandoned(path.with_suffix(_PARTIAL))
         try:
-            return _map(path, size_bytes)
+            return use(_open(path, packing))
         except FileNotFoundError:
             pass
         except OSError as error:
-            problem = f"Cannot use the cached weights {path}: {error.strerror}. They were packed again."
-            with contextlib.suppress(OSError):
-                path.unlink()
-        memory = pack()
-        try:
-            self._add(path, memory)
-            # Until the mapping is read it takes no room, so the two copies are never resident together.
-            memory = _map(path, size_bytes)
-        except OSError as error:
-            problem = (
-                f"Cannot cache the packed weights in {self.folder}: {error.strerror}. "
-                f"Set {_FOLDER_VARIABLE} to another folder, or to off."
-            )
-        if problem:
-            logging.getLogger(__name__).warning("%s", problem)
-        return memory
+            path.unlink(missing_ok=True)
+            _log.warning("Cannot use the cached weights %s: %s. They will be packed again.", path, error.strerror)
+        return use(self._add(path, packing))
 
-    def _add(self, path: Path, memory: Bytes) -> None:
+    def _add(self, path: Path, packing: Packing) -> Entry:
         """If another process gets there first its entry stays, so that both map the same pages."""
-        if path.exists():
-            return
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._evict(self.limit_bytes - memory.size - _TRAILER_BYTES)
-        if shutil.disk_usage(self.folder).free < memory.size + _SPARE_DISK_BYTES:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.{_LOCKED}", self.folder)
-        with contextlib.ExitStack() as stack:
-            stack.callback(Path(partial).unlink, missing_ok=True)
-            with os.fdopen(descriptor, "wb") as file:  # no fsync: the checksum finds what a crash leaves
-                with contextlib.suppress(OSError):  # a file system may have no locks
-                    stack.enter_context(host.lock_file(Path(partial), 0))
-                file.write(memory.data)
-                file.write(_trailer(path, [memory.data]))
-            if not path.exists():
-                Path(partial).replace(path)
+        partial = path.with_suffix(_PARTIAL)
+        with _claim(partial) as descriptor:
+            try:
+                if path.exists():
+                    partial.unlink(missing_ok=True)
+                    return _open(path, packing)
+                entry = Entry(descriptor, path, packing.weights)
+                self._write(entry, packing)
+                with contextlib.suppress(FileNotFoundError):  # the open file serves all the same
+                    partial.replace(path)
+            except Exception:  # but what an interrupt or a kill leaves, the next start resumes
+                with contextlib.suppress(OSError):
+                    partial.unlink()
+                raise
+        return entry
 
-    def _drop_abandoned(self) -> None:
-        """Deletes what killed writers have left."""
+    def _write(self, entry: Entry, packing: Packing) -> None:
+        first = entry.count_written(packing.workers, packing.on_reached)
+        size_bytes, done_bytes = entry_bytes(packing.weights), packing.weights[first - 1][-1] if first else 0
+        self._evict(entry.path, size_bytes)
+        free_bytes = shutil.disk_usage(self.folder).free
+        if free_bytes < size_bytes - done_bytes + max(_SPARE_DISK_BYTES, size_bytes // 16):
+            sizes = f"they take {format_size(size_bytes)} and a margin, and {format_size(free_bytes)} is free"
+            raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} ({sizes})")
+        _log.log(
+            logging.WARNING if size_bytes >= _NOTABLE_BYTES else logging.INFO,
+            "Packing the weights for later starts. They take %s of disk in %s%s.",
+            format_size(size_bytes),
+            self.folder,
+            f", of which an earlier start wrote {format_size(done_bytes)}" if first else "",
+        )
+        with contextlib.closing(packing.parts(first)) as parts:
+            entry.write(first, parts, packing.on_reached)
+
+    def _drop_abandoned(self, wanted: Path) -> None:
+        """Deletes what killed writers left long ago."""
         with contextlib.suppress(OSError):
             for path in self.folder.glob("*.partial"):
                 with contextlib.suppress(OSError):  # it is locked, gone or not ours to delete
-                    if _OUR_FILE.fullmatch(path.name):
-                        _drop_if_abandoned(path)
+                    is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+                    if is_old and _OUR_FILE.fullmatch(path.name) and path != wanted:
+                        _drop_partial(path)
 
-    def _evict(self, room_bytes: int) -> None:
-        """Keeps the most recently used files that fit. A partial one may have a live writer, so it stays."""
+    def _evict(self, new: Path, size_bytes: int) -> None:
+        """Keeps the most recently used files that fit beside a new entry.
+
+        Under the default limit, the one entry that exceeds it is counted apart, so that no small model displaces it.
+        Nor does a draft model displace its target.
+        """
         files = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if _OUR_FILE.fullmatch(path.name):
+                if _OUR_FILE.fullmatch(path.name) and path != new.with_suffix(_PARTIAL):
                     files.append((path.stat(), path))
+        room_bytes = self.limit_bytes - size_bytes
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            is_apart = (status.st_size > self.limit_bytes) != (size_bytes > self.limit_bytes)
+            if is_apart and not self.is_limit_given:
+                continue
             room_bytes -= status.st_size
-            if room_bytes < 0 and path.suffix != ".partial":
+            if room_bytes >= 0 or (path in self._fetched and not self.is_limit_given):
+                continue
+            if path.suffix == ".weights":
                 path.unlink(missing_ok=True)
+            elif path.name.endswith(_PARTIAL):
+                with contextlib.suppress(OSError):  # its writer is alive
+                    _drop_partial(path)
 
 
-def _drop_if_abandoned(partial: Path) -> None:
-    status = partial.stat()
-    if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-        partial.unlink()
-    elif _LOCKED in partial.name and status.st_size:  # its writer has the lock before the first byte
-        with host.lock_file(partial, 0):
-            partial.unlink()
-
-
-def _trailer(path: Path, pieces: Iterable[bytes | memoryview]) -> bytes:
-    checksum = xxhash.xxh3_128(path.stem.encode())
-    for piece in pieces:
-        checksum.update(piece)
-    return _TAG + checksum.digest()
-
-
-def _map(path: Path, size_bytes: int) -> Bytes:
-    """Checks every byte, and marks the entry as used."""
+def _open(path: Path, packing: Packing) -> Entry:
+    """Opens a whole entry, and marks it as used."""
     with path.open("rb") as file:
-        if not host.is_private(file.fileno()):
-            raise OSError(errno.EPERM, "another user can write to the file")
-        if os.fstat(file.fileno()).st_size != size_bytes + _TRAILER_BYTES:
-            raise OSError(errno.EIO, "the file has the wrong size")
-        # By reading: through the mapping, a bad sector would be a signal rather than an error.
-        pieces = (file.read(min(_READ_BYTES, size_bytes - at)) for at in range(0, size_bytes, _READ_BYTES))
-        if _trailer(path, pieces) != file.read():
-            raise OSError(errno.EIO, "the file is damaged")
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            host.touch(file.fileno())
-        # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
-        return host.map_file(file.fileno(), size_bytes)
+        entry = Entry(file.fileno(), path, packing.weights)
+    entry.check_frame()
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        host.touch(entry.descriptor)
+    return entry
+
+
+@contextlib.contextmanager
+def _claim(partial: Path) -> Iterator[int]:
+    """The descriptor of a partial file, once no other process is writing it."""
+    has_waited = False
+    while True:
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(host.lock_file(partial, _LOCK_SECONDS))
+            except TimeoutError:
+                if not has_waited:
+                    _log.warning("Waiting for another process, which is packing the same weights into %s.", partial)
+                has_waited = True
+                continue
+            except OSError:  # a file system may have no locks. Two writers then write the same bytes
+                descriptor = host.open_private(partial, follow_link=False)
+                stack.callback(os.close, descriptor)
+            if _is_named(descriptor, partial):  # the last holder may have renamed or deleted it
+                yield descriptor
+                return
+
+
+def _is_named(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _drop_partial(path: Path) -> None:
+    with host.lock_file(path, 0):
+        path.unlink()

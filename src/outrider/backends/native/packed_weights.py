@@ -1,0 +1,122 @@
+"""Brings a layout's weights into memory: from the weight cache if it can, and else by packing them there."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from outrider import backends, checkpoints, circuit, host
+from outrider.backends import Bytes, DiskUse
+from outrider.backends.native import _native
+from outrider.backends.native.cache_entry import Bounds, Entry, entry_bytes
+from outrider.backends.native.layout import NativeLayout
+from outrider.backends.native.loading import Packer, part_bounds
+from outrider.backends.native.pipeline import MOST_WORKERS, run_in_order
+from outrider.backends.native.weight_cache import FOLDER_VARIABLE, Packing, WeightCache
+from outrider.checkpoints import TensorStore
+from outrider.circuit import Weight
+
+
+def _packing_version() -> str:
+    """A digest of all the code between a file and its packed bytes: unlike a number, no one can forget to raise it."""
+    folders = [Path(package.__file__).parent for package in (backends, checkpoints, circuit) if package.__file__]
+    digest = xxhash.xxh3_128(np.__version__.encode())
+    for path in [Path(_native.__file__), *sorted(path for folder in folders for path in folder.rglob("*.py"))]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+_PACKING_VERSION = _packing_version()  # at import, as an upgrade may replace the files under a running process
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Each weight's packed bytes, and the cache's entry that they come from, if any."""
+
+    data: Mapping[Weight, Bytes]
+    entry: Entry | None = None
+
+    def digest(self, weight: Weight) -> bytes:
+        if self.entry:
+            return self.entry.digest(self._indices[weight])
+        return xxhash.xxh3_128_digest(self.data[weight].data)
+
+    @cached_property
+    def _indices(self) -> dict[Weight, int]:
+        return {weight: index for index, weight in enumerate(self.data)}
+
+
+def plan_disk(layout: NativeLayout) -> DiskUse | None:
+    """The entry that loading would make or use, as the environment now stands."""
+    cache, size_bytes = WeightCache.from_environment(), entry_bytes(_bounds(layout))
+    return DiskUse(cache.folder, size_bytes) if cache and cache.takes(size_bytes) else None
+
+
+def load_weights(
+    cache: WeightCache | None,
+    layout: NativeLayout,
+    store: TensorStore,
+    isa: str,
+    threads: int,
+    on_loaded: Callable[[int], None],
+) -> PackedWeights:
+    """A fault of the cache costs one warning."""
+    key = repr((_PACKING_VERSION, isa, store.identity(), layout.weights)).encode()
+    packer = Packer(store, layout.weights, threads)
+    packing = Packing(key, _bounds(layout), packer.parts, min(threads, MOST_WORKERS), _as_offsets(on_loaded))
+    if cache and cache.takes(entry_bytes(packing.weights)):
+        try:
+            return cache.fetch(packing, partial(_map_entry, layout, packing))
+        except OSError as error:
+            logging.getLogger(__name__).warning(
+                "Cannot cache the packed weights in %s: %s. Set %s to another folder, or to off.",
+                cache.folder,
+                error.strerror,
+                FOLDER_VARIABLE,
+            )
+    return _pack_into_memory(layout, packing)
+
+
+def _map_entry(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
+    checks = (partial(entry.check, index) for index in range(len(packing.weights)))
+    with closing(run_in_order(checks, packing.workers)) as checked:
+        for bounds, _ in zip(packing.weights, checked, strict=True):
+            packing.on_reached(bounds[-1])
+    # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
+    return PackedWeights(_split(layout, host.map_file(entry.descriptor, layout.weights_bytes)), entry)
+
+
+def _pack_into_memory(layout: NativeLayout, packing: Packing) -> PackedWeights:
+    memory, end = host.reserve(layout.weights_bytes), 0
+    with closing(packing.parts(0)) as parts:
+        for part in parts:
+            memory[end : end + len(part)] = part
+            end += len(part)
+            packing.on_reached(end)
+    return PackedWeights(_split(layout, memory))
+
+
+def _split(layout: NativeLayout, memory: Bytes) -> dict[Weight, Bytes]:
+    return {weight: memory[place.data.start : place.end] for weight, place in layout.weights.items()}
+
+
+def _bounds(layout: NativeLayout) -> list[Bounds]:
+    return [part_bounds(weight, place) for weight, place in layout.weights.items()]
+
+
+def _as_offsets(on_loaded: Callable[[int], None]) -> Callable[[int], None]:
+    """Turns offsets into counts of new bytes. A pass over bytes that were reported adds none."""
+    furthest = 0
+
+    def on_reached(offset: int) -> None:
+        nonlocal furthest
+        if offset > furthest:
+            on_loaded(offset - furthest)
+            furthest = offset
+
+    return on_reached
