@@ -16,6 +16,7 @@ import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.engine import Engine
+from outrider.service import Service
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 
@@ -115,6 +116,21 @@ def test_ctrl_c_frees_the_slot(llm, stepping, call):
         signal.signal(signal.SIGINT, previous)
     assert len(llm.generate([1], SHORT)[0].token_ids) == 5
     del held
+
+
+@pytest.mark.parametrize("method", ["generate", "stream", "logits"])
+def test_ctrl_c_just_as_a_request_starts_cancels_it(llm, monkeypatch, method):
+    started, start = [], Service.start
+
+    def be_interrupted(service, generations):
+        started.extend(generations)
+        start(service, generations)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Service, "start", be_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.logits([1] * 500_000) if method == "logits" else list(getattr(llm, method)([1], ENDLESS))
+    assert [generation.cancelled for generation in started] == [True]
 
 
 def test_close_fails_running_and_waiting_requests(llm):

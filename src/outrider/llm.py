@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
@@ -154,9 +153,9 @@ class LLM:
         return self._service.prepare(request)[0]
 
     def _pieces(self, generation: Generation) -> Iterator[Piece]:
-        self._service.start([generation])
-        with closing(generation.deltas()) as deltas:
-            for delta in deltas:
+        try:
+            self._service.start([generation])
+            for delta in generation.deltas():
                 yield Piece(
                     text=delta.text,
                     reasoning=delta.reasoning,
@@ -164,11 +163,13 @@ class LLM:
                     token_ids=delta.token_ids,
                     result=delta.result,
                 )
+        finally:
+            generation.cancel()
 
     def _run(self, generations: list[Generation]) -> list[Result]:
-        self._service.start(generations)
         results: list[Result] = []
         try:
+            self._service.start(generations)
             with (self._progress if len(generations) > 1 else Progress(False)).bar("Generating") as update:
                 for generation in generations:
                     update(len(results), len(generations))

@@ -100,8 +100,8 @@ class Service:
         self.plan.check_length(prompt, room_for_output=0)
         params = SamplingParams(seed=0, cache_salt=salt)
         generation = Generation(prompt, params, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,))
-        self.start([generation])
         try:
+            self.start([generation])
             generation.result()
         finally:
             generation.cancel()
