@@ -171,3 +171,24 @@ def test_sampling_defaults_come_from_the_file(source, tmp_path):
     keys |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "tokenizer.ggml.eot_token_id": 7}
     settings = open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors)).generation_config
     assert settings == {"temperature": 0.6, "top_k": 20, "eos_token_id": [7]}
+
+
+@pytest.mark.parametrize(
+    ("name", "sampling", "advice"),
+    [
+        ("qwen35", {}, "For Qwen3.5, Qwen advises top-k 20 and presence penalty 1.5"),
+        ("qwen3-moe", {}, "temperature 0.6 and top-p 0.95 for thinking"),
+        ("llama", {}, "Its model card may advise"),
+        ("qwen35", {"general.sampling.temp": 0.6}, None),
+    ],
+)
+def test_a_file_with_no_sampling_defaults_brings_one_notice(source, tmp_path, caplog, name, sampling, advice):
+    def tokens(**params):
+        return llm.generate([cases.TOKENS], SamplingParams(seed=0, max_tokens=20, **params))[0].token_ids
+
+    keys, tensors = convert(source(name))
+    with LLM(write_gguf(tmp_path / "model.gguf", keys | sampling, tensors), threads=1, max_context=128) as llm:
+        chosen = tokens(temperature=0.6 if sampling else 0.7)
+        assert caplog.messages == []
+        assert tokens() == tokens() == chosen  # the advice is not applied
+    assert [advice in message and "\n" not in message for message in caplog.messages] == ([True] if advice else [])

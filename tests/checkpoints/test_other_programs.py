@@ -74,13 +74,13 @@ def test_the_services_store_and_a_chosen_one(hub, store, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", f' "{STORE}" ')
     assert open_checkpoint(MODEL).folder == STORE / "blobs"
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "empty"))
-    with pytest.raises(CheckpointError, match=r"Ollama has no model in .*empty\. OLLAMA_MODELS"):
+    with pytest.raises(CheckpointError, match=r"finds no model in .*empty\. OLLAMA_MODELS"):
         open_checkpoint(MODEL)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35:9b", "https://ollama.com/library/qwen35"])
 def test_a_name_that_ollama_lacks_lists_what_it_has(store, name):
-    with pytest.raises(CheckpointError, match=r"`ollama pull` first: Ollama has only qwen35.*0\.24\.0, llama:0\.24\.0"):
+    with pytest.raises(CheckpointError, match=r"`ollama pull` first.* finds only qwen35.*0\.24\.0, llama:0\.24\.0"):
         open_checkpoint(name)
 
 

@@ -33,6 +33,11 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return (self.folder / "tokenizer.json").is_file() or self._tiktoken_reader is not None
 
+    @property
+    def has_lost_sampling(self) -> bool:
+        """Whether it is a converted file that has no sampling defaults, though its publisher may advise some."""
+        return False
+
     def read_vocabulary(self) -> Vocabulary | None:
         """The tokenizer, where that is not a tokenizer.json."""
         return self._tiktoken_reader(self.folder) if self._tiktoken_reader else None

@@ -80,7 +80,7 @@ def explain_absence(text: str) -> str:
     names.sort(key=lambda name: match[3].lower() not in name.lower())
     has = f"only {', '.join(names[:_MOST_LISTED])}{' and more' * (len(names) > _MOST_LISTED)}" if names else "no model"
     return (
-        f"If it is Ollama's name, run `ollama pull` first: Ollama has {has} in {' or '.join(map(str, _stores()))}. "
+        f"If it is Ollama's name, run `ollama pull` first: Outrider finds {has} in {' or '.join(map(str, _stores()))}. "
         "OLLAMA_MODELS names another folder."
     )
 

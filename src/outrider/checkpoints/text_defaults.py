@@ -1,4 +1,4 @@
-"""Defaults for a checkpoint's tokenizer and chat template, where its files have none."""
+"""Defaults for a checkpoint's tokenizer, chat template and sampling, where its files have none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,3 +15,4 @@ class TextDefaults:
     forced_tokenizer_class: str | None = None  # whatever the checkpoint declares
     read_tiktoken: Callable[[Path], Vocabulary] | None = None  # from the folder: the file has no splitting rule
     chat_template: Path | None = None  # a Jinja file, for a checkpoint that has none
+    sampling_advice: str | None = None  # a sentence on the model card's values, which is told and never applied

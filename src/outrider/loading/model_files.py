@@ -32,6 +32,14 @@ class ModelFiles:
     def prompts(self) -> PromptBuilder:
         return PromptBuilder(self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source)
 
+    @property
+    def sampling_notice(self) -> str | None:
+        """What to tell whoever leaves the sampling to a file that has no defaults."""
+        if not self.checkpoint.has_lost_sampling:
+            return None
+        advice = self.checkpoint.text_defaults.sampling_advice or "Its model card may advise other values."
+        return f"{self.name} has no sampling defaults, so Outrider's apply: temperature 0.7 and no filter. {advice}"
+
     def draft_model(self, model: str | os.PathLike[str]) -> "ModelFiles":
         """The files of a model that drafts for this one."""
         name = os.fspath(model)

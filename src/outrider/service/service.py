@@ -1,6 +1,7 @@
 """A loaded model, which takes requests from any thread."""
 
 import dataclasses
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Self
@@ -33,6 +34,7 @@ class Service:
         loaded = load(files, options, progress)
         self.name, self.plan = files.name, loaded.plan
         self._defaults = read_defaults(files.checkpoint.generation_config)
+        self._sampling_notice = files.sampling_notice
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
         self.isa, self.threads = loaded.backend.arithmetic, loaded.backend.threads
         self._finalizer = weakref.finalize(self, self._thread.close)
@@ -84,6 +86,9 @@ class Service:
             self.prompts.check_params(request.params)
             for params in each_params:
                 generations.append(self._generation(request, len(generations), prompt, params))
+        if request.params.temperature is None and (notice := self._sampling_notice):
+            self._sampling_notice = None
+            logging.getLogger(__name__).warning("%s", notice)
         return generations
 
     def start(self, generations: Sequence[Generation]) -> None:

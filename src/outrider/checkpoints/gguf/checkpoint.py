@@ -45,6 +45,10 @@ class GgufCheckpoint(Checkpoint):
     def has_tokenizer(self) -> bool:
         return self.tokenizer.exists
 
+    @property
+    def has_lost_sampling(self) -> bool:
+        return self.generation_config.keys() == {"eos_token_id"}
+
     def read_vocabulary(self) -> Vocabulary | None:
         return self.tokenizer.vocabulary() if self.tokenizer.exists else None
 

@@ -2,9 +2,12 @@
 
 from outrider.checkpoints import TextDefaults
 from outrider.models.family import Family, ModelType
+from outrider.models.layers.advice import QWEN3_ADVICE
 from outrider.models.qwen3_moe import gguf, model
 
+_TEXT = TextDefaults(tokenizer_class="Qwen2Tokenizer", sampling_advice=QWEN3_ADVICE)
+
 FAMILY = Family(
-    model_types={"qwen3_moe": ModelType(model.build, TextDefaults(tokenizer_class="Qwen2Tokenizer"))},
+    model_types={"qwen3_moe": ModelType(model.build, _TEXT)},
     gguf_architectures={"qwen3moe": gguf.map_qwen3_moe},
 )
