@@ -103,15 +103,25 @@ def test_a_dropped_stream_frees_its_slot(llm):
     ids=["generate", "stream", "logits"],
 )
 def test_ctrl_c_frees_the_slot(llm, stepping, call):
+    handled = []
+
     def interrupt():
         stepping.wait()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while not handled:  # Python sleeps through a signal that comes just before it blocks on a lock
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    def raise_once(*_):
+        if not handled:
+            handled.append(True)
+            raise KeyboardInterrupt
+
+    previous, thread = signal.signal(signal.SIGINT, raise_once), threading.Thread(target=interrupt, daemon=True)
     try:
-        threading.Thread(target=interrupt, daemon=True).start()
+        thread.start()
         with pytest.raises(KeyboardInterrupt) as held:  # as a REPL holds the traceback, and with it every frame
             call(llm)
+        thread.join()
     finally:
         signal.signal(signal.SIGINT, previous)
     assert len(llm.generate([1], SHORT)[0].token_ids) == 5
