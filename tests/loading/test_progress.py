@@ -6,7 +6,8 @@ import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.loading import Progress
-from tests.checkpoints.test_hub import REPO, hub  # noqa: F401
+from tests.checkpoints.conftest import hub  # noqa: F401
+from tests.checkpoints.fake_hub import REPO
 from tests.support import TINY
 
 SHORT = SamplingParams(max_tokens=3, seed=0)
