@@ -18,7 +18,8 @@ using namespace nb::literals;
 void bind_formats(nb::module_& module) {
   nb::enum_<Format> formats(module, "Format");
   for (int index = 0; index < kNumFormats; ++index) formats.value(kFormats[index].name, Format{index});
-  formats.def_prop_ro("is_ggml", is_ggml);
+  formats.def_prop_ro("is_ggml", is_ggml).def_prop_ro("is_coded", is_coded);
+  formats.def_prop_ro("has_grid", [](Format format) { return row_of(format).ggml.grid_entries != 0; });
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("COLUMN_GROUP") = kColumnGroup;
   module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
@@ -31,7 +32,8 @@ void bind_formats(nb::module_& module) {
 }
 
 void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int out_features, int in_features,
-                 const std::optional<FloatVector>& scales, const std::optional<IntVector>& order) {
+                 const std::optional<FloatVector>& scales, const std::optional<IntVector>& order,
+                 const std::optional<ShortVector>& grid) {
   require(out_features > 0 && in_features > 0, "bad matrix");
   require(!is_ggml(format) || (in_features % row_of(format).ggml.weights == 0 && !scales),
           "ggml's blocks are whole, and unscaled");
@@ -43,13 +45,18 @@ void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int o
   require(!order || (static_cast<int64_t>(order->size()) == in_features &&
                      std::all_of(order->data(), order->data() + in_features, is_input)),
           "each column must name an input");
+  const size_t entries = row_of(format).ggml.grid_entries;
+  require(grid ? entries && grid->size() == entries + 1 && is_aligned(grid->data()) : !entries,
+          "a matrix needs its format's grid");
   const Matrix matrix{data.data(),
                       format,
                       out_features,
                       in_features,
                       scales ? scales->data() : nullptr,
-                      order ? order->data() : nullptr};
-  new (self) BoundMatrix{matrix, data, scales.value_or(FloatVector{}), order.value_or(IntVector{})};
+                      order ? order->data() : nullptr,
+                      grid ? grid->data() : nullptr};
+  new (self) BoundMatrix{matrix, data, scales.value_or(FloatVector{}), order.value_or(IntVector{}),
+                         grid.value_or(ShortVector{})};
 }
 
 int checked_count(const Matrix& matrix, size_t rows, int first_output) {
@@ -90,7 +97,8 @@ void bind_device(nb::module_& module) {
   });
   nb::class_<BoundMatrix>(module, "Matrix")
       .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "out_features"_a, "in_features"_a,
-           "input_scales"_a.noconvert().none(), "input_order"_a.noconvert().none() = nb::none());
+           "input_scales"_a.noconvert().none(), "input_order"_a.noconvert().none() = nb::none(),
+           "grid"_a.noconvert().none() = nb::none());
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def("pack", pack, "matrix"_a, "weights"_a.noconvert(), "first_output"_a)

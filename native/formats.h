@@ -22,21 +22,16 @@ constexpr int kMaxExperts = 4096;
 constexpr int kMaxConvTaps = 16;
 constexpr int kSpanTokens = 256;  // attention reduces over keys in spans of this many positions
 
-// What a weight's bits stand for.
-enum class Values { kFloat, kBfloat, kInteger };
+// What a weight's bits stand for. Coded weights keep a file's bits, which kernels/decoders.h turns into integers.
+enum class Values { kFloat, kBfloat, kInteger, kCoded };
 
-// What turns a block's integers into weights.
-enum class Scales {
-  kNone,
-  kF16,          // one f16
-  kPerHalf,      // a byte for each half of the block, times the superblock's f16 factor
-  kWithMinimum,  // a byte for the scale and one for the minimum, each times its own such factor
-};
+// What turns a block's integers into weights: a scale for all of it or for each half, and perhaps a minimum too.
+enum class Scales { kNone, kPerBlock, kPerHalf, kWithMinimum, kPerHalfWithMinimum };
 
-// How a panel holds weights. Formats with equal encodings share their matmul.
+// How a panel holds weights. Formats with equal encodings share their matmul, as do coded ones with equal scales.
 struct Encoding {
   Values values;
-  int bits;
+  int bits;  // for a coded weight, those of its integer
   Scales scales;
 
   constexpr bool operator==(const Encoding& other) const {
@@ -47,12 +42,14 @@ struct Encoding {
 // One block of a type in a GGUF file.
 struct GgmlBlock {
   int weights, bytes;
+  int words_at = 0;      // if coded: where its 32-bit words begin. The odd bytes lie before or after them
+  int grid_entries = 0;  // if it holds indices into a grid of weights
 };
 
 struct FormatRow {
   const char* name;
   Encoding encoding;
-  // If given, the format holds the values of ggml's type of this name, which kernels/repack.h reads. If not, it is
+  // If given, the format holds the values of ggml's type of this name, which kernels/repack.h moves. If not, it is
   // packed from floats by kernels/pack.h.
   GgmlBlock ggml{};
 };
@@ -62,15 +59,30 @@ inline constexpr FormatRow kFormats[] = {
     {"F32", {Values::kFloat, 32, Scales::kNone}},
     {"F16", {Values::kFloat, 16, Scales::kNone}},
     {"BF16", {Values::kBfloat, 16, Scales::kNone}},
-    {"Q8", {Values::kInteger, 8, Scales::kF16}},
-    {"Q6", {Values::kInteger, 6, Scales::kF16}},
-    {"Q4", {Values::kInteger, 4, Scales::kF16}},
-    {"Q8_0", {Values::kInteger, 8, Scales::kF16}, {32, 34}},
-    {"Q5_0", {Values::kInteger, 5, Scales::kF16}, {32, 22}},
-    {"Q4_0", {Values::kInteger, 4, Scales::kF16}, {32, 18}},
+    {"Q8", {Values::kInteger, 8, Scales::kPerBlock}},
+    {"Q6", {Values::kInteger, 6, Scales::kPerBlock}},
+    {"Q4", {Values::kInteger, 4, Scales::kPerBlock}},
+    {"Q8_0", {Values::kInteger, 8, Scales::kPerBlock}, {32, 34}},
+    {"Q5_0", {Values::kInteger, 5, Scales::kPerBlock}, {32, 22}},
+    {"Q4_0", {Values::kInteger, 4, Scales::kPerBlock}, {32, 18}},
     {"Q6_K", {Values::kInteger, 6, Scales::kPerHalf}, {256, 210}},
     {"Q5_K", {Values::kInteger, 5, Scales::kWithMinimum}, {256, 176}},
     {"Q4_K", {Values::kInteger, 4, Scales::kWithMinimum}, {256, 144}},
+    {"Q5_1", {Values::kCoded, 5, Scales::kWithMinimum}, {32, 24}},
+    {"Q4_1", {Values::kCoded, 4, Scales::kWithMinimum}, {32, 20}},
+    {"Q3_K", {Values::kCoded, 3, Scales::kPerHalf}, {256, 110}},
+    {"Q2_K", {Values::kCoded, 2, Scales::kPerHalfWithMinimum}, {256, 84}},
+    {"MXFP4", {Values::kCoded, 5, Scales::kPerBlock}, {32, 17, 1}},
+    {"NVFP4", {Values::kCoded, 5, Scales::kPerHalf}, {64, 36}},
+    {"IQ4_NL", {Values::kCoded, 8, Scales::kPerBlock}, {32, 18, 2}},
+    {"IQ4_XS", {Values::kCoded, 8, Scales::kPerBlock}, {256, 136}},
+    {"IQ3_S", {Values::kCoded, 5, Scales::kPerBlock}, {256, 110, 2, 512}},
+    {"IQ3_XXS", {Values::kCoded, 8, Scales::kPerBlock}, {256, 98, 2, 256}},
+    {"IQ2_S", {Values::kCoded, 8, Scales::kPerHalf}, {256, 82, 2, 1024}},
+    {"IQ2_XS", {Values::kCoded, 8, Scales::kPerHalf}, {256, 74, 2, 512}},
+    {"IQ2_XXS", {Values::kCoded, 8, Scales::kPerBlock}, {256, 66, 2, 256}},
+    {"IQ1_M", {Values::kCoded, 5, Scales::kPerHalf}, {256, 56, 0, 2048}},
+    {"IQ1_S", {Values::kCoded, 5, Scales::kPerBlock}, {256, 50, 2, 2048}},
 };
 constexpr int kNumFormats = std::size(kFormats);
 
@@ -94,14 +106,22 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int element_bits(Format format) { return row_of(format).encoding.bits; }
 constexpr Scales scales_of(Format format) { return row_of(format).encoding.scales; }
 constexpr bool is_quantised(Format format) { return scales_of(format) != Scales::kNone; }
-constexpr bool has_minima(Format format) { return scales_of(format) == Scales::kWithMinimum; }
-constexpr bool has_superblocks(Format format) { return scales_of(format) == Scales::kPerHalf || has_minima(format); }
 constexpr bool is_ggml(Format format) { return row_of(format).ggml.bytes != 0; }
+constexpr bool is_coded(Format format) { return row_of(format).encoding.values == Values::kCoded; }
+
+constexpr bool has_minima(Format format) {
+  return scales_of(format) == Scales::kWithMinimum || scales_of(format) == Scales::kPerHalfWithMinimum;
+}
 
 // The runs of a block's inputs that each have their own scale.
-constexpr int block_parts(Format format) { return scales_of(format) == Scales::kPerHalf ? 2 : 1; }
+constexpr int block_parts(Format format) {
+  return scales_of(format) == Scales::kPerHalf || scales_of(format) == Scales::kPerHalfWithMinimum ? 2 : 1;
+}
 
-// One packed block, with its scales.
+// Whether a block of integers has two bytes in place of an f16 scale, and its superblock has their factors.
+constexpr bool has_superblocks(Format format) { return block_parts(format) == 2 || has_minima(format); }
+
+// One packed block of floats or integers, with its scales.
 constexpr int weight_block_bytes(Format format) {
   return kBlockInputs * element_bits(format) / 8 + (is_quantised(format) ? 2 : 0);
 }
@@ -109,10 +129,15 @@ constexpr int weight_block_bytes(Format format) {
 // One output's f16 factors for a superblock: of its scales, and of its minima.
 constexpr int factor_bytes(Format format) { return has_minima(format) ? 4 : has_superblocks(format) ? 2 : 0; }
 
-constexpr int64_t matrix_bytes(Format format, int64_t out_features, int64_t in_features) {
+// One output's weights.
+constexpr int64_t output_bytes(Format format, int64_t in_features) {
+  if (is_coded(format)) return in_features / row_of(format).ggml.weights * row_of(format).ggml.bytes;
   const int64_t blocks = ceil_div(in_features, kBlockInputs);
-  return ceil_div(out_features, kColumnGroup) * kColumnGroup *
-         (blocks * weight_block_bytes(format) + blocks / kSuperBlocks * factor_bytes(format));
+  return blocks * weight_block_bytes(format) + blocks / kSuperBlocks * factor_bytes(format);
+}
+
+constexpr int64_t matrix_bytes(Format format, int64_t out_features, int64_t in_features) {
+  return ceil_div(out_features, kColumnGroup) * kColumnGroup * output_bytes(format, in_features);
 }
 
 // One block of activations: floats, or bytes with a scale and a correction for each part.

@@ -1,25 +1,24 @@
 // The embedding lookup. It reads a packed matrix, so that a tied LM head needs no second copy.
 #pragma once
 
-#include "kernels/panels.h"
+#include "kernels/decoders.h"
 #include "kernels/rowwise.h"
 
 namespace outrider::OUTRIDER_ISA {
 
+// One output's weights in block `index` of a panel, or of an unpacked run.
 template <class L>
-void unpack_block(const Matrix& table, int output, int index, float (&out)[kBlockInputs]) {
-  const uint8_t *panel = L::panel(table, output / kPanelOutputs), *block = panel + L::block_at(index);
+void read_weights(const Matrix& table, const uint8_t* panel, int output, int index, float (&out)[kBlockInputs]) {
+  const uint8_t *block = panel + L::block_at(index), *factors = panel + L::factors_at(index);
   const int vector = output % kPanelOutputs / kLanes, lane = output % kLanes;
   if constexpr (L::kQuantised) {
-    const auto scale_in = [&](int row) {
-      return L::load_scales(block, panel + L::factors_at(index), vector, row)[lane];
-    };
-    const float scales[] = {scale_in(0), scale_in(1)};
+    const int offset = level_offset(table.format);
     for (int group = 0; group < kGroups; ++group) {
+      const int part = group * L::kParts / kGroups;
       const uint32_t bytes = L::load_group(block, group, vector)[lane];
-      const float scale = scales[group * L::kParts / kGroups], minimum = L::kMinima ? scales[1] : 0;
-      for (int i = 0; i < 4; ++i)
-        out[4 * group + i] = static_cast<int8_t>((bytes >> 8 * i) - L::kOffset) * scale - minimum;
+      const float scale = L::load_scales(block, factors, vector, part)[lane];
+      const float minimum = L::kMinima ? L::load_minima(block, factors, vector, part)[lane] : 0;
+      for (int i = 0; i < 4; ++i) out[4 * group + i] = static_cast<int8_t>((bytes >> 8 * i) - offset) * scale - minimum;
     }
     if (is_ggml(table.format)) return;
     Floats x[kBlockVectors];
@@ -32,18 +31,29 @@ void unpack_block(const Matrix& table, int output, int index, float (&out)[kBloc
   }
 }
 
+template <class L>
+void read_row(const Matrix& table, int output, float* out) {
+  const uint8_t* panel = panel_of(table, output);
+  const int blocks = ceil_div(table.in_features, kBlockInputs);
+  UnpackedBlock unpacked[kSuperBlocks];
+  for (int index = 0, first = 0; index < blocks; ++index, first += kBlockInputs) {
+    float values[kBlockInputs];
+    if constexpr (L::kIsUnpacked) {
+      if (index % kSuperBlocks == 0)
+        decoder_of(table.format)(panel + kPanelOutputs * output_bytes(table.format, first),
+                                 std::min(kSuperBlocks, blocks - index), table.grid, {0, 0}, unpacked);
+      read_weights<L>(table, reinterpret_cast<const uint8_t*>(unpacked), output, index % kSuperBlocks, values);
+    } else {
+      read_weights<L>(table, panel, output, index, values);
+    }
+    std::copy_n(values, std::min(kBlockInputs, table.in_features - first), out + first);
+  }
+}
+
 inline void execute(const Embed& op, const Step& step, Worker& worker) {
-  const Matrix& table = op.table;
-  with_layout(table.format, [&](auto layout) {
-    using L = decltype(layout);
-    parallel_for_rows(worker, step.rows, table.in_features, [&](int row) {
-      const int token = step.tokens[row];
-      for (int first = 0; first < table.in_features; first += kBlockInputs) {
-        float values[kBlockInputs];
-        unpack_block<L>(table, token, first / kBlockInputs, values);
-        std::copy_n(values, std::min(kBlockInputs, table.in_features - first), op.out[row] + first);
-      }
-    });
+  parallel_for_rows(worker, step.rows, op.table.in_features, [&](int row) {
+    with_layout(op.table.format,
+                [&](auto layout) { read_row<decltype(layout)>(op.table, step.tokens[row], op.out[row]); });
   });
 }
 

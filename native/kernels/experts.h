@@ -8,18 +8,11 @@
 
 namespace outrider::OUTRIDER_ISA {
 
-inline void stage_as(const Stack& stack, const float* row, int64_t place) {
-  with_layout(stack.format, [&](auto layout) {
-    using L = decltype(layout);
-    stage_row<L>(row, stack, staged_row<L>(stack, place));
-  });
-}
-
 // Returns how many outputs it computed, from `output` on.
 inline int multiply_member(const Stack& stack, int member, int first_place, int rows, int output, TaskSums& sums) {
   const MatmulTask task{first_place, rows, stack.first_output(member) + output,
                         std::min(kTaskOutputs, stack.member_outputs - output)};
-  with_layout(stack.format, [&](auto layout) { multiply_task<decltype(layout)>(stack, task, sums); });
+  multiply_task(stack, task, sums);
   return task.outputs;
 }
 
@@ -30,7 +23,7 @@ inline void store_sums(const Floats* sums, int count, float* out) {
 inline void execute(const HeadMatmul& op, const Step& step, Worker& worker) {
   const Stack& stack = op.weight;
   parallel_for_rows(worker, stack.size * step.rows, stack.in_features, [&](int place) {
-    stage_as(stack, op.x[place % step.rows] + place / step.rows * stack.in_features, place);
+    stage_row(stack, op.x[place % step.rows] + place / step.rows * stack.in_features, place);
   });
   const int strips = ceil_div(stack.member_outputs, kTaskOutputs), groups = ceil_div(step.rows, kTaskRows);
   worker.parallel_for(int64_t{stack.size} * groups * strips, [&](int64_t task) {
@@ -85,7 +78,7 @@ inline void execute(const Experts& op, const Step& step, Worker& worker) {
     const int32_t* places = op.sorted + row * chosen;
     const auto stage_visits = [&](const Stack& stack) {
       const int64_t bytes = staged_row_bytes(stack.format, stack.in_features);
-      stage_as(stack, op.x[row], places[0]);
+      stage_row(stack, op.x[row], places[0]);
       for (int i = 1; i < chosen; ++i)
         std::memcpy(stack.staged + places[i] * bytes, stack.staged + places[0] * bytes, bytes);
     };
@@ -104,7 +97,7 @@ inline void execute(const Experts& op, const Step& step, Worker& worker) {
     }
   });
 
-  parallel_for_rows(worker, visits, op.hidden.width, [&](int place) { stage_as(op.down, op.hidden[place], place); });
+  parallel_for_rows(worker, visits, op.hidden.width, [&](int place) { stage_row(op.down, op.hidden[place], place); });
   parallel_for_groups(op, op.down, visits, worker, [&](const ExpertGroup& group, int output) {
     TaskSums sums;
     const int count = multiply_member(op.down, group.expert, group.first, group.visits, output, sums);

@@ -1,6 +1,7 @@
 // The matmul kernel. Threads split rows and outputs, never the sum over the inputs.
 #pragma once
 
+#include "kernels/decoders.h"
 #include "kernels/matmul_tile.h"
 #include "kernels/rowwise.h"
 
@@ -9,43 +10,70 @@ namespace outrider::OUTRIDER_ISA {
 constexpr int kTaskRows = 64;  // their staged activations stay in L2
 constexpr int kTaskOutputs = 64;
 constexpr int kStreamAhead = 4096;  // bytes
+constexpr int kRunBlocks = 16;      // unpacked, they stay in L1
 
 using TaskSums = Floats[kTaskRows][kTaskOutputs / kLanes];
-
-template <class L>
-StagedBlock<L>* staged_row(const StagedMatrix& matrix, int64_t row) {
-  return reinterpret_cast<StagedBlock<L>*>(matrix.staged) + row * ceil_div(matrix.in_features, kBlockInputs);
-}
 
 struct MatmulTask {
   int first_row, rows, first_output, outputs;
 };
 
+using PanelSums = Floats[kTaskRows][kPanelVectors];
+
+// Multiplies the task's rows by `count` blocks of a panel, a tile at a time.
 template <class L>
-void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
-  const int blocks = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
-  for (int output = 0; output < task.outputs; output += kPanelOutputs) {
-    const uint8_t* panel = L::panel(matrix, (task.first_output + output) / kPanelOutputs);
-    // Several tiles go over a panel, and each fetches a share of the next, so that memory never rests.
-    Lookahead ahead{address_of(panel) + (tiles == 1 ? kStreamAhead : blocks * L::kBlockBytes), L::kBlockBytes / tiles};
-    for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += blocks * ahead.bytes) {
-      const int rows = ceil_div(task.rows - row, tiles - tile);
-      Floats out[kTileRows][kPanelVectors];
-      with_constant<kTileRows>(rows, [&](auto size) {
-        multiply_tile<L, size.value>(panel, staged_row<L>(matrix, task.first_row + row), blocks, ahead, out);
-      });
-      for (int r = 0; r < rows; ++r, ++row) std::memcpy(&sums[row][output / kLanes], out[r], sizeof out[r]);
-    }
+void multiply_rows(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* blocks, int first, int count,
+                   Lookahead ahead, PanelSums& out) {
+  const int x_stride = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
+  const StagedBlock<L>* x = staged_row<L>(matrix, task.first_row) + first;
+  for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += count * ahead.bytes) {
+    const int rows = ceil_div(task.rows - row, tiles - tile);
+    with_constant<kTileRows>(rows, [&](auto size) {
+      multiply_tile<L, size.value>(blocks, count, x + int64_t{row} * x_stride, x_stride, ahead, out + row);
+    });
+    row += rows;
   }
+}
+
+// Several tiles go over a panel, and each fetches a share of what comes next, so that memory never rests.
+template <class L>
+void multiply_panel(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* panel, PanelSums& out) {
+  const int blocks = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
+  if constexpr (L::kIsUnpacked) {
+    const Decoder decode = decoder_of(matrix.format);
+    const int super_bytes = kPanelOutputs * output_bytes(matrix.format, kSuperBlocks * kBlockInputs);
+    const int pace = super_bytes / kSuperBlocks / (kPanelVectors + tiles);
+    const int run = tiles == 1 ? kSuperBlocks : kRunBlocks;
+    UnpackedBlock unpacked[kRunBlocks];
+    std::memset(out, 0, task.rows * sizeof out[0]);
+    for (int first = 0; first < blocks; first += run) {
+      const int count = std::min(run, blocks - first);
+      const uint8_t* coded = panel + int64_t{first} / kSuperBlocks * super_bytes;
+      Lookahead ahead{address_of(coded) + std::max(kStreamAhead, run / kSuperBlocks * super_bytes), pace};
+      decode(coded, count, matrix.grid, ahead, unpacked);
+      ahead.next += kPanelVectors * count * pace;
+      multiply_rows<L>(matrix, task, reinterpret_cast<const uint8_t*>(unpacked), first, count, ahead, out);
+    }
+  } else {
+    const uintptr_t next = address_of(panel) + (tiles == 1 ? kStreamAhead : blocks * L::kBlockBytes);
+    multiply_rows<L>(matrix, task, panel, 0, blocks, {next, L::kBlockBytes / tiles}, out);
+  }
+}
+
+inline void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
+  with_layout(matrix.format, [&](auto layout) {
+    for (int output = 0; output < task.outputs; output += kPanelOutputs) {
+      PanelSums out;
+      multiply_panel<decltype(layout)>(matrix, task, panel_of(matrix, task.first_output + output), out);
+      for (int row = 0; row < task.rows; ++row) std::memcpy(&sums[row][output / kLanes], out[row], sizeof out[row]);
+    }
+  });
 }
 
 inline void project(const Projection& op, const MatmulTask& task) {
   TaskSums sums, gates;
-  const auto multiply = [&](const StagedMatrix& matrix, TaskSums& into) {
-    with_layout(matrix.format, [&](auto layout) { multiply_task<decltype(layout)>(matrix, task, into); });
-  };
-  if (op.gate.data) multiply(op.gate, gates);
-  multiply(op.weight, sums);
+  if (op.gate.data) multiply_task(op.gate, task, gates);
+  multiply_task(op.weight, task, sums);
   for (int r = 0; r < task.rows; ++r) {
     float* out = op.out[task.first_row + r] + task.first_output;
     const float* addend = op.addend.data ? op.addend[task.first_row + r] + task.first_output : nullptr;
@@ -59,13 +87,8 @@ inline void project(const Projection& op, const MatmulTask& task) {
 
 inline void execute(const Matmul& op, const Step& step, Worker& worker) {
   const int forms = static_cast<int>(op.stagings.size());
-  parallel_for_rows(worker, step.rows * forms, op.x.width, [&](int item) {
-    const StagedMatrix& matrix = op.stagings[item % forms];
-    with_layout(matrix.format, [&](auto layout) {
-      using L = decltype(layout);
-      stage_row<L>(op.x[item / forms], matrix, staged_row<L>(matrix, item / forms));
-    });
-  });
+  parallel_for_rows(worker, step.rows * forms, op.x.width,
+                    [&](int item) { stage_row(op.stagings[item % forms], op.x[item / forms], item / forms); });
 
   int strips = 0;
   for (const Projection& projection : op.projections) strips += ceil_div(projection.out.width, kTaskOutputs);

@@ -27,12 +27,13 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const 
 }
 
 template <class L, int kRows>
-OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors, const ByteBlock<L>* x,
-                                    int64_t x_stride, Floats (&totals)[kRows][kPanelVectors]) {
+OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors,
+                                    const ByteBlock<L::kParts, L::kMinima>* x, int64_t x_stride,
+                                    Floats (&totals)[kRows][kPanelVectors]) {
   constexpr int kTerms = L::kShortTerms;
   // Sums start from the correction, which saves an addition, unless they stay in 16 bits.
-  constexpr bool kEndsCorrected = kTerms == 16 && kShortSums && L::kOffset,
-                 kStartsCorrected = L::kOffset && !kEndsCorrected;
+  constexpr bool kEndsCorrected = kTerms == 16 && kShortSums && L::kIsOffset,
+                 kStartsCorrected = L::kIsOffset && !kEndsCorrected;
   constexpr int kPartGroups = kGroups / L::kParts;
   OUTRIDER_UNROLL
   for (int part = 0; part < L::kParts; ++part) {
@@ -58,7 +59,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
     const Floats scales[] = {L::load_scales(block, factors, 0, part), L::load_scales(block, factors, 1, part)};
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const ByteBlock<L>& row = x[r * x_stride];
+      const auto& row = x[r * x_stride];
       OUTRIDER_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         Ints exact = dot_total<kTerms>(sums[r][v]);
@@ -66,26 +67,30 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
         totals[r][v] = multiply_add(to_floats(exact), scales[v] * row.scale, totals[r][v]);
       }
     }
-  }
-  if constexpr (L::kMinima) {
-    const Floats minima[] = {L::load_scales(block, factors, 0, 1), L::load_scales(block, factors, 1, 1)};
-    OUTRIDER_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats sum = splat(x[r * x_stride].corrections[0]);
+    if constexpr (L::kMinima) {
+      const Floats minima[] = {L::load_minima(block, factors, 0, part), L::load_minima(block, factors, 1, part)};
       OUTRIDER_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = multiply_add(minima[v], sum, totals[r][v]);
+      for (int r = 0; r < kRows; ++r) {
+        const Floats sum = splat(x[r * x_stride].corrections[part]);
+        OUTRIDER_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) totals[r][v] = multiply_add(minima[v], sum, totals[r][v]);
+      }
     }
   }
 }
 
-// out[row] = x[row] panel, for kRows rows.
+// out[row] = x[row] panel, for kRows rows. A run of unpacked blocks adds to `out` instead.
 template <class L, int kRows>
-__attribute__((noinline)) void multiply_tile(const uint8_t* panel, const StagedBlock<L>* x, int blocks, Lookahead ahead,
-                                             Floats (*out)[kPanelVectors]) {
+__attribute__((noinline)) void multiply_tile(const uint8_t* panel, int blocks, const StagedBlock<L>* x, int x_stride,
+                                             Lookahead ahead, Floats (*out)[kPanelVectors]) {
   Floats totals[kRows][kPanelVectors] = {};
+  if constexpr (L::kIsUnpacked) {
+    OUTRIDER_UNROLL
+    for (int r = 0; r < kRows; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
+  }
   for (int b = 0; b < blocks; ++b) {
     ahead.step();
-    multiply_block<L, kRows>(panel + L::block_at(b), panel + L::factors_at(b), x + b, blocks, totals);
+    multiply_block<L, kRows>(panel + L::block_at(b), panel + L::factors_at(b), x + b, x_stride, totals);
   }
   OUTRIDER_UNROLL
   for (int r = 0; r < kRows; ++r) out[r][0] = totals[r][0], out[r][1] = totals[r][1];

@@ -72,7 +72,7 @@ void pack_columns(BlockColumns& w, uint8_t* block, int vector) {
 // Packs kLanes outputs, of which `count` exist.
 template <class L>
 void pack_vector(const Rows& weights, int first_row, int count, const Matrix& matrix, int output) {
-  uint8_t* panel = L::panel(matrix, output / kPanelOutputs);
+  uint8_t* panel = panel_of(matrix, output);
   for (int first = 0; first < matrix.in_features; first += kBlockInputs) {
     const int inputs = std::min(kBlockInputs, matrix.in_features - first);
     BlockColumns w = {};

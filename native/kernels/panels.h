@@ -10,6 +10,9 @@
 //
 // ggml's formats are not rotated. In place of the f16, a K-quant's block has two rows of [output] bytes: a scale and a
 // minimum, or in Q6_K a scale for each half. Every kSuperBlocks blocks are preceded by the f16 factors of those bytes.
+//
+// A coded format's panel is the file's blocks, transposed: planes of [output] words, then [output] odd bytes. Kernels
+// take it in runs of `UnpackedBlock`, so a new coded format adds no matmul.
 #pragma once
 
 #include <array>
@@ -25,8 +28,19 @@ constexpr int kBlockVectors = kBlockInputs / kLanes;
 
 // The products that a 16-bit sum may take. Unrotated inputs would lose too much to the headroom for four.
 constexpr int short_terms(Format format) {
+  if (is_coded(format)) return 4;  // their own errors are far larger
   if (element_bits(format) == 4) return 16;
   return kShortSums && element_bits(format) == 8 && is_ggml(format) ? 2 : 4;
+}
+
+// What is added to a signed level to make it unsigned.
+constexpr int level_offset(Format format) {
+  if (!is_quantised(format) || has_minima(format) || short_terms(format) == 2) return 0;
+  return element_bits(format) == 8 ? kQ8Offset : 1 << (element_bits(format) - 1);
+}
+
+inline uint8_t* panel_of(const Matrix& matrix, int64_t output) {
+  return matrix.data + output / kPanelOutputs * kPanelOutputs * output_bytes(matrix.format, matrix.in_features);
 }
 
 // Where a format's bytes lie in a panel, and how to load and store them.
@@ -40,16 +54,11 @@ struct Layout {
   static constexpr int kFactorBytes = kPanelOutputs * factor_bytes(kFormat);
   static constexpr int kBlockBytes = kBodyBytes + kFactorBytes / kSuperBlocks;  // on average
   static constexpr int kScalesAt = kPanelOutputs * kBlockInputs * kBits / 8;
-  static constexpr int kStagedBytes = staged_block_bytes(kFormat);
   static constexpr int kShortTerms = short_terms(kFormat);
-  static constexpr bool kIsOffset = kQuantised && !kMinima && kShortTerms != 2;  // to make levels unsigned
-  static constexpr int kOffset = !kIsOffset ? 0 : kBits == 8 ? kQ8Offset : 1 << (kBits - 1);
+  static constexpr int kOffset = level_offset(kFormat);
+  static constexpr bool kIsOffset = kOffset != 0, kIsUnpacked = false;
   using Element = std::conditional_t<row_of(kFormat).encoding.values == Values::kBfloat, Bf16,
                                      std::conditional_t<kBits == 16, F16, float>>;
-
-  static uint8_t* panel(const Matrix& matrix, int64_t index) {
-    return matrix.data + index * ceil_div(matrix.in_features, kBlockInputs) * kBlockBytes;
-  }
 
   // Where in its panel a block lies, and its superblock's factors.
   static constexpr size_t block_at(size_t index) {
@@ -90,24 +99,59 @@ struct Layout {
     return load(reinterpret_cast<const F16*>(factors) + (kMinima ? row : 0) * kPanelOutputs + output) *
            load(reinterpret_cast<const int8_t*>(block + kScalesAt) + row * kPanelOutputs + output);
   }
+
+  static OUTRIDER_INLINE Floats load_minima(const uint8_t* block, const uint8_t* factors, int vector, int) {
+    return load_scales(block, factors, vector, 1);
+  }
 };
 
-// For each format, the first in the table that has the same kernels. Formats that differ only by the rotation share
-// theirs, which keeps the build short.
+// One block of a coded panel, decoded. A weight is (level - offset) * scale - minimum.
+struct UnpackedBlock {
+  Words levels[kGroups][kPanelVectors];
+  Floats scales[2][kPanelVectors], minima[2][kPanelVectors];  // by part
+};
+
+// Reads a run of such blocks as a `Layout` reads a panel.
+template <int kBlockParts, bool kHasMinima>
+struct UnpackedLayout {
+  static constexpr bool kQuantised = true, kMinima = kHasMinima, kIsOffset = !kMinima, kIsUnpacked = true;
+  static constexpr int kParts = kBlockParts, kShortTerms = 4;
+
+  static constexpr size_t block_at(size_t index) { return index * sizeof(UnpackedBlock); }
+  static constexpr size_t factors_at(size_t) { return 0; }
+
+  static OUTRIDER_INLINE Words load_group(const uint8_t* block, int group, int vector) {
+    return reinterpret_cast<const UnpackedBlock*>(block)->levels[group][vector];
+  }
+  static OUTRIDER_INLINE Floats load_scales(const uint8_t* block, const uint8_t*, int vector, int part) {
+    return reinterpret_cast<const UnpackedBlock*>(block)->scales[part][vector];
+  }
+  static OUTRIDER_INLINE Floats load_minima(const uint8_t* block, const uint8_t*, int vector, int part) {
+    return reinterpret_cast<const UnpackedBlock*>(block)->minima[part][vector];
+  }
+};
+
+// Formats that differ only by the rotation share their kernels, which keeps the build short.
+constexpr bool have_same_kernels(Format a, Format b) {
+  if (is_coded(a) && is_coded(b)) return scales_of(a) == scales_of(b);
+  return row_of(a).encoding == row_of(b).encoding && short_terms(a) == short_terms(b);
+}
+
+// For each format, the first in the table that has the same kernels.
 inline constexpr auto kKernelFormats = [] {
   std::array<Format, kNumFormats> firsts{};
   for (int index = 0; index < kNumFormats; ++index) {
     int first = 0;
-    while (!(kFormats[first].encoding == kFormats[index].encoding &&
-             short_terms(Format{first}) == short_terms(Format{index})))
-      ++first;
+    while (!have_same_kernels(Format{first}, Format{index})) ++first;
     firsts[index] = Format{first};
   }
   return firsts;
 }();
 
 template <int kIndex>
-using LayoutOfRow = Layout<kKernelFormats[kIndex]>;
+using LayoutOfRow = std::conditional_t<is_coded(Format{kIndex}),
+                                       UnpackedLayout<block_parts(Format{kIndex}), has_minima(Format{kIndex})>,
+                                       Layout<kKernelFormats[kIndex]>>;
 
 // body(Constant<index>{}), with the index of the format's row.
 template <int kIndex = 0, class Body>

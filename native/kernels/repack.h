@@ -1,4 +1,4 @@
-// The readers of ggml's quantised types, and the kernel that moves their blocks into panels with every value kept.
+// The kernel that moves ggml's quantised blocks into panels with every value kept, and its readers of integers.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,7 @@ OUTRIDER_INLINE void read_q6_k_block(const uint8_t* from, int index, PlainBlock&
   std::memcpy(out.factors, from + 208, 2);
 }
 
-// Reads our block `index` out of the ggml block at `from`. Each of ggml's types in kFormats has its reader here.
+// Reads our block `index` out of the ggml block at `from`. Each of ggml's types that is not coded has a reader.
 template <int kRow>
 OUTRIDER_INLINE void read_block(const uint8_t* from, int index, PlainBlock& out) {
   using L = LayoutOfRow<kRow>;
@@ -68,7 +68,7 @@ void repack_vector(const BlockRows& rows, int first_row, int count, const Matrix
   using L = LayoutOfRow<kRow>;
   constexpr int64_t kStoredBytes = kFormats[kRow].ggml.bytes;
   constexpr int kStoredBlocks = kFormats[kRow].ggml.weights / kBlockInputs;  // of ours, in one of ggml's
-  uint8_t* panel = L::panel(matrix, output / kPanelOutputs);
+  uint8_t* panel = panel_of(matrix, output);
   const int vector = output % kPanelOutputs / kLanes;
   for (int index = 0; index < matrix.in_features / kBlockInputs; ++index) {
     uint8_t *block = panel + L::block_at(index), *scales = block + L::kScalesAt,
@@ -88,15 +88,31 @@ void repack_vector(const BlockRows& rows, int first_row, int count, const Matrix
   }
 }
 
+// The same for a coded format, whose bits need no reading.
+inline void transpose_vector(const BlockRows& rows, int first_row, int count, const Matrix& matrix, int output) {
+  const GgmlBlock stored = row_of(matrix.format).ggml;
+  const int words = stored.bytes / 4, odd = stored.bytes % 4, odd_at = stored.words_at ? 0 : 4 * words;
+  static constexpr uint8_t kPadding[256] = {};
+  uint8_t* block = panel_of(matrix, output);
+  for (int index = 0; index < matrix.in_features / stored.weights; ++index, block += kPanelOutputs * stored.bytes) {
+    for (int lane = 0, at = output % kPanelOutputs; lane < kLanes; ++lane, ++at) {
+      const uint8_t* from = lane < count ? rows[first_row + lane] + int64_t{stored.bytes} * index : kPadding;
+      for (int word = 0; word < words; ++word)
+        std::memcpy(block + 4 * (word * kPanelOutputs + at), from + stored.words_at + 4 * word, 4);
+      for (int i = 0; i < odd; ++i) block[4 * words * kPanelOutputs + odd * at + i] = from[odd_at + i];
+    }
+  }
+}
+
 inline void repack(const BlockRows& rows, int count, const Matrix& matrix, int first_output, Worker& worker) {
+  auto* move_vector = transpose_vector;
   with_row(matrix.format, [&](auto format_row) {
     constexpr int kRow = decltype(format_row)::value;
-    if constexpr (is_ggml(Format{kRow})) {
-      worker.parallel_for(ceil_div(count, kColumnGroup), [&](int task) {
-        for (int row = task * kColumnGroup; row < (task + 1) * kColumnGroup; row += kLanes)
-          repack_vector<kRow>(rows, row, count - row, matrix, first_output + row);
-      });
-    }
+    if constexpr (is_ggml(Format{kRow}) && !is_coded(Format{kRow})) move_vector = repack_vector<kRow>;
+  });
+  worker.parallel_for(ceil_div(count, kColumnGroup), [&](int task) {
+    for (int row = task * kColumnGroup; row < (task + 1) * kColumnGroup; row += kLanes)
+      move_vector(rows, row, count - row, matrix, first_output + row);
   });
 }
 

@@ -11,28 +11,30 @@ struct FloatBlock {
   float values[kBlockInputs];
 };
 
-template <class L>
+template <int kParts, bool kMinima>
 struct ByteBlock {
   int8_t values[kBlockInputs];
   float scale;
   // Per part, what cancels the offset of the stored weights. Where they have minima, minus the sum of the inputs.
-  std::conditional_t<L::kMinima, float, int32_t> corrections[L::kParts];
+  std::conditional_t<kMinima, float, int32_t> corrections[kParts];
 };
 
 template <class L>
-using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L>, FloatBlock>;
+using StagedBlock = std::conditional_t<L::kQuantised, ByteBlock<L::kParts, L::kMinima>, FloatBlock>;
+static_assert(sizeof(ByteBlock<1, false>) == staged_block_bytes(kQ8) &&
+              sizeof(ByteBlock<2, true>) == staged_block_bytes(format_named("Q2_K")));
 
-template <class L>
-constexpr bool kNeedsHeadroom = kShortSums && L::kBits == 8 && L::kShortTerms == 4;
+constexpr bool needs_headroom(Format format) {
+  return kShortSums && element_bits(format) == 8 && short_terms(format) == 4;
+}
 
 // Its largest lane decides the block's scale.
 //
 // A 16-bit dot product adds four terms of up to 255 * x. It cannot overflow if, in each such four, the positive x sum
 // to at most 128 and so do the negative ones. That costs under a bit of precision, and halves the multiplications.
-template <class L>
-OUTRIDER_INLINE Floats extents(const Floats (&x)[kBlockVectors]) {
+OUTRIDER_INLINE Floats extents(const Floats (&x)[kBlockVectors], bool with_headroom) {
   Floats top{};
-  if constexpr (kNeedsHeadroom<L>) {
+  if (with_headroom) {
     // The four are two neighbours in one group, and the same two in the next.
     const auto sum_of_four = [&](int v, auto part) {
       Floats pairs = part(x[v]);
@@ -75,64 +77,75 @@ OUTRIDER_INLINE void load_block(const float* row, const Matrix& matrix, int firs
 }
 
 // Up to kLanes blocks. Their maxima and sums are found together, a lane for each: one by one, they are all latency.
-template <class L>
-OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int first, int count, ByteBlock<L>* out) {
-  const bool rotated = !is_ggml(matrix.format);
-  Floats blocks[kLanes][kBlockVectors], tops[kLanes], sums[L::kParts][kLanes];
+template <int kParts, bool kMinima>
+OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int first, int count,
+                                     ByteBlock<kParts, kMinima>* out) {
+  const bool rotated = !is_ggml(matrix.format), with_headroom = needs_headroom(matrix.format);
+  Floats blocks[kLanes][kBlockVectors], tops[kLanes], sums[kParts][kLanes];
   // For the unused lanes. Zeros would become a slow memset.
   OUTRIDER_UNROLL
-  for (int b = 0; b < kLanes; ++b) tops[b] = sums[0][b] = splat(1.f), sums[L::kParts - 1][b] = splat(1.f);
+  for (int b = 0; b < kLanes; ++b) tops[b] = sums[0][b] = splat(1.f), sums[kParts - 1][b] = splat(1.f);
   for (int b = 0; b < count; ++b) {
     Floats x[kBlockVectors];
     load_block(row, matrix, first + b * kBlockInputs, x);
     if (rotated) rotate_block(x);
-    tops[b] = extents<L>(x);
+    tops[b] = extents(x, with_headroom);
     OUTRIDER_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) blocks[b][v] = x[v];
   }
 
   Floats top = reduce_each(tops, [](Floats a, Floats b) { return larger(a, b); });  // staged as the largest byte
-  if constexpr (kNeedsHeadroom<L>) top *= 0.5f * 127 / 126;                         // rounding adds up to 2
+  if (with_headroom) top *= 0.5f * 127 / 126;                                       // rounding adds up to 2
   const Floats inverse = top > 1e-30f ? 127.f / top : Floats{};
   for (int b = 0; b < count; ++b) {
-    Floats parts[L::kParts] = {};
+    Floats parts[kParts] = {};
     OUTRIDER_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       const Floats levels = nearest(blocks[b][v] * inverse[b]);
       store(out[b].values + v * kLanes, levels);
-      parts[v * L::kParts / kBlockVectors] += levels;
+      parts[v * kParts / kBlockVectors] += levels;
     }
     OUTRIDER_UNROLL
-    for (int part = 0; part < L::kParts; ++part) sums[part][b] = parts[part];
+    for (int part = 0; part < kParts; ++part) sums[part][b] = parts[part];
   }
 
   Floats scale = top * (rotated ? 1.f / 127 / kBlockInputs : 1.f / 127);
-  for (int part = 0; part < L::kParts; ++part) {
+  for (int part = 0; part < kParts; ++part) {
     Floats sum = reduce_each(sums[part], [](Floats a, Floats b) { return a + b; });
     scale = sum == sum ? scale : sum;  // an input that is not finite must show in the outputs
     sum = sum == sum ? sum : Floats{};
     const auto corrections = [&] {
-      if constexpr (L::kMinima) return -sum * scale;
-      else return -L::kOffset * __builtin_convertvector(sum, Ints);
+      if constexpr (kMinima) return -sum * scale;
+      else return -level_offset(matrix.format) * __builtin_convertvector(sum, Ints);
     }();
     for (int b = 0; b < count; ++b) out[b].scale = scale[b], out[b].corrections[part] = corrections[b];
   }
 }
 
-template <class L>
-void stage_row(const float* row, const Matrix matrix, StagedBlock<L>* out) {
-  static_assert(sizeof *out == L::kStagedBytes);
+template <int kParts, bool kMinima>
+void stage_blocks(const float* row, const Matrix matrix, ByteBlock<kParts, kMinima>* out) {
   const int blocks = ceil_div(matrix.in_features, kBlockInputs);
-  if constexpr (L::kQuantised) {
-    for (int b = 0; b < blocks; b += kLanes)
-      quantise_blocks<L>(row, matrix, b * kBlockInputs, std::min(kLanes, blocks - b), out + b);
-  } else {
-    for (int b = 0; b < blocks; ++b) {
-      Floats x[kBlockVectors];
-      load_block(row, matrix, b * kBlockInputs, x);
-      std::memcpy(out[b].values, x, sizeof x);
-    }
+  for (int b = 0; b < blocks; b += kLanes)
+    quantise_blocks(row, matrix, b * kBlockInputs, std::min(kLanes, blocks - b), out + b);
+}
+
+inline void stage_blocks(const float* row, const Matrix matrix, FloatBlock* out) {
+  for (int first = 0; first < matrix.in_features; first += kBlockInputs, ++out) {
+    Floats x[kBlockVectors];
+    load_block(row, matrix, first, x);
+    std::memcpy(out->values, x, sizeof x);
   }
+}
+
+template <class L>
+StagedBlock<L>* staged_row(const StagedMatrix& matrix, int64_t row) {
+  return reinterpret_cast<StagedBlock<L>*>(matrix.staged + row * staged_row_bytes(matrix.format, matrix.in_features));
+}
+
+// Stages `row` as the matrix's staged row number `place`.
+inline void stage_row(const StagedMatrix& matrix, const float* row, int64_t place) {
+  with_layout(matrix.format,
+              [&](auto layout) { stage_blocks(row, matrix, staged_row<decltype(layout)>(matrix, place)); });
 }
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -24,6 +24,17 @@ OUTRIDER_INLINE Floats load(const int8_t* from) {
 }
 OUTRIDER_INLINE void store(F16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(x), __m256i(indices)));
+}
+
+template <int kEntries>
+OUTRIDER_INLINE Words look_up(const uint16_t* table, Words indices) {
+  const int* entries = reinterpret_cast<const int*>(table);
+  return (Words(_mm256_i32gather_epi32(entries, __m256i(indices & 0xffff), 2)) & 0xffff) |
+         Words(_mm256_i32gather_epi32(entries, __m256i(indices >> 16), 2)) << 16;
+}
+
 OUTRIDER_INLINE Words add_shorts(Words a, Words b) { return Words(_mm256_add_epi16(__m256i(a), __m256i(b))); }
 OUTRIDER_INLINE Ints add_pairs(Words shorts) { return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1))); }
 OUTRIDER_INLINE Words byte_products(Words w, Words x) { return Words(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }

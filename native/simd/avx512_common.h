@@ -33,4 +33,20 @@ OUTRIDER_INLINE void store(F16* to, Floats x) {
   write(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(x), __m512i(indices)));
+}
+
+// A permutation reaches 64 entries, and each further bit chooses between two halves. Gathers are slow on AMD's cores.
+template <int kEntries>
+OUTRIDER_INLINE Words look_up(const uint16_t* table, Words indices) {
+  if constexpr (kEntries == 64) {
+    return Words(_mm512_permutex2var_epi16(read<__m512i>(table), __m512i(indices), read<__m512i>(table + 32)));
+  } else {
+    constexpr uint16_t kHalf = kEntries / 2;
+    const Shorts low = Shorts(look_up<kHalf>(table, indices)), high = Shorts(look_up<kHalf>(table + kHalf, indices));
+    return Words((Shorts(indices) & kHalf) != 0 ? high : low);
+  }
+}
+
 }  // namespace outrider::OUTRIDER_ISA

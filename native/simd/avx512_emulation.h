@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #include <cstring>
 
@@ -44,6 +46,8 @@ inline __m256i narrow_f16(__m512 x) {
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_permutex2var_epi16 simde_mm512_permutex2var_epi16
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_maskz_cvtph_ps(mask, x) emulation::widen_f16(x)
 #define _mm512_maskz_cvtepu16_epi32(mask, x) emulation::widen_u16(x)
 #define _mm512_maskz_cvtepi8_epi32(mask, x) emulation::widen_i8(x)

@@ -7,7 +7,7 @@ namespace outrider::neon {
 constexpr int kLanes = 4;
 }
 
-#include "simd/types.h"
+#include "simd/scalar_look_up.h"
 
 namespace outrider::neon {
 
@@ -22,6 +22,10 @@ OUTRIDER_INLINE Floats load(const int8_t* from) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))))));
 }
 OUTRIDER_INLINE void store(F16* to, Floats x) { write(to, vcvt_f16_f32(x)); }
+
+OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(indices)));
+}
 
 template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {

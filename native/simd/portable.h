@@ -5,7 +5,7 @@ namespace outrider::portable {
 constexpr int kLanes = 4;
 }
 
-#include "simd/types.h"
+#include "simd/scalar_look_up.h"
 
 namespace outrider::portable {
 
@@ -45,7 +45,13 @@ OUTRIDER_INLINE void store(F16* to, Floats x) {
   write(to, __builtin_convertvector(narrow | (Words(x) >> 16 & 0x8000), Vector<uint16_t>));
 }
 
-typedef uint16_t Shorts __attribute__((vector_size(16)));
+OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
+  Bytes chosen{};
+  OUTRIDER_ROLLED
+  for (int i = 0; i < 16; ++i) chosen[i] = Bytes(x)[Bytes(indices)[i]];
+  return Words(chosen);
+}
+
 typedef int16_t SignedShorts __attribute__((vector_size(16)));
 
 OUTRIDER_INLINE Shorts even_bytes(Words x) { return Shorts(SignedShorts(Shorts(x) << 8) >> 8); }

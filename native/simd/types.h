@@ -5,6 +5,9 @@
 //   dot8<kTerms>(sums, w0, w1, x0, x1)
 //                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
 //   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one block
+//   shuffle_bytes(x, indices) for each index, which is under 16, that byte of the 16 of x among which the index lies
+//   look_up<kEntries>(table, indices)
+//                             the table's entry for each 16-bit half of each lane
 //   kQ8Offset                 what is added to a signed 8-bit weight to store it
 //   kShortSums                whether dot8 adds kTerms products in 16 bits: 16 of nibbles, 4 of unsigned bytes (whose
 //                             activations need headroom), or 2 of signed bytes
@@ -16,6 +19,7 @@
 #define OUTRIDER_INLINE inline __attribute__((always_inline))
 #define OUTRIDER_LAMBDA __attribute__((always_inline))
 #define OUTRIDER_UNROLL _Pragma("GCC unroll 32")
+#define OUTRIDER_ROLLED _Pragma("GCC unroll 1")
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -29,6 +33,8 @@ using Vector = typename VectorOf<T>::Type;
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
+typedef uint16_t Shorts __attribute__((vector_size(sizeof(Words))));
+typedef uint8_t Bytes __attribute__((vector_size(sizeof(Words))));
 
 enum class F16 : uint16_t {};
 enum class Bf16 : uint16_t {};

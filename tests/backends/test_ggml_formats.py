@@ -8,6 +8,7 @@ from gguf.quants import dequantize
 from outrider.backends import Chunk
 from outrider.backends.formats import runs_as_stored
 from outrider.backends.native._native import Device, Format, Matrix, Program, matrix_bytes, staged_row_bytes
+from outrider.backends.native.grids import grid_of
 from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
 
 pytestmark = pytest.mark.kernels
@@ -28,9 +29,15 @@ def values_of(kind, blocks):
     return dequantize(blocks, GGMLQuantizationType[kind])
 
 
+def depth_of(kind, blocks):
+    depth, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return blocks.shape[1] // size * depth
+
+
 def repacked(device, kind, blocks, order=None):
-    memory = np.full(matrix_bytes(Format[kind], OUTPUTS, DEPTH), 0xFF, np.uint8)
-    matrix = Matrix(memory, Format[kind], OUTPUTS, DEPTH, None, order)
+    depth = depth_of(kind, blocks)
+    memory = np.full(matrix_bytes(Format[kind], OUTPUTS, depth), 0xFF, np.uint8)
+    matrix = Matrix(memory, Format[kind], OUTPUTS, depth, None, order, grid_of(Format[kind]))
     device.repack(matrix, blocks[:32], 0)
     device.repack(matrix, blocks[32:], 32)
     return matrix
@@ -38,14 +45,30 @@ def repacked(device, kind, blocks, order=None):
 
 def multiply(device, kind, matrix, x):
     program, out = Program(device, len(x)), np.empty((len(x), OUTPUTS), np.float32)
-    staged = np.empty(len(x) * staged_row_bytes(Format[kind], DEPTH), np.uint8)
+    staged = np.empty(len(x) * staged_row_bytes(Format[kind], x.shape[1]), np.uint8)
     program.matmul(x, [((matrix, staged), None, None, out)])
     program.run((), len(x))
     return out
 
 
-def random_rows(count):
-    return np.random.default_rng(1).standard_normal((count, DEPTH), np.float32)
+def embeddings(device, kind, blocks):
+    program, out = Program(device, OUTPUTS), np.empty((OUTPUTS, depth_of(kind, blocks)), np.float32)
+    program.embed(repacked(device, kind, blocks), out)
+    program.run([Chunk(range(OUTPUTS), 0, 0, (), 0, 0)], OUTPUTS)
+    return out
+
+
+def random_rows(count, depth=DEPTH):
+    return np.random.default_rng(1).standard_normal((count, depth), np.float32)
+
+
+def has_headroom(isa, kind):
+    """Where products are summed in 16 bits, types with wide levels give up most of a bit of their inputs."""
+    return isa not in ("avx512", "neon") and kind.startswith(("IQ4", "IQ3_XXS", "IQ2"))
+
+
+def rounding_error(isa, kind):
+    return 0.011 if has_headroom(isa, kind) else 0.007
 
 
 def test_the_types_that_run_as_stored_are_those_that_the_tests_can_draw():
@@ -59,11 +82,32 @@ def test_a_matrix_takes_about_its_stored_size(kind):
 
 
 def test_embeddings_are_the_stored_values(isa, kind):
-    device, blocks, out = Device(isa, 1), random_blocks(kind), np.empty((OUTPUTS, DEPTH), np.float32)
-    program = Program(device, OUTPUTS)
-    program.embed(repacked(device, kind, blocks), out)
-    program.run([Chunk(range(OUTPUTS), 0, 0, (), 0, 0)], OUTPUTS)
-    np.testing.assert_array_equal(out, values_of(kind, blocks))
+    blocks = random_blocks(kind)
+    np.testing.assert_array_equal(embeddings(Device(isa, 1), kind, blocks), values_of(kind, blocks))
+
+
+def test_any_bytes_give_the_stored_values(isa, kind):
+    """As in a damaged file. The kernels take what is below f32's normal range as zero."""
+    blocks = np.random.default_rng(3).integers(0, 256, random_blocks(kind).shape, np.uint8)
+    with np.errstate(all="ignore"):
+        expected = values_of(kind, blocks)
+    out, is_usable = embeddings(Device(isa, 1), kind, blocks), np.abs(expected) < 1e38
+    if kind == "MXFP4":  # to ggml, the exponent that means NaN is only large
+        is_usable &= np.repeat(blocks[:, ::17] != 255, 32, axis=1)
+    assert is_usable.mean() > 0.9
+    np.testing.assert_allclose(out[is_usable], expected[is_usable], rtol=0, atol=1e-37)
+
+
+@pytest.mark.parametrize("kind", ["Q4_1", "MXFP4", "NVFP4", "IQ4_XS"])
+@pytest.mark.parametrize("ggml_blocks", [1, 3, 19])
+def test_a_row_may_end_anywhere_in_a_run_of_unpacked_blocks(isa, kind, ggml_blocks):
+    depth = ggml_blocks * GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
+    device, blocks = Device(isa, 1), draw_blocks(np.random.default_rng(0), kind, (OUTPUTS, depth))
+    weights, x = values_of(kind, blocks), random_rows(9, depth)
+    np.testing.assert_array_equal(embeddings(device, kind, blocks), weights)
+    out = multiply(device, kind, repacked(device, kind, blocks), x)
+    assert np.linalg.norm(out - x @ weights.T) < rounding_error(isa, kind) * np.linalg.norm(out)
+    np.testing.assert_array_equal(multiply(device, kind, repacked(device, kind, blocks), x[:1]), out[:1])
 
 
 def test_a_matmul_uses_the_stored_values(isa, kind):
@@ -77,7 +121,7 @@ def test_a_matmul_uses_the_stored_values(isa, kind):
 def test_a_matmul_errs_only_by_the_rounding_of_its_inputs(isa, kind):
     device, blocks, x = Device(isa, 1), random_blocks(kind), random_rows(9)
     out, expected = multiply(device, kind, repacked(device, kind, blocks), x), x @ values_of(kind, blocks).T
-    assert np.linalg.norm(out - expected) < 0.007 * np.linalg.norm(expected)
+    assert np.linalg.norm(out - expected) < rounding_error(isa, kind) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
@@ -86,6 +130,8 @@ def test_extreme_levels_overflow_no_sum(isa, kind, fill):
     periods = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 0], [1, 1, 1, 1, -1, -1, -1, -1]]
     x = np.array([np.resize(period, DEPTH) for period in periods], np.float32)
     out, weights = multiply(device, kind, repacked(device, kind, blocks), x), values_of(kind, blocks)
+    if has_headroom(isa, kind):  # four inputs of one sign share 126 levels, so each is rounded from 31.5 to 32
+        x[[0, 1, 3]] *= 32 / 31.5
     np.testing.assert_allclose(out, x @ weights.T, rtol=1e-5, atol=1e-5 * np.abs(weights).sum(axis=1).max())
 
 
@@ -126,5 +172,8 @@ def test_mistaken_shapes_are_refused():
         device.pack(matrix, random_rows(OUTPUTS), 0)
     with pytest.raises(ValueError, match="whole"):
         Matrix(np.empty(matrix_bytes(Format.Q4_K, 32, 288), np.uint8), Format.Q4_K, 32, 288, None)
+    for grid in (None, grid_of(Format.IQ2_XXS)):
+        with pytest.raises(ValueError, match="grid"):
+            Matrix(np.empty(32 * 74, np.uint8), Format.IQ2_XS, 32, 256, None, None, grid)
     with pytest.raises(ValueError, match="name an input"):
         repacked(device, "Q4_K", blocks, np.arange(1, DEPTH + 1, dtype=np.int32))

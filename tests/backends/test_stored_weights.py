@@ -8,6 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from outrider import LLM, SamplingParams
+from outrider.errors import BlobError
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
@@ -46,7 +47,15 @@ HEAD = {
 }
 
 
-def write_hybrid(path, *, is_quantised=True):
+# The same tensors in the types whose bits are kept as they are. Those with small blocks stand for narrow tensors.
+CODED = {
+    "ffn_gate_exps": "IQ2_XS", "ffn_up_exps": "IQ3_S", "ffn_down_exps": "MXFP4", "ffn_gate_shexp": "IQ1_M",
+    "ffn_up_shexp": "IQ1_S", "ffn_down_shexp": "IQ4_NL", "attn_qkv": "Q3_K", "attn_gate": "IQ2_S", "ssm_out": "IQ4_XS",
+    "attn_q": "IQ3_XXS", "attn_k": "Q5_1", "attn_output": "NVFP4", "eh_proj": "IQ2_XXS", "token_embd": "Q2_K",
+}  # fmt: skip
+
+
+def write_hybrid(path, *, is_quantised=True, types=None):
     rng, out = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen35moe")
     for key, count in COUNTS.items():
         out.add_uint32(f"qwen35moe.{key}", count)
@@ -54,7 +63,8 @@ def write_hybrid(path, *, is_quantised=True):
     tensors = {"token_embd": ("Q6_K", VOCAB), "output_norm": ("F32", (WIDTH,))}
     for index, layer in enumerate([MLP | DELTA, MLP | ATTENTION, MLP | ATTENTION | HEAD]):
         tensors |= {f"blk.{index}.{name}": form for name, form in layer.items()}
-    for name, (kind, rows) in tensors.items():
+    for name, (usual, rows) in tensors.items():
+        kind = (types or {}).get(name.split(".")[-1], usual)
         shape = rows if isinstance(rows, tuple) else (rows, WIDTH)
         stored_type = GGMLQuantizationType[kind if is_quantised or kind == "F32" else "F16"]
         if stored_type.name in F16_FIELDS:
@@ -72,9 +82,9 @@ def write_hybrid(path, *, is_quantised=True):
     return path
 
 
-@pytest.fixture(scope="module")
-def quantised(tmp_path_factory):
-    return write_hybrid(tmp_path_factory.mktemp("stored") / "mixed.gguf")
+@pytest.fixture(scope="module", params=[None, CODED], ids=["integers", "coded"])
+def quantised(tmp_path_factory, request):
+    return write_hybrid(tmp_path_factory.mktemp("stored") / "mixed.gguf", types=request.param)
 
 
 def weights_item(model, **options):
@@ -90,34 +100,53 @@ def test_logits_are_those_of_the_dequantised_file(isa, quantised):
 def test_every_matrix_with_a_kernel_keeps_its_type(quantised):
     places = plan_memory(ModelFiles(quantised), EngineOptions(**SMALL)).target.layout.weights
     formats = {weight.name: place.format.name for weight, place in places.items() if place.format}
-    assert [formats[f"mtp.layers.0.mlp.experts.{{}}.{part}_proj.weight"] for part in ("gate", "up", "down")] == [
-        "Q4_K",
-        "Q5_K",
-        "Q6_K",
-    ]
-    assert all("v_proj" in name for name, kind in formats.items() if kind == "Q8")
+    in_file = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(quantised).tensors}
+    for part in ("gate", "up", "down"):
+        assert formats[f"mtp.layers.0.mlp.experts.{{}}.{part}_proj.weight"] == in_file[f"blk.2.ffn_{part}_exps.weight"]
+    assert "Q8" not in formats.values()
     assert sum(place.input_order is not None for place in places.values()) == 1
 
 
 def test_the_plan_names_the_types_and_takes_about_the_files_size(quantised):
     item = weights_item(quantised)
     assert item.detail.startswith("stored ")
-    assert set(item.detail.removeprefix("stored ").split(",")[0].split(" + ")) == {
-        *F16_FIELDS,
-        "F32",
-        "F16",
-        "BF16",
-        "q8",
-    }
-    assert 1 < item.bytes / quantised.stat().st_size < 1.15  # Q4_1 is widened, and narrow f32 matrices are padded
+    tensors = gguf.GGUFReader(quantised).tensors
+    types = {tensor.tensor_type.name for tensor in tensors}
+    assert set(item.detail.removeprefix("stored ").split(",")[0].split(" + ")) == types
+    padding = 4 * WIDTH * (3 * 29 + 3 * 31 + 28) + 2 * WIDTH * 28  # narrow float matrices are padded to 32 rows
+    assert 1 <= (item.bytes - padding) / sum(tensor.n_bytes for tensor in tensors) < 1.03
     with open_service(quantised) as service:
         assert f"{item.detail.split(',')[0]} weights" in service.summary
+
+
+def test_other_types_are_widened_with_one_notice(tmp_path, caplog):
+    file = write_hybrid(tmp_path / "ternary.gguf", types={"attn_q": "TQ2_0"})
+    with LLM(file, **SMALL) as stored:
+        logits = stored.logits(PROMPT)
+    [notice] = caplog.messages
+    assert "2 tensors of type TQ2_0" in notice
+    with LLM(file, weights="f32", **SMALL) as wide:
+        expected = wide.logits(PROMPT)
+    assert np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_a_format_that_is_asked_for_requantises(quantised, tmp_path):
     plain = write_hybrid(tmp_path / "plain.gguf", is_quantised=False)
     assert weights_item(quantised, weights="q4") == weights_item(plain, weights="q4")
     assert weights_item(quantised, weights="q8") == weights_item(plain, weights="auto")
+
+
+def test_whoever_brings_state_from_widened_weights_is_told_how_to_use_it(quantised, tmp_path, caplog):
+    with LLM(quantised, weights="widened", cache_dir=tmp_path, **SMALL) as widened:
+        blob = widened.export_prefix(PROMPT)
+    assert "q8" in weights_item(quantised, weights="widened").detail
+    assert not caplog.messages
+    with LLM(quantised, cache_dir=tmp_path, **SMALL) as stored, pytest.raises(BlobError, match="weights=widened"):
+        stored.import_prefix(blob)
+    [notice] = caplog.messages
+    assert "weights=widened" in notice
+    with LLM(quantised, weights="widened", **SMALL) as widened:
+        assert widened.import_prefix(blob) == len(PROMPT) - 1
 
 
 def test_the_bytes_reserved_equal_the_plans(quantised, monkeypatch):

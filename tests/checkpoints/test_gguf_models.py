@@ -1,7 +1,5 @@
 """GGUF files give llama.cpp's logits, and the tensors of the checkpoints that they were made from."""
 
-import logging
-
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize
@@ -128,15 +126,9 @@ def test_rows_and_blocks_agree_with_the_whole_tensor(source, tmp_path, name):
     assert num_reordered == (name == "wide")  # only a K-quant's blocks span several value heads
 
 
-def test_other_types_are_widened_with_one_notice(source, tmp_path, caplog):
-    keys, tensors = convert(source("qwen2"))
-    checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors, "Q5_1"))
-    with caplog.at_level(logging.WARNING), LLM(checkpoint.name, threads=1), checkpoint.open_tensors() as store:
-        assert store.block_type("lm_head.weight") == "Q5_1"
-        assert 0 < relative_error(store.read("lm_head.weight"), tensors["output.weight"]) < 0.05
-    [notice] = caplog.messages
-    assert "16 tensors of type Q5_1" in notice
-    assert not open_checkpoint(write_gguf(tmp_path / "model.gguf", keys, tensors, "F16")).is_quantised
+def test_a_file_of_floats_is_not_quantised(source, tmp_path):
+    file = write_gguf(tmp_path / "model.gguf", *convert(source("qwen2")), "F16")
+    assert not open_checkpoint(file).is_quantised
 
 
 def test_identity_follows_the_file(source, tmp_path):

@@ -9,8 +9,11 @@ from gguf import GGMLQuantizationType, dequantize
 from safetensors.torch import load_file, save_file
 
 from outrider.errors import CheckpointError
+from outrider.loading import ModelFiles, plan_memory
 from outrider.models import open_checkpoint
+from outrider.options import EngineOptions
 from tests.checkpoints.gguf_cases import our_logits
+from tests.support.stepping import open_service
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [24, 40]}
 MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized", "transform_config": {}}
@@ -57,11 +60,16 @@ def test_fp8_values(tmp_path, shape, scale_type):
             np.testing.assert_array_equal(store.read("w", range(first, end)), values[first:end].numpy())
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "draw", "part"),
-    [("qwen3-next", FP8, draw_fp8, "_proj"), ("kimi-k3", MXFP4, draw_mxfp4, ".experts.")],
-)
-def test_a_model_runs_as_its_widened_copy_does(source, tmp_path, name, settings, draw, part):
+def test_mxfp4_is_given_in_ggmls_blocks(tmp_path):
+    stored, values = draw_mxfp4("w", (5, 96), np.random.default_rng(0))
+    with open_checkpoint(write(tmp_path, {"quantization_config": MXFP4}, stored)).open_tensors() as store:
+        assert store.block_type("w") == "MXFP4"
+        blocks = store.read_blocks("w", range(1, 4))
+    np.testing.assert_array_equal(dequantize(blocks, GGMLQuantizationType.MXFP4), values[1:4].numpy())
+
+
+def write_copies(source, folder, name, settings, draw, part):
+    """A checkpoint in which the tensors with `part` in their names are quantised, and one with their values."""
     config, rng = json.loads((source(name) / "config.json").read_text()), np.random.default_rng(0)
     wide, packed = load_file(source(name) / "model.safetensors"), {}
     for key, tensor in wide.items():
@@ -72,9 +80,31 @@ def test_a_model_runs_as_its_widened_copy_does(source, tmp_path, name, settings,
     if name == "kimi-k3":  # as it is published
         quantised = {"model_type": "kimi_k3", "text_config": quantised}
         packed = {f"language_model.{key}": tensor for key, tensor in packed.items()}
-    logits = our_logits(write(tmp_path / "packed", quantised, packed))
+    return write(folder / "packed", quantised, packed), write(folder / "wide", config, wide)
+
+
+@pytest.mark.parametrize("weights", ["f32", "widened"])
+@pytest.mark.parametrize(
+    ("name", "settings", "draw", "part"),
+    [("qwen3-next", FP8, draw_fp8, "_proj"), ("kimi-k3", MXFP4, draw_mxfp4, ".experts.")],
+)
+def test_a_model_runs_as_its_widened_copy_does(source, tmp_path, name, settings, draw, part, weights):
+    packed, wide = write_copies(source, tmp_path, name, settings, draw, part)
+    logits = our_logits(packed, weights=weights)
     assert np.isfinite(logits).all()
-    np.testing.assert_array_equal(logits, our_logits(write(tmp_path / "wide", config, wide)))
+    np.testing.assert_array_equal(logits, our_logits(wide, weights=weights))
+
+
+@pytest.mark.parametrize(("part", "num_kept"), [(".experts.", None), (".experts.0.", 0), ("lm_head", 1)])
+def test_mxfp4_runs_as_stored_wherever_a_whole_matrix_has_it(source, tmp_path, part, num_kept):
+    packed, wide = write_copies(source, tmp_path, "kimi-k3", MXFP4, draw_mxfp4, part)
+    expected = plan_memory(ModelFiles(packed), EngineOptions(threads=1)).circuit.stored
+    with open_service(packed) as service:
+        stored = service.plan.circuit.stored
+    assert expected
+    assert stored == expected if num_kept is None else len(stored) == num_kept
+    ours, widened, exact = our_logits(packed, weights="auto"), our_logits(wide, weights="q8"), our_logits(wide)
+    assert np.median(np.abs(ours - exact)) < 1.2 * np.median(np.abs(widened - exact))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import re
 import struct
 from functools import partial
+from importlib.util import find_spec
 
 from outrider import LLM, SamplingParams
 from tests.releases.models import token_ids, write_model
@@ -143,13 +144,16 @@ def _cases():
             options = dict(zip(("weights", "kv_cache_dtype", "ssm_h_storage"), formats.split(","), strict=True))
             yield f"{name},{formats}", partial(_model, name, **options)
 
-    # Each family, and each type of GGUF, in the default formats. Q4_1 and Q3_K are widened.
+    # Each family, and each type of GGUF, in the default formats.
     names = ["tiny", "llama-llama3", "qwen2", "qwen3", "qwen3-yarn", "qwen35", "qwen3-next", "kimi-linear"]
     names += [f"gguf-{name}:Q8_0" for name in ("llama", "qwen2", "qwen3-yarn", "qwen35", "qwen3-next", "kimi-linear")]
     names += ["gguf-llama-llama3:F16", "gguf-qwen35-moe:F16+Q8_0+BF16+F32", "gguf-kimi-k3:Q4_0+Q8_0+Q5_0"]
-    names += [f"gguf-wide:{types}" for types in ("Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q4_1+Q3_K+Q4_K")]
+    names += [f"gguf-wide:{types}" for types in ("Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K", "Q4_K")]
     for name in names:
         yield name, partial(_model, name)
+    # The first release, which has no `loading`, widened these by default.
+    widened = {"weights": "widened"} if find_spec("outrider.loading") else {}
+    yield "gguf-wide:Q4_1+Q3_K+Q4_K", partial(_model, "gguf-wide:Q4_1+Q3_K+Q4_K", **widened)
     yield "gguf-qwen35:Q8_0,q4", partial(_model, "gguf-qwen35:Q8_0", weights="q4")
 
 

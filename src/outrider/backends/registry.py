@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider.backends import Backend, DiskUse, Layout, Workload
+from outrider.backends.formats import WIDENED
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.model import NativeBackend
 from outrider.backends.native.packed_weights import plan_disk
@@ -41,7 +42,7 @@ BACKENDS: Mapping[str, BackendKind] = {
     "native": BackendKind(
         NativeLayout,
         lambda _, threads: NativeBackend(threads),
-        tuple(PRECISIONS),
+        (*PRECISIONS, WIDENED),
         ("q8", "q4"),
         is_cpu_only=True,
         plan_disk=plan_disk,

@@ -193,7 +193,8 @@ class DiskTier:
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
             elif found and not all(model_folder in found for model_folder in self._model_folders.values()):
-                self._warn("other", "was written for another model, format, drafter or kernel set, so it starts cold.")
+                problem = "was written for another model, format, drafter or kernel set, so it starts cold."
+                self._warn("other", problem + self._storage.states[0].mismatch_advice)
             self._folder.prune(self._limit_bytes)
 
     def _submit(self, job: Callable[[], None]) -> Future[None] | None:

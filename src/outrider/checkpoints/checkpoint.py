@@ -60,6 +60,12 @@ class Checkpoint:
         """Whether it is a GGUF file with tensors in blocks, of whichever type. Needs no weights."""
         return bool(self.quantised_types)
 
+    @property
+    def declared_block_type(self) -> str | None:
+        """The ggml type that holds the quantised safetensors. Only the store knows which those are."""
+        quantisation = read_quantisation(self.name, self.config)
+        return quantisation.block_type if quantisation else None
+
     def stored_type(self, name: str) -> str | None:
         """ggml's name for the type of a GGUF file's tensor, in blocks or not. Needs no weights."""
         return None

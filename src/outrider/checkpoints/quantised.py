@@ -1,4 +1,4 @@
-"""The quantised safetensors that models are published in: block FP8, and MXFP4. Both are widened exactly."""
+"""The quantised safetensors that models are published in: block FP8, and MXFP4."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +15,8 @@ from outrider.checkpoints.store import Floats
 from outrider.errors import CheckpointError
 
 _MXFP4_FORMAT = "mxfp4-pack-quantized"
+
+ReadBytes = Callable[[TensorEntry, range], NDArray[np.uint8]]
 
 
 def _minifloats(exponent_bits: int, mantissa_bits: int) -> Floats:
@@ -45,7 +47,7 @@ class QuantisedTensor:
     def path(self) -> Path:
         return self.codes.path
 
-    def read(self, rows: range, read_bytes: Callable[[TensorEntry, range], NDArray[np.uint8]]) -> Floats:
+    def read(self, rows: range, read_bytes: ReadBytes) -> Floats:
         block_rows, block_columns = self.form.block
         values = self.form.values.take(read_bytes(self.codes, rows), axis=0).reshape(len(rows), *self.shape[1:])
         if len(self.shape) == 2:
@@ -57,6 +59,21 @@ class QuantisedTensor:
         with np.errstate(all="ignore"):  # weights that are not finite show later, as logits that are not
             values *= scales.take(np.arange(self.shape[-1]) // block_columns, axis=-1).take(of_row, axis=-2)
         return values
+
+    @property
+    def block_type(self) -> str | None:
+        """ggml's name for its type, if ggml's blocks can hold it."""
+        fits = self.shape[-1] % self.form.block[1] == 0 and self.scales.dtype not in FLOAT_TYPES
+        return self.form.block_type if fits else None
+
+    def read_blocks(self, rows: range, read_bytes: ReadBytes) -> NDArray[np.uint8]:
+        """MXFP4 in ggml's order: the scale, then a block's first half as low nibbles and its second as high ones."""
+        pairs = read_bytes(self.codes, rows).reshape(-1, 2, 8)
+        first, second = pairs[:, 0], pairs[:, 1]
+        blocks = np.empty((len(pairs), 17), np.uint8)
+        blocks[:, 0] = read_bytes(self.scales, rows).reshape(-1)
+        blocks[:, 1::2], blocks[:, 2::2] = first & 15 | second << 4, first >> 4 | second & 0xF0
+        return blocks.reshape(len(rows), *self.shape[1:-1], -1)
 
     def _widen_scales(self, data: NDArray[np.uint8]) -> Floats:
         if self.scales.dtype not in FLOAT_TYPES:
@@ -73,6 +90,7 @@ class Quantisation:
     code_dtype: str
     code_suffix: str  # after the weight's name
     scale_suffix: str
+    block_type: str | None = None  # ggml's type with the same values
 
     def find(self, entries: Mapping[str, TensorEntry]) -> Iterator[QuantisedTensor]:
         """The quantised weights. A checkpoint keeps others as floats."""
@@ -113,7 +131,7 @@ def read_quantisation(model: str, config: Mapping[str, Any]) -> Quantisation | N
         case {"quant_method": "compressed-tensors"}:
             extras = [key for key in ("transform_config", "sparsity_config") if settings.get(key)]
             if settings.get("format") == _MXFP4_FORMAT and not extras:
-                return Quantisation((1, 32), _E2M1_PAIRS, "U8", "_packed", "_scale")
+                return Quantisation((1, 32), _E2M1_PAIRS, "U8", "_packed", "_scale", "MXFP4")
             form = "compressed-tensors with " + (extras[0] if extras else f"format {settings.get('format')!r:.80}")
         case {"quant_method": method}:
             form = f"quant_method {method!r:.80}"

@@ -78,6 +78,17 @@ class SafetensorsStore(TensorStore):
             widen_floats(target, source, entry.dtype)
         return result
 
+    def block_type(self, name: str) -> str | None:
+        tensor = self._tensors.get(self._resolve(name))
+        return tensor.block_type if isinstance(tensor, QuantisedTensor) else None
+
+    def read_blocks(self, name: str, rows: range) -> NDArray[np.uint8]:
+        tensor = self._find(name)
+        if not isinstance(tensor, QuantisedTensor) or tensor.block_type is None:
+            return super().read_blocks(name, rows)
+        check_rows(name, tensor.shape, rows)
+        return tensor.read_blocks(rows, self._read_bytes)
+
     def _read_bytes(self, entry: TensorEntry, rows: range) -> NDArray[np.uint8]:
         data = np.empty((len(rows), (entry.end - entry.start) // entry.shape[0]), np.uint8)
         self._files.fill(data, entry.path, entry.start + rows.start * data.shape[1], entry.name)

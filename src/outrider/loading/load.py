@@ -52,17 +52,20 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
     plan = _fit(files, drafting, options)
     with ExitStack() as stores:
         with progress.bar("Downloading", in_bytes=True) as on_download:
-            store = stores.enter_context(files.checkpoint.open_tensors(files.circuit.aliases, on_download))
+            store = stores.enter_context(files.open_tensors(on_download))
             if head := drafting.head:
                 head.check_target(Target.of(files.name, drafting.circuit, store))
                 store = StoreWithHead(store, stores.enter_context(head.open_tensors(drafting.circuit)))
             own_stores = {
-                spec.label: stores.enter_context(model.checkpoint.open_tensors(model.circuit.aliases, on_download))
+                spec.label: stores.enter_context(drafting.model.open_tensors(on_download))
                 for spec in plan.drafters
-                if (model := spec.own_model)
+                if spec.own_model and drafting.model
             }
         for checkpoint in (files.checkpoint, *(spec.own_model.checkpoint for spec in plan.drafters if spec.own_model)):
             warn_of_widening(checkpoint)
+        if any(model and model.checkpoint.declared_block_type for model in (files, drafting.model)):  # now confirmed
+            drafting = DrafterFiles.open(files, options)
+            plan = _fit(files, drafting, options)
         if plan.target.circuit.draft and not has_head_tensors(drafting.circuit, store):
             plan = _fit(files, drafting.without_head(), options)
         with progress.bar("Loading", in_bytes=True) as update:

@@ -3,7 +3,9 @@
 import os
 from functools import cached_property
 
-from outrider.loading.stored import with_stored_types
+from outrider.checkpoints import TensorStore
+from outrider.checkpoints.checkpoint import OnDownload
+from outrider.loading.stored import with_confirmed_types, with_stored_types
 from outrider.models import build_circuit, open_checkpoint
 from outrider.text import PromptBuilder, Tokenizer
 from outrider.text.template_file import read_template
@@ -39,6 +41,12 @@ class ModelFiles:
             return None
         advice = self.checkpoint.text_defaults.sampling_advice or "Its model card may advise other values."
         return f"{self.name} has no sampling defaults, so Outrider's apply: temperature 0.7 and no filter. {advice}"
+
+    def open_tensors(self, on_download: OnDownload | None) -> TensorStore:
+        """Downloads the weights, whose headers may correct `circuit.stored`. The caller closes the store."""
+        store = self.checkpoint.open_tensors(self.circuit.aliases, on_download)
+        self.circuit = with_confirmed_types(self.circuit, self.checkpoint, store)
+        return store
 
     def draft_model(self, model: str | os.PathLike[str]) -> "ModelFiles":
         """The files of a model that drafts for this one."""

@@ -1,10 +1,11 @@
-"""Finds which matrices can run just as a quantised file stores them, from its header alone."""
+"""Finds which matrices can run just as a quantised file stores them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from outrider.backends.formats import runs_as_stored
-from outrider.checkpoints import Checkpoint
+from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.circuit import Circuit, Weight
 from outrider.circuit.stored import StoredAs
 
@@ -12,11 +13,26 @@ _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 def with_stored_types(circuit: Circuit, checkpoint: Checkpoint) -> Circuit:
-    if not checkpoint.is_quantised:
+    """A GGUF file's header has the types. Quantised safetensors are taken to be so in their experts, as is usual."""
+    if checkpoint.is_quantised:
+        return _with_forms(circuit, lambda weight: _stored_as(weight, checkpoint))
+    if kind := checkpoint.declared_block_type:
+        return _with_forms(circuit, lambda weight: StoredAs(kind) if _looks_like_experts(weight) else None)
+    return circuit
+
+
+def with_confirmed_types(circuit: Circuit, checkpoint: Checkpoint, store: TensorStore) -> Circuit:
+    """Puts what the safetensors really hold in place of that guess."""
+    kind = checkpoint.declared_block_type
+    if kind is None:
         return circuit
-    graphs = circuit.graphs.values()
-    matrices = {weight for graph in graphs for weight, is_matrix in graph.weights.items() if is_matrix}
-    return replace(circuit, stored={weight: form for weight in matrices if (form := _stored_as(weight, checkpoint))})
+
+    def form_of(weight: Weight) -> StoredAs | None:
+        source = next((each for each in (weight, *weight.alternatives) if each.name.format(0) in store), weight)
+        has_blocks = all(store.block_type(name) == kind for name in source.names)
+        return StoredAs(kind) if has_blocks and not source.transposed else None
+
+    return _with_forms(circuit, form_of)
 
 
 def warn_of_widening(checkpoint: Checkpoint) -> None:
@@ -28,6 +44,16 @@ def warn_of_widening(checkpoint: Checkpoint) -> None:
             len(widened),
             " or ".join(sorted(set(widened))),
         )
+
+
+def _with_forms(circuit: Circuit, form_of: Callable[[Weight], StoredAs | None]) -> Circuit:
+    graphs = circuit.graphs.values()
+    matrices = {weight for graph in graphs for weight, is_matrix in graph.weights.items() if is_matrix}
+    return replace(circuit, stored={weight: form for weight in matrices if (form := form_of(weight))})
+
+
+def _looks_like_experts(weight: Weight) -> bool:
+    return any(source.is_split for source in (weight, *weight.alternatives)) and weight.in_features % 32 == 0
 
 
 def _stored_as(weight: Weight, checkpoint: Checkpoint) -> StoredAs | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from outrider.backends import Buffer, Bytes
+from outrider.backends.formats import WIDENED, was_widened
 from outrider.circuit import FORWARD, State
 from outrider.circuit.states import Array
 from outrider.errors import BlobError
@@ -44,6 +45,13 @@ class ModelState:
     @cached_property
     def fingerprint(self) -> bytes:
         return fingerprint(self._runner, self._graph)
+
+    @property
+    def mismatch_advice(self) -> str:
+        """What to add when stored state has another fingerprint."""
+        if not any(map(was_widened, self._runner.plan.layout.workload.stored.values())):
+            return ""
+        return f" If it dates from a release that widened this file's weights, it still works with weights={WIDENED}."
 
     @property
     def snapshot_bytes(self) -> int:

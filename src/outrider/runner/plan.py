@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from outrider.backends import BLOCK_TOKENS, Layout, Workload
+from outrider.backends.formats import choose_formats
 from outrider.backends.registry import BACKENDS
 from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, Graph
 from outrider.circuit.states import Formats
@@ -84,6 +85,6 @@ def plan_runner(
     verify = VerifyInputs(capacity.max_seqs, capacity.log_rows - 1) if capacity.log_rows else None
     pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
     states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]
-    precision, stored = ("q8", circuit.stored) if weights == "auto" else (weights, {})
+    precision, stored = choose_formats(weights, circuit.stored)
     layout = BACKENDS[backend].plan(Workload(graphs, precision, formats, capacity.max_context, stored))
     return RunnerPlan(circuit, capacity, layout, *states)

@@ -24,6 +24,10 @@ SPAN_TOKENS: int
 class Format(Enum):  # type: ignore[misc]  # its members are the rows of native/formats.h: Format["Q4_K"]
     @property
     def is_ggml(self) -> bool: ...
+    @property
+    def is_coded(self) -> bool: ...
+    @property
+    def has_grid(self) -> bool: ...
 
 class Function(Enum):
     COPY = ...
@@ -48,6 +52,7 @@ class Matrix:
         in_features: int,
         input_scales: _Floats | None,
         input_order: NDArray[np.int32] | None = None,
+        grid: NDArray[np.uint16] | None = None,
     ) -> None: ...
 
 class Device:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from outrider.backends import Bytes, Floats
 from outrider.backends.native._native import COLUMN_GROUP, Device, Matrix, matrix_bytes
 from outrider.backends.native.device import open_device
+from outrider.backends.native.grids import grid_of
 from outrider.backends.native.pipeline import MOST_WORKERS, run_in_order
 from outrider.backends.native.storage import Stored, member_pitch, packed_outputs
 from outrider.backends.sources import Item, Read, find_source, read_member, read_rows, read_small
@@ -112,7 +113,7 @@ def _matrix(weight: Weight, place: Stored, rows: int, data: Bytes, tail: Bytes) 
     assert place.format is not None
     scales = _per_input(weight, tail).view(np.float32) if place.input_scales else None
     order = _per_input(weight, tail).view(np.int32) if place.input_order else None
-    return Matrix(data, place.format, rows, weight.in_features, scales, order)
+    return Matrix(data, place.format, rows, weight.in_features, scales, order, grid_of(place.format))
 
 
 def _per_input(weight: Weight, tail: Bytes) -> Bytes:

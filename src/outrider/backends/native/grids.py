@@ -1,0 +1,23 @@
+"""The grids of ggml's IQ types. They come from the gguf package, and go to native/kernels/codes.h."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends.native._native import Format
+
+_SHIFTS = (0, 8, 4, 12, 2, 10, 6, 14)  # of each weight in an entry, as `entry_nibbles` reads them
+
+
+@cache
+def grid_of(matrix_format: Format) -> NDArray[np.uint16] | None:
+    """An entry holds the rank of each of its weights among the grid's values. One more entry pads the end."""
+    if not matrix_format.has_grid:
+        return None
+    from gguf import quants  # slow to import
+
+    kind = getattr(quants, matrix_format.name)
+    kind.init_grid()
+    ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    return np.append((ranks << _SHIFTS[: ranks.shape[1]]).sum(axis=1), 0).astype(np.uint16)
