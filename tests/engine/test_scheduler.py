@@ -16,9 +16,10 @@ def new_scheduler(max_seqs=4, prefill_chunk=8, kv_blocks=100, max_draft_tokens=0
     return Scheduler(Capacity(CONTEXT, max_seqs, prefill_chunk, kv_blocks, max_draft_tokens), BLOCK)
 
 
-def add(scheduler, prompt_tokens, new_tokens=5):
+def add(scheduler, prompt_tokens, new_tokens=5, caller=None):
     request = SimpleNamespace(prompt=[0] * prompt_tokens, listener=SimpleNamespace(cancelled=False))
-    sequence = Sequence(request, None, [0] * prompt_tokens, min(prompt_tokens + new_tokens, CONTEXT))
+    max_length = min(prompt_tokens + new_tokens, CONTEXT)
+    sequence = Sequence(request, None, [0] * prompt_tokens, max_length, caller=caller or object())
     scheduler.add(sequence)
     return sequence
 
@@ -63,7 +64,7 @@ def test_short_prompts_without_end_do_not_starve_a_long_one():
 def test_a_request_of_many_prompts_lets_another_pass():
     scheduler = new_scheduler(prefill_chunk=8, max_seqs=8)
     for _ in range(7):
-        add(scheduler, 4)
+        add(scheduler, 4, caller="batch")
     step(scheduler)
     late = add(scheduler, 4)
     assert (late, 4) in step(scheduler)
@@ -77,7 +78,7 @@ def test_a_request_of_many_prompts_lets_another_pass():
 def test_a_batch_has_full_steps_in_order(prompts, max_seqs, prefill_chunk):
     scheduler = new_scheduler(max_seqs, prefill_chunk)
     for size in prompts:
-        add(scheduler, size)
+        add(scheduler, size, caller="batch")
     while scheduler.running or scheduler.waiting:
         unfed = {sequence: sequence.num_unfed for sequence in [*scheduler.running, *scheduler.waiting][:max_seqs]}
         sizes, left = dict(step(scheduler)), prefill_chunk

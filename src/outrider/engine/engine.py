@@ -35,12 +35,13 @@ class Engine:
         """The time in each kind of kernel since the last call, if the backend tells. The first starts the clock."""
         return self.runner.model.take_seconds()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, caller: object = None) -> None:
+        """Queues a request. Those that name the same `caller` get one share of each step between them."""
         max_context = self.runner.plan.capacity.max_context
         max_length = min(len(request.prompt) + (request.params.max_tokens or max_context), max_context)
         sampler = self.runner.model.new_sampler(request.params, request.prompt, self._num_tokens)
         logits = _empty_logits(request.outputs.logit_rows, self.runner.plan.circuit.vocab_size)
-        self.scheduler.add(Sequence(request, sampler, list(request.prompt), max_length, logits))
+        self.scheduler.add(Sequence(request, sampler, list(request.prompt), max_length, logits, caller or object()))
 
     def fail_all(self, error: Exception, *, waiting_too: bool) -> None:
         for sequence in [*self.scheduler.running, *(self.scheduler.waiting if waiting_too else ())]:

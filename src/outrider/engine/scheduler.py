@@ -28,7 +28,6 @@ class Scheduler:
         self._users: Counter[int] = Counter()  # by block: the running sequences that have it
         self._capacity, self._caching = capacity, caching
         self._block_size_tokens = block_size_tokens
-        self._num_steps = 0
         self.long_chunk = capacity.prefill_chunk  # the most tokens that a long prompt feeds in a step
 
     @property
@@ -36,7 +35,6 @@ class Scheduler:
         return self._capacity.kv_blocks - len(self._users)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = self._num_steps
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -53,7 +51,6 @@ class Scheduler:
             while sequence.slot is not None and not self._grow(sequence, len(sequence.tokens)):
                 self._preempt(self.running[-1])
         self._admit()
-        self._num_steps += 1
         chunks = self._share_prefill()
         return [(sequence, size) for sequence in self.running if (size := chunks.get(sequence, 1))]
 
@@ -74,30 +71,30 @@ class Scheduler:
         The caller with the least left to feed goes first, but leaves half for the oldest, which so never starves.
         """
         prefills = [sequence for sequence in self.running if sequence.num_unfed > 1]
-        unfed: Counter[int] = Counter()  # by caller
+        unfed: Counter[object] = Counter()  # by caller
         for sequence in prefills:
-            unfed[sequence.arrival] += sequence.num_unfed
+            unfed[sequence.caller] += sequence.num_unfed
         left, long_left = self._capacity.prefill_chunk, self._long_tokens(unfed)
         kept, long_kept = left // 2, long_left // 2
         chunks = {}
-        for sequence in sorted(prefills, key=lambda sequence: unfed[sequence.arrival]):
+        for sequence in sorted(prefills, key=lambda sequence: unfed[sequence.caller]):
             if sequence is prefills[0]:
                 kept = long_kept = 0
-            is_long = unfed[sequence.arrival] > self.long_chunk
+            is_long = unfed[sequence.caller] > self.long_chunk
             size = min(sequence.num_unfed, left - kept, long_left - long_kept if is_long else left)
             chunks[sequence] = size = self._caching.cut(sequence, size) if self._caching else size
             left -= size
             long_left -= size * is_long
         return chunks
 
-    def _long_tokens(self, unfed: Counter[int]) -> int:
+    def _long_tokens(self, unfed: Counter[object]) -> int:
         """How many tokens the step takes from callers whose prompts need several steps.
 
         Every sequence waits for the whole step, so they are fewer while another caller is getting its tokens.
         """
         if self.waiting and not self.slots.num_free:  # a queue is served best by full steps
             return self._capacity.prefill_chunk
-        others = [unfed[sequence.arrival] for sequence in self.running if unfed[sequence.arrival] <= self.long_chunk]
+        others = [unfed[sequence.caller] for sequence in self.running if unfed[sequence.caller] <= self.long_chunk]
         if not others:
             return self.long_chunk
         return max(self.long_chunk // (_BESIDE_PROMPT if any(others) else _BESIDE_DECODE), 1)

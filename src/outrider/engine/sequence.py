@@ -20,8 +20,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     max_length: int  # it ends at this many tokens
     logits: Floats | None = None  # of the prompt's last rows, if they are wanted in place of tokens
+    caller: object = None  # the same for those that were submitted together, which get one share of a step
 
-    arrival: int = 0  # the step before which it came; those that came together count as one caller
     slot: int | None = None  # None while it waits
     blocks: list[int] = field(default_factory=list)
     num_fed: int = 0  # the tokens that its state has seen

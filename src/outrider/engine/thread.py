@@ -37,12 +37,13 @@ class EngineThread:
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Adds requests. They reach the scheduler together, in order."""
+        """Adds requests. They reach the scheduler together, in order, as one caller's."""
 
         def add(engine: Engine) -> None:
+            caller = object()
             for request in requests:
                 try:
-                    engine.add(request)
+                    engine.add(request, caller)
                 except Exception as error:
                     request.listener.fail(error)
 

@@ -1,0 +1,31 @@
+"""Requests that meet in one engine."""
+
+from threading import Event
+
+from outrider import SamplingParams
+from tests.support import TINY
+from tests.support.stepping import open_service, prepare
+
+
+def test_a_short_prompt_passes_a_long_one_that_came_during_the_same_step(monkeypatch):
+    params, ended = SamplingParams(max_tokens=1), []
+    with open_service(TINY, max_context=256, prefill_chunk=16) as service:
+        first, long, short = (prepare(service, [token] * size, params) for token, size in [(1, 2), (2, 200), (3, 4)])
+        for generation in (long, short):
+            generation.watch(lambda generation=generation: generation.has_ended and ended.append(generation))
+        step, entered, released = service.engine.runner.step, Event(), Event()
+
+        def held_step(batch):
+            entered.set()
+            released.wait()
+            return step(batch)
+
+        monkeypatch.setattr(service.engine.runner, "step", held_step)
+        service.start([first])
+        entered.wait()
+        service.start([long])
+        service.start([short])
+        released.set()
+        long.result()
+        short.result()
+    assert ended == [short, long]
