@@ -2,7 +2,10 @@
 
 from threading import Event
 
+import pytest
+
 from outrider import SamplingParams
+from outrider.text.reply import ReplyReader
 from tests.support import TINY
 from tests.support.stepping import open_service, prepare
 
@@ -29,3 +32,14 @@ def test_a_short_prompt_passes_a_long_one_that_came_during_the_same_step(monkeyp
         long.result()
         short.result()
     assert ended == [short, long]
+
+
+def test_a_fault_in_reading_one_reply_fails_no_other(monkeypatch):
+    push = ReplyReader.push
+    monkeypatch.setattr(ReplyReader, "push", lambda reader, token: 1 / 0 if token == 77 else push(reader, token))
+    with open_service(TINY, max_context=64) as service:
+        doomed, other = (prepare(service, "def ", SamplingParams(max_tokens=9, logit_bias={n: 100})) for n in (77, 78))
+        service.start([doomed, other])
+        with pytest.raises(ZeroDivisionError):
+            doomed.result()
+        assert other.result().token_ids == [78] * 9

@@ -117,7 +117,7 @@ class Engine:
                 break
             num_accepted += pick.token == draft
             _emit(sequence, pick, was_drafted=pick.token == draft)
-            if sequence.finish_reason:
+            if sequence.finish_reason or sequence.error:
                 break
             if pick.token != draft:
                 if constraint := sequence.request.constraint:  # the step has moved it past the accepted drafts
@@ -147,7 +147,12 @@ def _emit(sequence: Sequence, pick: Pick, *, was_drafted: bool) -> None:
     sequence.tokens.append(token)
     sequence.first_token_at = sequence.first_token_at or time.perf_counter()
     is_end = token in request.end_tokens
-    if request.listener.add(token, pick.logprobs, is_end=is_end, was_drafted=was_drafted) or is_end:
+    try:
+        has_stopped = request.listener.add(token, pick.logprobs, is_end=is_end, was_drafted=was_drafted)
+    except Exception as error:  # it reads whatever the model writes, and must not fail the rest of the step
+        sequence.error = error
+        return
+    if has_stopped or is_end:
         sequence.finish_reason = "stop"
     elif len(sequence.tokens) >= sequence.max_length:
         sequence.finish_reason = "length"
