@@ -190,3 +190,15 @@ STRING = {"properties": {"key": {"type": "string"}}}
 )
 def test_a_parameter_is_found_anywhere_in_the_schema(parameters):
     assert (typed(parameters, "5003"), typed({}, "5003")) == ("5003", 5003)
+
+
+@pytest.mark.parametrize("levels", [100, 102, 300, 5000])
+def test_a_call_can_be_sent_back_however_deeply_its_value_nests(levels):
+    text = "[" * levels + "]" * levels
+    value = typed({"properties": {"key": {"type": "array"}}}, text)
+    assert (value == text) == (levels > 100)
+    for arguments in ({"key": value}, f'{{"key": {text}}}'):
+        [message] = normalise(
+            [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}], FORMATS["xml"]
+        )
+        assert list(message["tool_calls"][0]["function"]["arguments"]) in (["key"], ["error"])

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from outrider.text.messages import check_object
+
 Schema = Mapping[str, Any]
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -14,12 +16,13 @@ _MOST_STEPS = 2048  # references may form a loop, or fan out without end
 
 
 def load_json(text: str) -> Any:
-    """Parses JSON. Raises ValueError unless the value can be sent on as strict JSON in UTF-8."""
+    """Parses JSON. Raises ValueError unless the value can be sent on as strict JSON in UTF-8, and back in a request."""
     try:
         value = json.loads(text, strict=False)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    check_object(value if isinstance(value, dict) else {"": value}, "it")
     return value
 
 
