@@ -262,3 +262,14 @@ def test_a_watcher_that_fails_ends_only_its_own_request(service):
     assert other.result().text.endswith("9.")
     with pytest.raises(OutriderError, match="cancelled"):
         watched.result()
+
+
+def test_llamas_tag_may_open_a_forced_call(tmp_path):
+    with open_service(write_with_format(tmp_path, "llama3"), max_context=512) as service:
+        tag = service.prompts.controls.added["<|python_tag|>"]
+        params = SamplingParams(temperature=0, max_tokens=100, logit_bias={tag: 100})
+        tools = [tool("choose", side={"enum": ["left"]})]
+        generation = prepare_chat(service, [user("Hi")], params, tools=tools, tool_choice="required")
+        service.start([generation])
+        result = generation.result()
+    assert (result.token_ids[0], result.text, result.tool_calls[0]["arguments"]) == (tag, "", {"side": "left"})

@@ -67,6 +67,7 @@ TEMPLATES = {
 }
 _KIMI_TAGS = ("tool_calls_section_begin", "tool_calls_section_end", "tool_call_begin", "tool_call_argument_begin")
 _TAGS = {"kimi": (*_KIMI_TAGS, "tool_call_end", "im_middle"), "k3": ("open", "close", "sep", "end_of_msg")}
+_TAGS["llama3"] = ("python_tag",)
 
 
 def tool(name, required=None, **properties):
@@ -100,7 +101,7 @@ def write_with_format(folder, name):
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     added = tokenizer["added_tokens"]
-    if name in ("plain", "llama3"):  # such a model has no tokens for the tags of a call
+    if name in ("plain", "llama3"):  # such a model lacks Qwen's tokens for the tags of a call
         for token in added:
             token["content"] = token["content"].replace("tool_", "unused_")
     for tag in _TAGS.get(name, ()):

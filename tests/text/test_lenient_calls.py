@@ -43,6 +43,8 @@ def tagged(body):
         ("hermes", f"[{JSON}, {JSON}]", "", 2),
         ("plain", "<tool_call>[]</tool_call>", "", 0),
         ("llama3", f"{LLAMA}; {LLAMA}", "", 2),
+        ("llama3", f"<|python_tag|>{LLAMA}", "", 1),
+        ("llama3", f"Let me look. <|python_tag|>{LLAMA}; {LLAMA}", "Let me look.", 2),
         ("llama3", f'{{"type": "function", {LLAMA[1:]}', "", 1),
         ("llama3", LLAMA.replace("3", '"3"'), "", 1),
         ("llama3", f"{LLAMA}\nThat gets it.", "\nThat gets it.", 1),
@@ -69,6 +71,7 @@ def test_a_call_with_one_reading_is_read(name, reply, text, count):
         ("hermes", "[A link](x)\n{}\n<tool_call>[1]</tool_call>"),
         ("hermes", tagged(f'{{"name": "write", "arguments": {{"text": \'{tagged(JSON)}\'}}}}')),
         ("llama3", '{"name": "Bob", "age": 3}'),
+        ("llama3", "<|python_tag|>print({})"),
         ("llama3", f"Like this:\n{LLAMA}\nSee?"),
     ],
 )
@@ -102,7 +105,9 @@ def test_a_value_may_name_a_parameter():
         assert parse("xml", XML.replace("Oslo", city), tools=tools)[2] == [("get_weather", {"city": city, "days": 3})]
 
 
-@pytest.mark.parametrize(("name", "reply"), [("xml", XML), ("hermes", tagged(JSON)), ("llama3", LLAMA)])
+@pytest.mark.parametrize(
+    ("name", "reply"), [("xml", XML), ("hermes", tagged(JSON)), ("llama3", LLAMA), ("llama3", f"<|python_tag|>{LLAMA}")]
+)
 def test_the_name_and_a_string_go_out_as_they_are_written(name, reply):
     parser = ReplyParser(FORMATS[name], TOOLS, is_reasoning=False)
     assert parser.push(reply[: reply.index("get_weather") + len("get_weather>")])[0] == ("name", "get_weather")

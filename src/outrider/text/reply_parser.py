@@ -109,7 +109,8 @@ class ReplyParser:
         if not self._follows_text or "\n" in self._blanks:
             self._scanner.back(len(start))
             self._scanner.mark()
-            if (yield from self._read_calls("", is_sure=not self._opener and not self._has_answered)):
+            is_sure = not self._format.call_close and not self._has_answered  # no closing tag will confirm it
+            if (yield from self._read_calls("", is_sure=is_sure)):
                 return
             yield from self._scanner.expect(cached_tags(start))
         self._show(start)

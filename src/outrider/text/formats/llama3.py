@@ -1,4 +1,4 @@
-"""Calls as Llama 3.1 and later write them: a JSON object, with no tags around it."""
+"""Calls as Llama 3.1 and later write them: a JSON object, which a tag may open and none closes."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from outrider.text.tools import Tool, ToolSet
 
 
 class Llama3(Hermes):
-    call_open = call_close = ""
+    call_open, call_close = "<|python_tag|>", ""
 
     def is_used_in(self, prompt: str) -> bool:
         return re.search(r'\n\s*\{"name": "probe", "parameters": \{"key"', prompt) is not None
@@ -35,7 +35,8 @@ class Llama3(Hermes):
         return lark.regex(r"(?s:\s*([^\s{].*)?)")
 
     def calls_grammar(self, lark: Lark, tool_set: ToolSet, *, may_follow_text: bool) -> str:
-        return self.any_body_grammar(lark, tool_set)  # it was trained on one call to a turn
+        # It was trained on one call to a turn.
+        return f"({lark.markup(self.call_open)})? {self.any_body_grammar(lark, tool_set)}"
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         # In JSON's own lexemes, as llguidance must tell it from an answer in JSON with no looking back.
