@@ -26,6 +26,7 @@ def tagged(body):
         ("xml", XML.replace("</parameter>\n", ""), "", 1),
         ("xml", XML.replace("</function>\n", ""), "", 1),
         ("xml", XML.replace("\n", ""), "", 1),
+        ("xml", XML.replace("\n", "").replace("</parameter>", ""), "", 1),
         ("xml", f"{BODY}\n</tool_call>", "", 1),
         ("xml", f"Let me look.\n\n{BODY}", "Let me look.", 1),
         ("xml", tagged(f"{BODY}\n{BODY}"), "", 2),
@@ -101,7 +102,8 @@ def test_an_undeclared_tool_costs_the_others_in_its_list_nothing():
 
 def test_a_value_may_name_a_parameter():
     strict = choose_tools([{**WEATHER["function"], "strict": True}], None, True).tools
-    for tools, city in [(TOOLS, "<parameter=x>\n<parameter=city>"), (strict, "a\n<parameter=days>\nb")]:
+    cities = ["<parameter=x>\n<parameter=city>", 'tag = "<parameter=days>"', 'end = "</function></tool_call>"']
+    for tools, city in [*((TOOLS, city) for city in cities), (strict, "a\n<parameter=days>\nb")]:
         assert parse("xml", XML.replace("Oslo", city), tools=tools)[2] == [("get_weather", {"city": city, "days": 3})]
 
 

@@ -17,8 +17,9 @@ _CALL_END = Tags((BLANKS, "</tool_call>"), (BLANKS, END))
 # A value may hold any tag. What follows one shows whether it ends the value.
 _CLOSED = [("</parameter>", BLANKS, follower) for follower in ("<parameter=", "</function>", "</tool_call>", END)]
 _UNCLOSED = [("<parameter=", NAME, ">"), ("</function>", BLANKS, "</tool_call>"), ("</function>", BLANKS, END)]
-_STRICT_VALUE_END, _VALUE_END = (
-    Tags(*((newline, *end) for end in ends for newline in ("\n", ""))) for ends in (_CLOSED, _CLOSED + _UNCLOSED)
+_STRICT_VALUE_END, _BLOCK_VALUE_END, _INLINE_VALUE_END = (
+    Tags(*(("\n", *end) for end in after_newline), *anywhere)
+    for after_newline, anywhere in [(_CLOSED, _CLOSED), (_CLOSED + _UNCLOSED, _CLOSED), (_CLOSED + _UNCLOSED,) * 2]
 )
 
 
@@ -33,7 +34,6 @@ class QwenXml(ReplyFormat):
     def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
         call.begin(_name_in((yield from scanner.expect(_FUNCTION))).strip())
         while tag := (yield from scanner.take(_PARAMETER)):
-            yield from scanner.take(_NEWLINE)
             yield from call.read_text(_name_in(tag), partial(_copy_value, scanner, call))
         if (yield from scanner.take(_FUNCTION_END)):
             if (yield from scanner.peek(self.body_start)):
@@ -56,8 +56,13 @@ def _name_in(tag: str) -> str:
 
 
 def _copy_value(scanner: Scanner, call: CallWriter, write: Write) -> Reading[None]:
-    """With no closing tag, a value ends with the function, or at a parameter that the call still lacks."""
-    ends = _STRICT_VALUE_END if call.tool and call.tool.is_strict else _VALUE_END
+    """With no closing tag, a value ends with the function, or at a parameter that the call still lacks.
+
+    If the value began on a line of its own, so must that tag.
+    """
+    ends = _BLOCK_VALUE_END if (yield from scanner.take(_NEWLINE)) else _INLINE_VALUE_END
+    if call.tool and call.tool.is_strict:
+        ends = _STRICT_VALUE_END
     while True:
         found = yield from scanner.until(ends, write)
         if not found.lstrip().startswith("<parameter=") or call.lacks(_name_in(found)):
