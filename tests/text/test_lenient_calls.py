@@ -4,7 +4,7 @@ import pytest
 
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
-from tests.support.chats import WEATHER
+from tests.support.chats import WEATHER, tool
 from tests.text.parsing import FORMATS, TOOLS, calls_in, parse, parts_of
 
 OSLO = ("get_weather", {"city": "Oslo", "days": 3})
@@ -32,7 +32,16 @@ def tagged(body):
         ("xml", tagged(f"{BODY}\n{BODY}"), "", 2),
         ("xml", f"<tool_call>\n{BODY}\n{XML}", "", 2),
         ("xml", f"<tool_call>\n{BODY}\nDone.", "\nDone.", 1),
+        ("xml", tagged(JSON), "", 1),
+        ("xml", tagged(f"<function=get_weather>{ARGUMENTS}</function>"), "", 1),
+        ("xml", XML.replace("=city", '="city"').replace("=get_weather", "='get_weather'"), "", 1),
+        ("xml", XML.replace("=get_", "=functions.get_"), "", 1),
         ("hermes", tagged(LLAMA), "", 1),
+        ("hermes", tagged(f"{{{JSON}}}"), "", 1),
+        ("hermes", tagged(f"```json\n{JSON}\n```"), "", 1),
+        ("hermes", tagged(f'{{"tool": "get_weather", "args": {ARGUMENTS}}}'), "", 1),
+        ("hermes", tagged(f'{{"input": {ARGUMENTS}, "name": "get_weather"}}'), "", 1),
+        ("hermes", tagged('{"city": "Oslo", "name": "get_weather", "days": 3}'), "", 1),
         ("hermes", tagged(JSON.replace('"', "'")), "", 1),
         ("hermes", tagged(f"[{JSON}, {JSON},]"), "", 2),
         ("hermes", tagged(f"{JSON}\n{JSON}"), "", 2),
@@ -69,6 +78,8 @@ def test_a_call_with_one_reading_is_read(name, reply, text, count):
         ("hermes", '{"name": "get_weather", "description": "A tool.", "parameters": {}}'),
         ("hermes", f'[{JSON}, {{"name": "Bob"}}]'),
         ("hermes", "[]"),
+        ("hermes", "{{ name }}\n<tool_call>```"),
+        ("xml", "Use <tool_call>{...}</tool_call>."),
         ("hermes", "[A link](x)\n{}\n<tool_call>[1]</tool_call>"),
         ("hermes", tagged(f'{{"name": "write", "arguments": {{"text": \'{tagged(JSON)}\'}}}}')),
         ("llama3", '{"name": "Bob", "age": 3}'),
@@ -115,3 +126,9 @@ def test_the_name_and_a_string_go_out_as_they_are_written(name, reply):
     assert parser.push(reply[: reply.index("get_weather") + len("get_weather>")])[0] == ("name", "get_weather")
     parts = parser.push(reply[reply.index("get_weather") + len("get_weather>") : reply.index("lo")])
     assert "".join(text for _, text in parts) == '"city":"Os'
+
+
+def test_a_parameter_may_have_the_name_of_a_calls_own_key():
+    tools = choose_tools([tool("f", input={"type": "object"}, type={"type": "string"})], None, True).tools
+    reply = tagged('{"type": "function", "name": "f", "input": {"a": 1}}')
+    assert parse("hermes", reply, tools=tools)[2] == [("f", {"input": {"a": 1}})]

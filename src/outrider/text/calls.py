@@ -44,6 +44,8 @@ class CallWriter:
         self._tools, self._emit = tools, emit
 
     def begin(self, name: str) -> None:
+        if name not in self._tools:
+            name = name.removeprefix("functions.")  # OpenAI's namespace, which models have learnt
         if not self.is_opened and name not in self._tools:
             raise ValueError("it names no tool")
         self.name, self.tool = name, self._tools.get(name)

@@ -2,29 +2,36 @@
 
 import json
 import re
+from functools import partial
 
 from outrider.text.calls import CallWriter
 from outrider.text.formats.base import ReplyFormat, arguments_grammar
 from outrider.text.lark import Lark
 from outrider.text.literals import BRACE, BRACE_END, BRACKET, BRACKET_END, compact, read_members, read_value
-from outrider.text.scanner import BLANKS, Reading, Scanner, Tags, read_whole
+from outrider.text.scanner import BLANKS, END, Reading, Scanner, Tags, read_whole
 from outrider.text.tools import Tool
 
-_NAME_KEYS = ("name", "function")
+_NAME_KEYS = ("name", "function", "tool", "tool_name")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
+_RARER_ARGUMENTS_KEYS = ("args", "input", "params")  # unless the tool has such a parameter
 _IDLE_KEYS = ("type", "id")
 _SEPARATOR = Tags((BLANKS, ","), (BLANKS, ";"))
+_TWO_BRACES = Tags((BLANKS, "{", BLANKS, "{"))  # as in the example that some of Qwen2.5's templates give
+_FENCE, _LANGUAGE = Tags((BLANKS, "```")), Tags("json")
+_LAST_FENCE = Tags(*((BLANKS, "```", BLANKS, end) for end in ("</tool_call>", END)))
 
 
 class Hermes(ReplyFormat):
     call_open, call_close, calls_gap = "<tool_call>", "</tool_call>", "\n"
-    body_start = Tags((BLANKS, "{"), (BLANKS, "["))
+    body_start = Tags((BLANKS, "{"), (BLANKS, "["), (BLANKS, "```"))
     bare_starts = ("{", "[")
 
     def is_used_in(self, prompt: str) -> bool:
         return re.search(r'<tool_call>\s*\{"name"', prompt) is not None
 
     def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
+        if (yield from scanner.take(_FENCE)):
+            yield from scanner.take(_LANGUAGE)
         is_list = yield from scanner.take(BRACKET)
         if not (is_list and call.is_opened and (yield from scanner.peek(BRACKET_END))):  # which says "no call"
             yield from _read_object(scanner, call)
@@ -32,6 +39,8 @@ class Hermes(ReplyFormat):
         if (yield from scanner.peek(BRACE)):
             return True
         yield from scanner.take(BRACKET_END)
+        if call.is_opened and (yield from scanner.peek(_LAST_FENCE)):
+            yield from scanner.take(_FENCE)
         yield from self.read_close(scanner, call)
         return False
 
@@ -42,7 +51,7 @@ class Hermes(ReplyFormat):
 
 def _read_object(scanner: Scanner, call: CallWriter) -> Reading[None]:
     """Reads a name and arguments, in either order. They may be wrapped, as in OpenAI's API."""
-    early: list[object] = []  # arguments that came before the name
+    early: dict[str, object] = {}  # the members that came before the name
     has_arguments = is_wrapped = False
 
     def read_member(key: str) -> Reading[None]:
@@ -55,21 +64,28 @@ def _read_object(scanner: Scanner, call: CallWriter) -> Reading[None]:
             if not isinstance(name := (yield from read_value(scanner)), str):
                 raise ValueError("the name is not a string")
             call.begin(name)
-            for arguments in early:
-                read_whole(compact(arguments), call.read_json)
-        elif key in _ARGUMENTS_KEYS:
-            has_arguments = True
-            if call.name is None:
-                early.append((yield from read_value(scanner)))
-            else:
-                yield from call.read_json(scanner)
-        elif call.is_opened and call.lacks(key):  # an argument beside the name
-            yield from call.read_member(scanner, key)
-        elif call.is_opened or key in _IDLE_KEYS:
-            yield from read_value(scanner)
-        else:
+            for early_key, value in early.items():
+                read_whole(compact(value), partial(read_other, early_key))
+        elif not call.is_opened and key not in (*_ARGUMENTS_KEYS, *_RARER_ARGUMENTS_KEYS, *_IDLE_KEYS):
             raise ValueError("it is some other object")
+        elif call.name is None:
+            early[key] = yield from read_value(scanner)
+        else:
+            yield from read_other(key, scanner)
 
+    def read_other(key: str, source: Scanner) -> Reading[None]:
+        nonlocal has_arguments
+        is_rarer = key in _RARER_ARGUMENTS_KEYS and not call.lacks(key) and (yield from source.peek(BRACE))
+        if key in _ARGUMENTS_KEYS or is_rarer:
+            has_arguments = True
+            yield from call.read_json(source)
+        elif call.is_opened and call.lacks(key) and not (key in _IDLE_KEYS and key in early):  # beside the name
+            yield from call.read_member(source, key)
+        else:
+            yield from read_value(source)
+
+    if (yield from scanner.take(_TWO_BRACES)):
+        scanner.back(1)
     yield from read_members(scanner, read_member)
     if call.name is None or not (has_arguments or call.is_sure):
         raise ValueError("it is some other object")

@@ -6,13 +6,16 @@ from functools import partial
 from outrider.text.arguments import Schema, alternatives
 from outrider.text.calls import CallWriter
 from outrider.text.formats.base import ReplyFormat, signatures_grammar
+from outrider.text.formats.hermes import Hermes
 from outrider.text.lark import Lark
+from outrider.text.literals import BRACE
 from outrider.text.scanner import BLANKS, END, NAME, Reading, Scanner, Tags, Write
 from outrider.text.tools import Tool
 
 _VALUE_CLOSE = "\n</parameter>\n"
 _FUNCTION, _FUNCTION_END = Tags((BLANKS, "<function=", NAME, ">")), Tags((BLANKS, "</function>"))
 _PARAMETER, _NEWLINE = Tags((BLANKS, "<parameter=", NAME, ">")), Tags("\n")
+_NEXT_FUNCTION = Tags((BLANKS, "<function="))
 _CALL_END = Tags((BLANKS, "</tool_call>"), (BLANKS, END))
 # A value may hold any tag. What follows one shows whether it ends the value.
 _CLOSED = [("</parameter>", BLANKS, follower) for follower in ("<parameter=", "</function>", "</tool_call>", END)]
@@ -25,18 +28,22 @@ _STRICT_VALUE_END, _BLOCK_VALUE_END, _INLINE_VALUE_END = (
 
 class QwenXml(ReplyFormat):
     call_open, call_close, calls_gap = "<tool_call>", "</tool_call>", "\n"
-    body_start = Tags((BLANKS, "<function="))
+    body_start = Tags((BLANKS, "<function="), (BLANKS, "{"))
     bare_starts = ("<function=",)
 
     def is_used_in(self, prompt: str) -> bool:
         return re.search(r"<tool_call>\s*<function=", prompt) is not None
 
     def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[bool]:
-        call.begin(_name_in((yield from scanner.expect(_FUNCTION))).strip())
+        if (yield from scanner.peek(BRACE)):  # as earlier Qwens write it
+            return (yield from Hermes().read_call(scanner, call))
+        call.begin(_name_in((yield from scanner.expect(_FUNCTION))))
+        if (yield from scanner.peek(BRACE)):
+            yield from call.read_json(scanner)
         while tag := (yield from scanner.take(_PARAMETER)):
             yield from call.read_text(_name_in(tag), partial(_copy_value, scanner, call))
         if (yield from scanner.take(_FUNCTION_END)):
-            if (yield from scanner.peek(self.body_start)):
+            if (yield from scanner.peek(_NEXT_FUNCTION)):
                 return True
             yield from self.read_close(scanner, call)
         elif not call.is_sure or not (yield from scanner.take(_CALL_END)):
@@ -52,7 +59,9 @@ class QwenXml(ReplyFormat):
 
 
 def _name_in(tag: str) -> str:
-    return tag.partition("=")[2].removesuffix(">")
+    """The name in a tag, without the quotes or blanks that a model may put around it."""
+    name = tag.partition("=")[2].removesuffix(">").strip()
+    return name[1:-1] if name[:1] + name[-1:] in ('""', "''") else name
 
 
 def _copy_value(scanner: Scanner, call: CallWriter, write: Write) -> Reading[None]:
