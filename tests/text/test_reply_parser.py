@@ -152,6 +152,8 @@ def typed(parameters, text):
         ({"type": "number", "enum": [1, 2.5]}, "2.5", 2.5),
         ({"allOf": [{"type": "integer"}, {"type": "number"}]}, "2.5", "2.5"),
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
+        ({"$ref": "#/$defs/Either%3CT%3E/anyOf/1"}, "7", "7"),
+        ({"type": "integer", "nullable": True}, "null", None),
         ({"type": "array"}, '["\\ud800"]', '["\\ud800"]'),
         ({}, '{"a": 1}', {"a": 1}),
         ({"type": "object"}, "{'a': [True, None, 'it\\'s',],}", {"a": [True, None, "it's"]}),
@@ -161,6 +163,7 @@ def typed(parameters, text):
 )
 def test_types_come_from_the_schema(schema, text, expected):
     definitions = {"word": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 9}}
+    definitions["Either<T>"] = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
     value = typed({"properties": {"key": schema}, "$defs": definitions}, text)
     assert (value, type(value)) == (expected, type(expected))
 

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from outrider.text.messages import check_object
+from outrider.text.schema_graph import follow, listed
 
 Schema = Mapping[str, Any]
 
@@ -33,8 +34,7 @@ def properties(parameters: Schema) -> dict[str, Any]:
 
 
 def required_keys(parameters: Schema) -> list[str]:
-    names = parameters.get("required")
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+    return [name for name in listed(parameters, "required") if isinstance(name, str)]
 
 
 def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def inlined(parameters: dict[str, Any]) -> dict[str, Any]:
     """
     match parameters:
         case {"$ref": str(pointer), **rest} | {"allOf": [{"$ref": str(pointer)}], **rest}:
-            target = _resolve(pointer, parameters)
+            target = follow(pointer, parameters)
             if isinstance(target, dict) and "properties" in target and not rest.keys() & {"properties", "required"}:
                 parameters = rest | target
     if not parameters.keys() & {"allOf", "$ref"}:
@@ -79,7 +79,8 @@ def parameter_types(key: str, variants: list[Schema], root: Schema) -> set[str]:
     unnamed = [schema for part in parts for schema in _members(part, "patternProperties").values()]
     unnamed += [schema for part in parts if (schema := part.get("additionalProperties"))]
     schemas = _described(key, variants) or _described(key, [root, *conditional]) or unnamed
-    return {leaf["type"] for leaf in alternatives({"anyOf": schemas}, root)}
+    leaves = alternatives({"anyOf": schemas}, root)
+    return {leaf["type"] for leaf in leaves} | {"null" for leaf in leaves if leaf.get("nullable") is True}  # OpenAPI's
 
 
 def type_name(value: Any) -> str:
@@ -102,7 +103,7 @@ def _walk(schema: Any, root: Schema, depth: int) -> Iterator[dict[str, Any] | No
         return
     match schema:
         case {"$ref": str(pointer), **rest}:
-            branches = [_resolve(pointer, root)]
+            branches = [follow(pointer, root)]
         case {"anyOf": list(branches), **rest} | {"oneOf": list(branches), **rest}:
             pass
         case {"allOf": parts, **rest}:
@@ -161,11 +162,5 @@ def _parts(schema: Any, root: Schema) -> Iterator[dict[str, Any]]:
         if isinstance(part, dict) and id(part) not in seen:
             seen.add(id(part))
             yield part
-            parts += part["allOf"] if isinstance(part.get("allOf"), list) else []
-            parts += [_resolve(part["$ref"], root)] if isinstance(part.get("$ref"), str) else []
-
-
-def _resolve(pointer: str, root: Any) -> Any:
-    for step in pointer.split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
-    return root
+            parts += listed(part, "allOf")
+            parts += [follow(part["$ref"], root)] if isinstance(part.get("$ref"), str) else []

@@ -32,12 +32,8 @@ class SchemaGraph:
     def resolve(self, pointer: object) -> Any:
         if not isinstance(pointer, str) or pointer.split("/")[0] != "#" or self._has_inner_ids:
             raise UnresolvedError
-        target: Any = self._root
-        for step in unquote(pointer).split("/")[1:]:
-            try:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                raise UnresolvedError from None
+        if (target := follow(pointer, self._root)) is None:
+            raise UnresolvedError
         return target
 
     def parts(self, *schemas: Any) -> list[Schema]:
@@ -84,6 +80,16 @@ class SchemaGraph:
                         each = (rest + self.parts(branch) for branch in branches)
                         return all(self._are_disjoint(branch, opposite, present, depth + 1) for branch in each)
         return False
+
+
+def follow(pointer: str, root: Any) -> Any:
+    """What a JSON pointer in a reference leads to, or None."""
+    for step in unquote(pointer).split("/")[1:]:
+        try:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return root
 
 
 def listed(schema: Schema, key: str) -> list[Any]:
