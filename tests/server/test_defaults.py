@@ -21,6 +21,9 @@ def test_a_request_overrides_the_defaults(server, service):
     with serving(service, params=SamplingParams(**how)) as configured:
         assert complete(configured) == complete(server, **how)
         assert complete(configured, seed=8) == complete(server, **how | {"seed": 8}) != complete(configured)
+        assert (
+            configured.http.post("/v1/completions", json={"prompt": "a", "seed": -1}).json()["choices"][0]["seed"] != 7
+        )
         assert complete(configured, temperature=0) == complete(server, temperature=0)
 
 

@@ -30,8 +30,8 @@ def respell_sampling(body: Json) -> Json:
     if body.get("repeat_last_n") != 0:  # which turns the penalty off
         body = _renamed(body, "repetition_penalty", ("repeat_penalty",), _is_penalty)
     body = _renamed(body, "seed", ("random_seed",), _is_count)
-    if body.get("seed") == -1:  # a new one each time
-        body = _without(body, "seed")
+    if body.get("seed") == -1:  # a new one each time, even if the server has a default
+        body = body | {"seed": None}
     if type(body.get("top_p")) in (int, float) and body["top_p"] == 0:  # only the likeliest token
         body = _without(body, "top_p") | {"top_k": 1}
     if isinstance(pairs := body.get("logit_bias"), list) and all(map(_is_bias, pairs)):
@@ -53,17 +53,35 @@ def respell_chat(body: Json) -> Json:
     """For chat completions."""
     if body.get("tool_choice") == "any":
         body = body | {"tool_choice": "required"}
-    match body:
-        case {"reasoning": {"effort": str(effort)}} if effort in get_args(Effort):
-            body = {"reasoning_effort": effort} | _without(body, "reasoning")
-        case {"reasoning": {"enabled": False}}:
-            body = {"reasoning_effort": "none"} | _without(body, "reasoning")
-        case {"thinking": {"type": "disabled"}}:
-            body = {"reasoning_effort": "none"} | _without(body, "thinking")
-        case {"enable_thinking": False}:
-            body = {"reasoning_effort": "none"} | _without(body, "enable_thinking")
-    budgets = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
-    return _renamed(body, "max_reasoning_tokens", budgets, _is_count)
+    if body.get("reasoning_effort") in ("default", "auto"):
+        body = _without(body, "reasoning_effort")
+    budgets = ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
+    body = _renamed(body, "max_reasoning_tokens", budgets, _is_count)
+    for name in ("reasoning", "thinking", "enable_thinking", "think"):
+        if meaning := _reasoning_fields(body.get(name)):
+            body = meaning | _without(body, name)
+    if body.get("enable_thinking") is not True:
+        return body
+    body, kwargs = _without(body, "enable_thinking"), body.get("chat_template_kwargs", {})
+    if "reasoning_effort" in body or not isinstance(kwargs, dict):
+        return body
+    return body | {"chat_template_kwargs": {"enable_thinking": True} | kwargs}  # on, with no effort named
+
+
+def _reasoning_fields(setting: Any) -> Json:
+    """Our fields for a switch or an object that sets the reasoning."""
+    fields: Json = {}
+    match setting:
+        case {"effort": str(effort)} if effort in get_args(Effort):
+            fields["reasoning_effort"] = effort
+        case False | {"enabled": False} | {"type": "disabled"}:
+            fields["reasoning_effort"] = "none"
+        case True | {"enabled": True} | {"type": "enabled" | "adaptive"}:
+            fields["enable_thinking"] = True
+    match setting:
+        case {"max_tokens": budget} | {"budget_tokens": budget} if _is_count(budget):
+            fields["max_reasoning_tokens"] = budget
+    return fields
 
 
 def _renamed(body: Json, ours: str, others: tuple[str, ...], is_valid: Callable[[Any], bool]) -> Json:
