@@ -174,6 +174,26 @@ def test_what_a_tool_gave_is_read_or_noted():
     assert texts(for_chat(messages=results)) == [("tool", note("image_url")), ("tool", "")]
 
 
+def test_a_result_may_have_any_apis_text():
+    parts = [{"type": "input_text", "text": "a"}, {"type": "refusal", "refusal": "b"}, "c"]
+    output = {"type": "function_call_output", "output": parts}
+    assert texts(for_chat(messages=[{"role": "tool", "content": parts}])) == [("tool", "abc")]
+    assert texts(for_responses(input=[output])) == [("tool", "abc")]
+    assert texts(for_messages(messages=user([result(*parts)]))) == [("tool", "a\n\nb\n\nc")]
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', {"city": "Oslo"}, None])
+def test_every_api_takes_a_past_calls_arguments_in_any_state(server, arguments):
+    function, block = {"name": "get_weather", "arguments": arguments}, CALL["content"][0] | {"input": arguments}
+    for route, field, call in [
+        ("chat/completions", "messages", {"role": "assistant", "tool_calls": [{"function": function}]}),
+        ("responses", "input", {"type": "function_call", "call_id": "c", **function}),
+        ("messages", "messages", CALL | {"content": [block]}),
+    ]:
+        body = {field: [*user("Hi"), call, *user("Go on")], "max_tokens": 1, "max_output_tokens": 1}
+        assert server.http.post(f"/v1/{route}", json=body).is_success
+
+
 def test_system_turns_change_the_tools_and_the_effort():
     def system(*blocks, **fields):
         return {"role": "system", "content": list(blocks), **fields}

@@ -56,7 +56,7 @@ class ToolUseBlock(Fields):
     type: Literal["tool_use"]
     id: str
     name: str  # a model may have written none
-    input: Json
+    input: Json | str = {}  # a client may send back the text of a call that was cut off
 
 
 class ToolResultBlock(Fields):

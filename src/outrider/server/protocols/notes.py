@@ -4,7 +4,7 @@ from typing import Any
 
 from outrider.server.client import Json
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")  # of all the APIs
 
 
 def left_out(kind: str) -> str:
@@ -18,9 +18,13 @@ def as_text_parts(content: Any) -> Any:
 
 def as_text_part(part: Any) -> Any:
     match part:
-        case {"type": str(kind)} if kind not in _TEXT_TYPES:
-            text = text_in(part)
-            return {"type": "text", "text": left_out(kind) if text is None else text}
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": str(kind)} if kind in _TEXT_TYPES:
+            return part | {"type": "text"}
+        case {"type": str(kind)}:
+            readable = text_in(part)
+            return {"type": "text", "text": left_out(kind) if readable is None else readable}
     return part
 
 

@@ -53,7 +53,7 @@ class CallItem(Fields):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str
+    arguments: str | Json = "{}"
 
 
 class CustomCallItem(Fields):
