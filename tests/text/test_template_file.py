@@ -8,8 +8,9 @@ from tests.support import TINY
 from tests.support.chats import user
 
 
-def test_it_renders_with_the_models_special_tokens(tmp_path):
-    (file := tmp_path / "chat.jinja").write_text("{{ eos_token }}é{{ messages[0].content }}", encoding="utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_it_renders_with_the_models_special_tokens(tmp_path, encoding):
+    (file := tmp_path / "chat.jinja").write_text("{{ eos_token }}é{{ messages[0].content }}", encoding=encoding)
     params = SamplingParams(max_tokens=8, temperature=0)
     with LLM(TINY, chat_template=file, threads=1, max_context=64) as llm:
         chat, (raw,) = llm.chat([user("def ")], params), llm.generate("<|im_end|>édef ", params)
@@ -20,7 +21,8 @@ def test_it_renders_with_the_models_special_tokens(tmp_path):
     ("content", "cause"),
     [
         (None, "cannot be read: No such file"),
-        (b"\xff\xfe", "not UTF-8"),
+        (b"caf\xe9", "not UTF-8"),
+        (b'{\n  "chat_template": "{{ messages[0].content }}"\n}', "is JSON"),
         (b"", "never reads `messages`"),
         (b"\n{% for m in messages %}", "broken at line 2"),
         (b"{{ messages" + b"[(" * 5000, "nested too deeply"),

@@ -1,6 +1,9 @@
 """Reads a chat template that the user gives in place of the model's."""
 
+import io
+import json
 import os
+import re
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -10,13 +13,17 @@ from outrider.errors import OptionError
 from outrider.text.sandbox import compile_template
 
 _MOST_CHARACTERS = 1 << 20  # a published one has some thousands
+_JSON_OBJECT = re.compile(r'\s*\{\s*"\w+"\s*:')
 
 
 def read_template(path: str | os.PathLike[str]) -> str:
     """A template's source. Unlike a fault in the model's own, one in this is an error at once."""
     subject = f"The chat_template {shown(os.fspath(path))}"
     try:
-        with Path(os.path.expanduser(path)).open(encoding="utf-8-sig") as file:  # noqa: PTH111 (Path's can raise)
+        with (
+            Path(os.path.expanduser(path)).open("rb") as data,  # noqa: PTH111 (Path's can raise)
+            io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file,
+        ):
             source = file.read(_MOST_CHARACTERS + 1)
     except OSError as error:
         raise OptionError(f"{subject} cannot be read: {error.strerror}. Give a Jinja file.") from None
@@ -24,6 +31,8 @@ def read_template(path: str | os.PathLike[str]) -> str:
         raise OptionError(f"{subject} is not UTF-8 text. Give a Jinja file.") from None
     if len(source) > _MOST_CHARACTERS:
         raise OptionError(f"{subject} has over {_MOST_CHARACTERS:,} characters. Give a Jinja file.")
+    if _JSON_OBJECT.match(source):  # such as tokenizer_config.json, all of which would be rendered into each prompt
+        raise OptionError(f"{subject} is JSON. Give a Jinja file that holds only the template.")
     if "messages" not in source:
         raise OptionError(f"{subject} never reads `messages`. Give a Jinja file.")
     try:
