@@ -157,7 +157,7 @@ def test_a_grammar_tells_a_call_from_an_answer_with_no_token_to_open_it(tmp_path
         reply = chat_prompt(prompts, [ASK], [strict]).reply
 
         def takes(text, **demand):
-            matcher = prompts.grammars.compile(SamplingParams(**demand), reply)
+            matcher, _ = prompts.grammars.compile(SamplingParams(**demand), reply).compile()
             return matcher.consume_tokens(prompts.tokenizer.encode(text)) and matcher.is_accepting()
 
         assert takes(call)
