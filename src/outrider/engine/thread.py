@@ -86,12 +86,14 @@ class EngineThread:
     def _serve(self) -> None:
         engine = self.engine
         assert engine
-        while self._receive(engine):
+        is_idle = True  # until its first job, it leaves the engine alone
+        while self._receive(engine, is_idle):
             try:
                 engine.step()
             except BaseException as error:  # the callers get it; the state of those that ran cannot be trusted
                 # No local may keep the error: its traceback would tie the engine's memory into a cycle.
                 engine.fail_all(self._explain(error), waiting_too=False)
+            is_idle = engine.is_idle
         engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
         if engine.cache:
             engine.cache.close()
@@ -102,11 +104,12 @@ class EngineThread:
             return OutriderError(_CLOSED)
         return error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
 
-    def _receive(self, engine: Engine) -> bool:
+    def _receive(self, engine: Engine, is_idle: bool) -> bool:
         """Runs the jobs that have come, and waits for one if the engine is idle. False once it is closed."""
-        while engine.is_idle or not self._inbox.empty():
+        while is_idle or not self._inbox.empty():
             job = self._inbox.get()
             if job is None:
                 return False
             job(engine)
+            is_idle = engine.is_idle
         return True
