@@ -247,3 +247,10 @@ def check_random_schemas(walker, seeds):
 
 def test_a_rewrite_allows_no_value_that_its_schema_does_not(walker):
     assert check_random_schemas(walker, range(150)) > 40
+
+
+def test_a_word_boundary_is_refused_only_in_a_strict_tool(walker):
+    schema = {"type": "string", "pattern": r"\bword\b"}
+    assert not call_grammar(walker, schema, is_strict=False).fault
+    with pytest.raises(RequestError, match="lookarounds"):
+        call_grammar(walker, schema, is_strict=True)

@@ -11,7 +11,7 @@ from outrider.errors import RequestError
 from outrider.text.arguments import Schema, alternatives, inlined, properties
 
 _NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # what every format can write
-_BEYOND_RUST = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
+_BEYOND_RUST = re.compile(r"\(\?<?[=!]|\\[1-9]|(?<!\\)\\[bB]")  # look-around, back-references, word boundaries
 
 
 @dataclass(frozen=True)
