@@ -5,6 +5,7 @@ import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx2
 import pytest
@@ -69,6 +70,20 @@ def test_a_reader_that_stalls_loses_its_place(impatient, caplog):
         assert impatient.http.post(CHAT, json=SHORT).is_success
     assert "stopped reading" in caplog.text
     impatient.wait_until_idle()
+
+
+def test_a_request_whose_client_has_left_is_prepared_no_further(service, monkeypatch):
+    monkeypatch.setattr(service, "_generation", prepared := Mock(wraps=service._generation))
+    monkeypatch.setattr(worker, "ThreadPoolExecutor", lambda *_: pool)
+    with (
+        ThreadPoolExecutor(1) as pool,
+        serving(service) as server,
+        held(monkeypatch, service, "_generation") as entered,
+    ):
+        with send_raw(server, ENDLESS | {"n": 128}):
+            assert entered.wait(60)
+        wait_until(lambda: server.metric("requests_total", status="499"))
+    assert prepared.call_count == 1
 
 
 @pytest.mark.parametrize("is_reused", [False, True])

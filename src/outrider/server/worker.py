@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,7 @@ class Worker:
         self._service.close()
 
     async def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
-        running = await asyncio.get_running_loop().run_in_executor(self._threads, self._prepare, request)
+        running = await self._prepare(request)
         if not self.is_ready:
             raise UnavailableError("The server is shutting down.")
         self._service.start(running)
@@ -98,9 +99,13 @@ class Worker:
                 return prompts.need_tokenizer().encode(prompt, add_special_tokens=add_special_tokens, most_tokens=most)
             return prompts.build(prompt, most).token_ids
 
-    def _prepare(self, request: GenerationRequest) -> list[Generation]:
-        with _naming_the_flag():
-            return self._service.prepare(request)
+    async def _prepare(self, request: GenerationRequest) -> list[Generation]:
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        try:
+            with _naming_the_flag():
+                return await loop.run_in_executor(self._threads, self._service.prepare, request, abandoned)
+        finally:
+            abandoned.set()
 
     def _take(self, running: list[Generation]) -> tuple[list[Delta], list[Generation]]:
         """The delta of each generation that has one, and the generations that go on."""

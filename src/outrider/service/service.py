@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import weakref
 from collections.abc import Sequence
+from threading import Event
 from typing import Self
 
 from outrider.backends import Floats
@@ -73,8 +74,11 @@ class Service:
         self.start(generations)
         return generations
 
-    def prepare(self, request: GenerationRequest) -> list[Generation]:
-        """The first half of `submit`: renders, tokenizes and checks a request on this thread, and starts nothing."""
+    def prepare(self, request: GenerationRequest, abandoned: Event | None = None) -> list[Generation]:
+        """The first half of `submit`: renders, tokenizes and checks a request on this thread, and starts nothing.
+
+        It gives up once `abandoned` is set, as a slow grammar for each of many choices can take a minute.
+        """
         if not isinstance(request.params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(request.params).__name__}.")
         each_params = _reseeded(complete(request.params, self._defaults), request.n)
@@ -85,6 +89,8 @@ class Service:
             self.plan.check_length(prompt.token_ids, room_for_output=1)
             self.prompts.check_params(request.params)
             for params in each_params:
+                if abandoned and abandoned.is_set():
+                    raise RequestError("The request was cancelled.")
                 generations.append(self._generation(request, len(generations), prompt, params))
         if request.params.temperature is None and (notice := self._sampling_notice):
             self._sampling_notice = None
