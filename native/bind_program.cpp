@@ -1,5 +1,6 @@
 // The binding of Program. It checks every array's shape, so that no mistake in Python can reach past a buffer.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -7,6 +8,7 @@
 #include <algorithm>
 
 #include "arrays.h"
+#include "fetch.h"
 
 namespace outrider {
 namespace {
@@ -18,6 +20,7 @@ constexpr int kMaxPosition = 1 << 30;
 using StagedArgument = std::tuple<BoundMatrix, ByteVector>;
 using ProjectionArgument =
     std::tuple<StagedArgument, std::optional<StagedArgument>, std::optional<FloatRows>, FloatRows>;
+using MappedArgument = std::tuple<ByteVector, int64_t>;  // a weight, and the bytes of each part
 
 class BoundProgram {
  public:
@@ -76,6 +79,20 @@ class BoundProgram {
     program_.add(Experts{input(x, gate.in_features), input(routes, 2 * chosen), output(out, out.shape(1)), gate, up,
                          down, Glu{gate_cap, up_cap}, output(hidden, down.in_features), output(results, out.shape(1)),
                          numbers, numbers + visits, reinterpret_cast<ExpertGroup*>(numbers + visits + 1)});
+  }
+
+  // `check` gets the GIL.
+  void fetch_experts(const FloatRows& routes, const std::vector<MappedArgument>& stacks, const Fetch::Check& check) {
+    program_.pause([fetch = fetch_of(stacks, check), chosen = input(routes)](const Step& step) mutable {
+      fetch.fetch_experts(chosen, step.rows);
+    });
+  }
+
+  void fetch_tokens(int tokens_per_part, const MappedArgument& table, const Fetch::Check& check) {
+    require(tokens_per_part > 0, "an empty part");
+    program_.pause([fetch = fetch_of({table}, check), tokens_per_part](const Step& step) mutable {
+      fetch.fetch_tokens(step, tokens_per_part);
+    });
   }
 
   void mix(const FloatRows& norm, const FloatRows& query, const std::vector<FloatRows>& values, const FloatRows& out,
@@ -269,6 +286,13 @@ class BoundProgram {
     return matrix;
   }
 
+  Fetch fetch_of(const std::vector<MappedArgument>& arguments, const Fetch::Check& check) {
+    std::vector<MappedWeight> weights;
+    for (const auto& [data, part_bytes] : arguments)
+      weights.push_back({keep(data).data(), static_cast<int64_t>(data.size()), part_bytes});
+    return Fetch(std::move(weights), check);
+  }
+
   Pool pool(const ByteRows& array, int64_t bytes, int& limit) {
     require(static_cast<int64_t>(array.shape(1)) >= bytes && array.stride(1) == 1, "a pool's entries are too small");
     require(is_aligned(array.data()) && (array.shape(0) == 1 || array.stride(0) % 4 == 0), "a pool is misaligned");
@@ -335,6 +359,8 @@ void bind_program(nb::module_& module) {
            "gain"_a)
       .def("experts", &P::experts, array("x"), array("routes"), array("weights"), "count"_a, "gate_cap"_a, "up_cap"_a,
            array("hidden"), array("results"), array("order"), array("out"))
+      .def("fetch_experts", &P::fetch_experts, array("routes"), array("stacks"), "check"_a)
+      .def("fetch_tokens", &P::fetch_tokens, "tokens_per_part"_a, array("table"), "check"_a)
       .def("mix", &P::mix, array("norm"), array("query"), array("values"), array("out"), "eps"_a)
       .def("repeat", &P::repeat, array("x"), array("out"))
       .def("norm", &P::norm, array("x"), array("weight").none(), array("out"), "group"_a, "eps"_a, "gain"_a)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <stdexcept>
+#include <utility>
 
 namespace outrider {
 
@@ -31,17 +32,32 @@ void Program::check(const Step& step) const {
   }
 }
 
-void Program::run(const Step& step) {
+template <class Body>
+void Program::time_as(size_t instruction, Body&& body) {
   using Clock = std::chrono::steady_clock;
-  check(step);
+  const bool timed = instruction < seconds_.size();
+  const auto began = timed ? Clock::now() : Clock::time_point{};
+  body();
+  if (timed) seconds_[instruction] += std::chrono::duration<double>(Clock::now() - began).count();
+}
+
+void Program::execute(size_t first, size_t end, const Step& step) {
   device_.pool.run([&](Worker& worker) {
-    const bool timed = worker.is_leader() && seconds_.size() == instructions_.size();
-    for (size_t i = 0; i < instructions_.size(); ++i) {
-      const auto began = timed ? Clock::now() : Clock::time_point{};
-      device_.kernels.execute(instructions_[i], step, worker);
-      if (timed) seconds_[i] += std::chrono::duration<double>(Clock::now() - began).count();
+    for (size_t i = first; i < end; ++i) {
+      const auto body = [&] { device_.kernels.execute(instructions_[i], step, worker); };
+      worker.is_leader() ? time_as(i, body) : body();
     }
   });
+}
+
+void Program::run(const Step& step) {
+  check(step);
+  size_t first = 0;
+  for (const Pause& pause : pauses_) {
+    execute(std::exchange(first, pause.next), pause.next, step);
+    time_as(pause.next, [&] { pause.action(step); });
+  }
+  execute(first, instructions_.size(), step);
 }
 
 std::vector<double> Program::take_seconds() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <climits>
+#include <functional>
 #include <vector>
 
 #include "dispatch.h"
@@ -21,6 +22,9 @@ class Program {
 
   void add(Instruction instruction) { instructions_.push_back(std::move(instruction)); }
 
+  // Before the instruction that is added next, the caller's thread runs `action` alone. What that throws ends the run.
+  void pause(std::function<void(const Step&)> action) { pauses_.push_back({instructions_.size(), std::move(action)}); }
+
   // Throws std::invalid_argument, before anything is written, if the step does not fit the buffers.
   void run(const Step& step);
 
@@ -30,10 +34,19 @@ class Program {
   Limits limits;
 
  private:
+  struct Pause {
+    size_t next;
+    std::function<void(const Step&)> action;
+  };
+
   void check(const Step& step) const;
+  void execute(size_t first, size_t end, const Step& step);
+  template <class Body>
+  void time_as(size_t instruction, Body&& body);
 
   Device& device_;
   std::vector<Instruction> instructions_;
+  std::vector<Pause> pauses_;
   std::vector<double> seconds_;
 };
 

@@ -12,6 +12,7 @@ from tests.support.published import PUBLISHED
 @pytest.fixture
 def published(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "available_memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr(host, "total_memory_bytes", lambda: 18 << 30)
 
     def write(name):
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0]))
@@ -36,8 +37,27 @@ def test_the_head_is_counted_apart(cli, published):
 def test_a_model_too_large_for_this_machine_is_shown_with_a_warning(cli, published):
     outcome = cli("plan", published("Kimi-K3"), "--json")
     assert (outcome.status, outcome.objects[0]["budget_bytes"]) == (0, None)
-    assert "would fit with --memory 2.7TiB" in outcome.err
+    assert ("needs at least 2.7 TiB" in outcome.err, "--memory" in outcome.err) == (True, False)
     assert cli("plan", published("Kimi-K3"), "--memory", "1TiB").status == 2
+
+
+def test_the_plan_says_what_is_resident_what_is_mapped_and_what_the_disk_holds(cli, published, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", str(tmp_path / "weights"))
+    model = published("Qwen3.5-35B-A3B")
+    whole, mapped = (cli("plan", model, "--json", *flags) for flags in (["--memory", "64GiB"], []))
+    assert "this machine has 18.0 GiB" in whole.err
+    [whole], [plan] = whole.objects, mapped.objects
+    sizes = {item["name"]: item["bytes"] for item in plan["items"]}
+    values = 41 * 256 * 3 * 512 * 2048 + 248_320 * 2048  # with the MTP head's experts
+    assert (plan["mapped_bytes"], whole["mapped_bytes"]) == (values * 34 // 32, 0)
+    assert sizes["weights"] + plan["mapped_bytes"] == whole["items"][0]["bytes"]
+    assert whole["items"][0]["bytes"] < plan["disk_bytes"] < 1.001 * whole["items"][0]["bytes"]
+    assert plan["budget_bytes"] / 3 < sizes["mapped_weights"] < sum(sizes.values()) <= plan["budget_bytes"]
+    assert (plan["capacity"]["prefill_chunk"], plan["capacity"]["max_context"] > 32_768) == (512, True)
+    text = " ".join(cli("plan", model).out.split())
+    assert all(part in text for part in ("resident; q8", "33.2 GiB of experts and embeddings", str(tmp_path)))
+    assert ("q4" in mapped.err, "With q4 weights" in cli("plan", model, "--memory", "24GiB").err) == (False, True)
+    assert not (tmp_path / "weights").exists()
 
 
 def test_a_latent_cache_takes_576_values_per_token_and_layer(cli, published):

@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -77,6 +78,72 @@ def test_all_that_an_error_says_would_fit_does(options):
     except OutriderError as error:
         for changes in suggestions(error):
             fit(**options | changes)
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    changes = {"num_experts": 64, "vocab_size": 5000, "max_position_embeddings": 1 << 15, "tie_word_embeddings": False}
+    return ModelFiles(write_random_model(tmp_path_factory.mktemp("experts"), "qwen35_moe", **changes))
+
+
+@settings(max_examples=80)
+@given(choices())
+def test_weights_are_mapped_only_where_no_plan_fitted_and_all_advice_holds(experts, tmp_path, monkeypatch, options):
+    def plan(cache, **changes):
+        monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", cache)
+        return plan_memory(experts, EngineOptions(**options | changes))
+
+    try:
+        resident = plan("off")
+    except OutriderError as error:
+        could_map = "the weight cache is off" in str(error)
+    else:
+        assert plan(str(tmp_path)) == resident
+        assert not resident.mapped_bytes
+        return
+    try:
+        plans = [plan(str(tmp_path))]
+        assert (could_map, plans[0].mapped_bytes > 0) == (True, True)
+    except OutriderError as error:
+        plans = [plan(str(tmp_path), **changes) for changes in suggestions(error)]
+        assert not could_map
+    for found in plans:
+        assert found.total_bytes <= found.budget_bytes
+        assert found.items[0].bytes + found.mapped_bytes == found.target.layout.weights_bytes
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("llama", {"embed_tokens"}),
+        ("qwen35", set()),  # its embedding is its LM head
+        ("qwen35_moe", {"gate_proj", "up_proj", "down_proj"}),
+        ("kimi_linear", {"embed_tokens", "w1", "w2", "w3"}),  # every token reads all of kv_b_proj's stacks
+    ],
+)
+def test_only_routed_experts_and_untied_embeddings_are_mapped(random_models, family, names):
+    plan = replace(plan_memory(ModelFiles(random_models[family]), EngineOptions(memory="1GiB")), spare_bytes=0)
+    mapped = plan.target.layout.workload.mapped
+    assert {weight.name.split(".")[-2] for weight in mapped} == names
+    assert not any("shared" in weight.name for weight in mapped)
+
+
+def test_a_given_limit_of_the_weight_cache_is_kept_even_if_the_model_then_cannot_run(experts, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", str(tmp_path))
+    [disk] = plan_memory(experts, EngineOptions(memory="3MiB")).disk
+    monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE_LIMIT", str(disk.size_bytes // 2))
+    with pytest.raises(OutriderError, match="its limit is too low"):
+        plan_memory(experts, EngineOptions(memory="3MiB"))
+
+
+def test_a_budget_beyond_the_machine_is_warned_of_and_never_advised(monkeypatch, caplog):
+    monkeypatch.setattr(host, "total_memory_bytes", lambda: 8 * MIB)
+    for memory in ("8MiB", "9MiB"):
+        LLM(TINY, memory=memory, threads=1).close()
+    [warning] = caplog.messages
+    assert "budget is 9.0 MiB, but this machine has 8.0 MiB" in warning
+    with pytest.raises(OutriderError, match=r"This machine has 8\.0 MiB in all\. It would fit with weights=q8\.$"):
+        fit(memory="8MiB", weights="f32")
 
 
 def test_with_room_to_spare_the_defaults_stand():

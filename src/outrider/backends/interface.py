@@ -25,6 +25,7 @@ class Workload:
     formats: Formats
     max_context: int
     stored: Mapping[Weight, StoredAs] = field(default_factory=dict)  # matrices that keep their type, whatever `weights`
+    mapped: frozenset[Weight] = frozenset()  # those that stay on disk. Only a backend with a weight cache gets any
 
 
 class Layout(Protocol):

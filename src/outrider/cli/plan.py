@@ -10,7 +10,7 @@ from outrider.cli import output
 from outrider.cli.flags import Model
 from outrider.cli.wording import explain
 from outrider.errors import OptionError
-from outrider.loading import MemoryPlan, ModelFiles, plan_memory
+from outrider.loading import MemoryPlan, ModelFiles, memory_warnings, plan_memory
 from outrider.options import EngineOptions
 from outrider.sizes import format_size
 
@@ -32,7 +32,10 @@ def plan(
             raise
         # If this succeeds, the model was only too large for this machine, and its plan is still worth seeing.
         memory = plan_memory(files, dataclasses.replace(options, memory=_NO_LIMIT_BYTES))
-        output.note(f"{explain(error, [model])} This plan has no budget: give --memory to fit one.")
+        output.note(f"{explain(error, [model])} This plan has no budget.")
+    else:
+        for warning in memory_warnings(memory):
+            output.note(warning)
     if as_json:
         output.write_json(
             {
@@ -42,6 +45,7 @@ def plan(
                 "mtp_parameters": memory.circuit.num_draft_parameters,
                 "total_bytes": memory.total_bytes,
                 "budget_bytes": _budget_bytes(memory),
+                "mapped_bytes": memory.mapped_bytes,
                 "disk_bytes": _disk_bytes(memory),
                 "capacity": {
                     "max_context": memory.capacity.max_context,

@@ -4,6 +4,7 @@ from outrider.host.cores import usable_cores
 from outrider.host.files import (
     has_input,
     is_private,
+    is_same_file,
     open_private,
     read_ahead,
     read_at,
@@ -18,6 +19,7 @@ __all__ = [
     "available_memory_bytes",
     "has_input",
     "is_private",
+    "is_same_file",
     "lock_file",
     "lock_folder",
     "map_file",

@@ -19,6 +19,14 @@ def is_private(descriptor: int) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def is_same_file(descriptor: int, path: Path) -> bool:
+    """Whether the path still leads to the open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
 def read_at(descriptor: int, size_bytes: int, offset: int) -> bytes:
     """Up to `size_bytes` from an offset. Threads may share the descriptor, here and in the next two."""
     return os.pread(descriptor, size_bytes, offset)

@@ -36,9 +36,13 @@ def reserve(size_bytes: int) -> NDArray[np.uint8]:
     return _view(pages)
 
 
-def map_file(descriptor: int, size_bytes: int) -> NDArray[np.uint8]:
-    """A file's first bytes, as memory that outlives the descriptor. Processes share a page until they write to it."""
-    return _view(mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY))
+def map_file(descriptor: int, size_bytes: int, *, in_huge_pages: bool = True) -> NDArray[np.uint8]:
+    """A file's first bytes, as memory that outlives the descriptor. Processes share a page until they write to it.
+
+    The file may be larger than the machine's memory.
+    """
+    pages = mmap.mmap(descriptor, size_bytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return _view(pages) if in_huge_pages else np.frombuffer(pages, np.uint8)
 
 
 def _view(pages: mmap.mmap) -> NDArray[np.uint8]:

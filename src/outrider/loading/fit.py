@@ -1,4 +1,7 @@
-"""Chooses a capacity that fits the memory budget. Defaults shrink; a setting that was given is met or refused."""
+"""Chooses a capacity that fits the memory budget. Defaults shrink; a setting that was given is met or refused.
+
+Weights are mapped only if no plan fits with all of them resident.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +14,7 @@ from outrider.errors import OptionError
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.options import EngineOptions
 from outrider.runner import Capacity
-from outrider.sizes import format_size
+from outrider.sizes import format_size, parse_size
 from outrider.speculation.drafter import DrafterSpec
 
 # The defaults of max_seqs, prefill_chunk and max_draft_tokens, and what they shrink to.
@@ -30,9 +33,30 @@ def fit_memory(circuit: Circuit, options: EngineOptions, drafters: tuple[Drafter
         budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
     plan = _best_plan(circuit, options, drafters, budget)
     if plan.total_bytes > budget:
-        raise _too_small(plan)
+        raise _too_small(plan, drafters)
     _check_cache(plan)
     return plan
+
+
+def memory_warnings(plan: MemoryPlan) -> Iterator[str]:
+    """What a user should know before a plan runs."""
+    options, machine_bytes = plan.options, host.total_memory_bytes()
+    if options.memory and options.is_on_cpu and options.memory > machine_bytes:
+        yield (
+            f"The memory budget is {format_size(options.memory)}, but this machine has {format_size(machine_bytes)}. "
+            "If the model uses more than that, the system will slow down or end it. Leave the budget unset to fit."
+        )
+    if plan.mapped_bytes:
+        smaller = (
+            _fit_capacity(plan.circuit, replace(options, weights=weights), plan.drafters, plan.budget_bytes)
+            for weights in BACKENDS[options.backend].small_weights
+        )
+        fitting = next((other for other in smaller if other.total_bytes <= plan.budget_bytes), None)
+        yield (
+            f"The model does not fit the memory budget of {format_size(plan.budget_bytes)}, so "
+            f"{format_size(plan.mapped_bytes)} of its weights are mapped, and read from disk as they are needed."
+            + (f" With {fitting.options.weights} weights, all would be resident." if fitting else "")
+        )
 
 
 def _available_bytes(options: EngineOptions) -> int:
@@ -69,6 +93,32 @@ def _best_plan(
     circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...], budget_bytes: int
 ) -> MemoryPlan:
     """If nothing fits, the smallest plan that the options allow."""
+    resident = _fit_capacity(circuit, options, drafters, budget_bytes)
+    if resident.total_bytes <= budget_bytes:
+        return resident
+    mapped = _fit_mapped(circuit, options, drafters, budget_bytes)
+    return mapped if mapped and mapped.has_entry else resident
+
+
+def _fit_mapped(
+    circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...], budget_bytes: int
+) -> MemoryPlan | None:
+    """The mapped weights get half of what the smallest plan leaves. None if there are none to map."""
+    if not BACKENDS[options.backend].plan_disk:
+        return None
+    least = _fit_capacity(circuit, options, drafters, 0, spare_bytes=0)
+    if not least.mapped_bytes:
+        return None
+    return _fit_capacity(circuit, options, drafters, budget_bytes, max(0, budget_bytes - least.total_bytes) // 2)
+
+
+def _fit_capacity(
+    circuit: Circuit,
+    options: EngineOptions,
+    drafters: tuple[DrafterSpec, ...],
+    budget_bytes: int,
+    spare_bytes: int | None = None,
+) -> MemoryPlan:
     context = options.max_context or min(circuit.max_context, options.kv_tokens or circuit.max_context)
     attempts = [(drafters, *width) for width in _WIDTHS]
     if any(drafter.is_optional for drafter in drafters):
@@ -80,9 +130,8 @@ def _best_plan(
         blocks = _blocks(options.kv_tokens) if options.kv_tokens else max_seqs * _blocks(context)
         is_depth_given = options.draft_tokens or options.max_draft_tokens
         depth = options.draft_depth if is_depth_given else min(options.draft_depth, default_depth)
-        plans.append(
-            MemoryPlan(circuit, options, used, Capacity(context, max_seqs, chunk, blocks, depth), budget_bytes)
-        )
+        capacity = Capacity(context, max_seqs, chunk, blocks, depth)
+        plans.append(MemoryPlan(circuit, options, used, capacity, budget_bytes, spare_bytes))
     cache_bytes = _cache_bytes(plans[len(_WIDTHS) - 1])
     for plan in plans:
         plan = _cut_kv(
@@ -125,15 +174,25 @@ def _cut_kv(plan: MemoryPlan) -> MemoryPlan:
     return plan
 
 
-def _too_small(plan: MemoryPlan) -> OptionError:
-    source = "the memory budget" if plan.options.memory else "the available memory, less a margin,"
+def _too_small(plan: MemoryPlan, drafters: tuple[DrafterSpec, ...]) -> OptionError:
+    options = plan.options
+    source = "the memory budget" if options.memory else "the available memory, less a margin,"
     needed = format_size(plan.total_bytes, round_up=True)
-    fixes = " or ".join([f"memory={needed.replace(' ', '')}", *_what_fits(plan)])
-    return OptionError(
-        f"With these settings the model needs at least {needed}, of which its weights take "
-        f"{format_size(plan.target.layout.weights_bytes)}, but {source} is {format_size(plan.budget_bytes)}. "
-        f"It would fit with {fixes}."
-    )
+    sentences = [
+        f"With these settings the model needs at least {needed}, of which its {'resident ' * bool(plan.mapped_bytes)}"
+        f"weights take {format_size(plan.target.resident_bytes)}, but {source} is {format_size(plan.budget_bytes)}."
+    ]
+    mapped = None if plan.mapped_bytes else _fit_mapped(plan.circuit, options, drafters, plan.budget_bytes)
+    if mapped and mapped.total_bytes <= plan.budget_bytes:
+        sentences.append("Some weights could stay on disk, but the weight cache is off, or its limit is too low.")
+    fixes, machine_bytes = list(_what_fits(plan)), host.total_memory_bytes()
+    if not options.is_on_cpu or parse_size("memory", needed, 0) <= machine_bytes:
+        fixes.insert(0, f"memory={needed.replace(' ', '')}")
+    else:
+        sentences.append(f"This machine has {format_size(machine_bytes)} in all.")
+    if fixes:
+        sentences.append(f"It would fit with {' or '.join(fixes)}.")
+    return OptionError(" ".join(sentences))
 
 
 def _what_fits(plan: MemoryPlan) -> Iterator[str]:

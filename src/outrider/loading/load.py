@@ -1,5 +1,6 @@
 """From a model's name to an engine. Whatever can be refused is refused before a weight is read."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from outrider.checkpoints import TensorStore
 from outrider.engine import Engine
 from outrider.loading.cache_setup import check_cache_dir, open_cache
 from outrider.loading.drafters import DrafterFiles, check_vocabulary, has_head_tensors
-from outrider.loading.fit import fit_memory
+from outrider.loading.fit import fit_memory, memory_warnings
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
@@ -50,6 +51,8 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
     if drafting.model:
         check_vocabulary(drafting.model, files)
     plan = _fit(files, drafting, options)
+    for warning in memory_warnings(plan):
+        logging.getLogger(__name__).warning("%s", warning)
     with ExitStack() as stores:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             store = stores.enter_context(files.open_tensors(on_download))

@@ -11,10 +11,13 @@ from outrider.circuit import Circuit, Graph
 from outrider.errors import ContextError
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
+from outrider.sizes import format_size
 from outrider.speculation.drafter import DrafterSpec
 from outrider.state import StateDtype
 from outrider.state.plan import PlanItem
 from outrider.text.overflow import TooManyTokens
+
+_LEAST_MAPPED_SHARE = 32  # a 32nd of the experts is about what one token reads
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,14 @@ class MemoryPlan:
     drafters: tuple[DrafterSpec, ...]
     capacity: Capacity
     budget_bytes: int
+    spare_bytes: int | None = None  # the room for mapped weights, beyond the least. None if all are resident
 
     @cached_property
     def target(self) -> RunnerPlan:
         graphs: dict[str, tuple[Graph, int]] = {}
         for drafter in self.drafters:
             graphs |= drafter.target_graphs(self.circuit, self.capacity)
-        return self._plan(self.circuit, graphs)
+        return self._plan(self.circuit, graphs, is_mapped=self.spare_bytes is not None)
 
     @cached_property
     def draft_models(self) -> dict[str, RunnerPlan]:
@@ -48,8 +52,19 @@ class MemoryPlan:
         return sum(plan.block_bytes for plan in (self.target, *self.draft_models.values()))
 
     @property
+    def mapped_bytes(self) -> int:
+        """The weights that stay on disk. Only the room for some of them counts in the total."""
+        return self.target.mapped_bytes
+
+    @property
     def items(self) -> tuple[PlanItem, ...]:
-        items = [*self.target.items, *(item for spec in self.drafters for item in spec.plan(self.target))]
+        weights, *others = self.target.items
+        items = [
+            weights,
+            self._mapped_item(),
+            *others,
+            *(item for spec in self.drafters for item in spec.plan(self.target)),
+        ]
         for label, plan in self.draft_models.items():
             items += [
                 PlanItem(f"{label.replace(' ', '_')}_{item.name}", item.bytes, item.detail) for item in plan.items
@@ -66,11 +81,14 @@ class MemoryPlan:
         return sum(item.bytes for item in self.items)
 
     @property
+    def has_entry(self) -> bool:
+        """Whether the weight cache would take the target's weights."""
+        return self._disk_use(self.target) is not None
+
+    @property
     def disk(self) -> list[DiskUse]:
         """The weight cache's entries, the target's first."""
-        plan_disk = BACKENDS[self.options.backend].plan_disk
-        models = self.target, *self.draft_models.values()
-        return [use for model in models if plan_disk and (use := plan_disk(model.layout))]
+        return [use for model in (self.target, *self.draft_models.values()) if (use := self._disk_use(model))]
 
     def check_length(self, prompt: list[int], room_for_output: int) -> None:
         if len(prompt) + room_for_output > self.capacity.max_context:
@@ -84,6 +102,17 @@ class MemoryPlan:
         except TooManyTokens as error:
             raise self._overflow(error.count, is_exact=False) from None
 
+    def _disk_use(self, model: RunnerPlan) -> DiskUse | None:
+        plan_disk = BACKENDS[self.options.backend].plan_disk
+        return plan_disk(model.layout) if plan_disk else None
+
+    def _mapped_item(self) -> PlanItem:
+        size_bytes, mapped = self.mapped_bytes, self.target.layout.workload.mapped
+        room_bytes = min(size_bytes, size_bytes // _LEAST_MAPPED_SHARE + (self.spare_bytes or 0))
+        kinds = sorted({"experts" if weight.stack_size else "embeddings" for weight in mapped}, reverse=True)
+        detail = f"room for those in use, of {format_size(size_bytes)} of {' and '.join(kinds)} on disk"
+        return PlanItem("mapped_weights", room_bytes, detail)
+
     def _overflow(self, num_tokens: int, *, is_exact: bool) -> ContextError:
         context, most = self.capacity.max_context, self.circuit.max_context
         problem = "leaves no room for output in" if num_tokens == context else "is longer than"
@@ -93,7 +122,10 @@ class MemoryPlan:
         message = f"The prompt has {count} tokens, and {problem} the context of {context}. {fix}"
         return ContextError(message, num_tokens, context)
 
-    def _plan(self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]]) -> RunnerPlan:
+    def _plan(
+        self, circuit: Circuit, more_graphs: dict[str, tuple[Graph, int]], *, is_mapped: bool = False
+    ) -> RunnerPlan:
         keys = (state.storage for graph in circuit.graphs.values() for state in graph.states)
         formats = {key: StateDtype(getattr(self.options, key)) for key in keys if key}
-        return plan_runner(circuit, self.options.backend, self.options.precision, formats, self.capacity, more_graphs)
+        backend, precision = self.options.backend, self.options.precision
+        return plan_runner(circuit, backend, precision, formats, self.capacity, more_graphs, is_mapped=is_mapped)

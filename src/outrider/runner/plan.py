@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from outrider.backends import BLOCK_TOKENS, Layout, Workload
 from outrider.backends.formats import choose_formats
 from outrider.backends.registry import BACKENDS
-from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, Graph
+from outrider.circuit import DRAFT, FORWARD, LOGITS, Circuit, Graph, Weight, ops
 from outrider.circuit.states import Formats
 from outrider.state import KvInputs, StateInputs, StatePlan, VerifyInputs, plan_state
 from outrider.state.plan import PlanItem
@@ -55,12 +56,21 @@ class RunnerPlan:
     def weights_format(self) -> str:
         return self.layout.weights_format
 
+    @cached_property
+    def mapped_bytes(self) -> int:
+        return sum(map(self.layout.weight_size_bytes, self.layout.workload.mapped))
+
+    @property
+    def resident_bytes(self) -> int:
+        """Of the weights."""
+        return self.layout.weights_bytes - self.mapped_bytes
+
     @property
     def items(self) -> tuple[PlanItem, ...]:
-        """All but the prefix cache's blocks."""
+        """All but the prefix cache's blocks, and the room for mapped weights."""
         weights = self.weights_format + (", with the MTP head" if self.circuit.draft else "")
         return (
-            PlanItem("weights", self.layout.weights_bytes, weights),
+            PlanItem("weights", self.resident_bytes, f"resident; {weights}" if self.mapped_bytes else weights),
             PlanItem("scratch", self.layout.scratch_bytes, f"{self.capacity.step_rows:,} rows per step"),
             *self.state_without_cache.items,
         )
@@ -73,6 +83,8 @@ def plan_runner(
     formats: Formats,
     capacity: Capacity,
     more_graphs: Mapping[str, tuple[Graph, int]],
+    *,
+    is_mapped: bool = False,
 ) -> RunnerPlan:
     """`more_graphs` are those that drafters run on this model, each with the most rows that it takes."""
     graphs = {
@@ -86,5 +98,17 @@ def plan_runner(
     pools = [KvInputs(capacity.kv_blocks + extra, BLOCK_TOKENS) for extra in (capacity.cache_blocks, 0)]
     states = [plan_state(circuit, StateInputs(formats, capacity.max_seqs, verify, kv, draft_kv=kv)) for kv in pools]
     precision, stored = choose_formats(weights, circuit.stored)
-    layout = BACKENDS[backend].plan(Workload(graphs, precision, formats, capacity.max_context, stored))
+    mapped = _mappable(tuple(graph for graph, _ in graphs.values())) if is_mapped else frozenset()
+    layout = BACKENDS[backend].plan(Workload(graphs, precision, formats, capacity.max_context, stored, mapped))
     return RunnerPlan(circuit, capacity, layout, *states)
+
+
+@lru_cache(maxsize=2)
+def _mappable(graphs: tuple[Graph, ...]) -> frozenset[Weight]:
+    """The weights of which a token reads only a part: routed experts, and embeddings that are not also the LM head."""
+    in_part: set[Weight] = set()
+    whole: set[Weight] = set()
+    for op in (value.op for graph in graphs for value in graph.values):
+        weights = (setting for setting in vars(op).values() if isinstance(setting, Weight))
+        (in_part if isinstance(op, ops.Embed | ops.Experts) else whole).update(weights)
+    return frozenset(in_part - whole)

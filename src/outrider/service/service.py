@@ -60,6 +60,8 @@ class Service:
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
             f"speculation {' + '.join(self.plan.drafter_names) or 'off'}, "
             f"up to {format_size(self.plan.total_bytes)}"
+            + f", with {format_size(self.plan.mapped_bytes)} of weights mapped"
+            * bool(self.plan.mapped_bytes)
         )
 
     @property

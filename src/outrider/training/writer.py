@@ -149,8 +149,8 @@ def writing_options(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | 
         if isinstance(source, InventedPrompts) and plan.block_bytes:
             wide = replace(wide, prefix_cache=True, cache_memory=4 * seqs * plan.block_bytes, cache_alpha=0)
         with suppress(OptionError):
-            plan_memory(files, wide)
-            return wide
+            if plan.mapped_bytes or not plan_memory(files, wide).mapped_bytes:  # width is not worth reading from disk
+                return wide
     return base
 
 

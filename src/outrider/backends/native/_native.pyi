@@ -1,6 +1,6 @@
 """The interface of the C++ extension, which native/binding.cpp and native/bind_program.cpp define."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 
 import numpy as np
@@ -11,6 +11,8 @@ from outrider.backends import Chunk
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
 _Staged = tuple[Matrix, _Bytes]
+_Mapped = tuple[_Bytes, int]  # a weight, and the bytes of each part
+_Check = Callable[[list[int]], None]
 
 BLOCK_TOKENS: int
 COLUMN_GROUP: int
@@ -116,6 +118,8 @@ class Program:
         order: _Bytes,
         out: _Floats,
     ) -> None: ...
+    def fetch_experts(self, routes: _Floats, stacks: Sequence[_Mapped], check: _Check) -> None: ...
+    def fetch_tokens(self, tokens_per_part: int, table: _Mapped, check: _Check) -> None: ...
     def mix(self, norm: _Floats, query: _Floats, values: Sequence[_Floats], out: _Floats, eps: float) -> None: ...
     def repeat(self, x: _Floats, out: _Floats) -> None: ...
     def norm(self, x: _Floats, weight: _Floats | None, out: _Floats, group: int, eps: float, gain: float) -> None: ...

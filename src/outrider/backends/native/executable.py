@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -13,7 +14,8 @@ from outrider.backends.native._native import Device, Format, Function, Matrix, P
 from outrider.backends.native.buffers import expert_work_bytes
 from outrider.backends.native.fusion import Matmul
 from outrider.backends.native.layout import Lowered, NativeLayout
-from outrider.backends.native.loading import LoadedWeights
+from outrider.backends.native.loading import LoadedWeights, slab_rows
+from outrider.backends.native.mapped_weights import MappedWeights
 from outrider.circuit import KvCache, LatentCache, RecurrentMatrix, Value, Weight, ops
 
 
@@ -23,6 +25,7 @@ class Operands:
 
     layout: NativeLayout
     weights: LoadedWeights
+    mapped: MappedWeights | None
     scratch: NDArray[np.uint8]
     kept: Mapping[str, Bytes]  # as in `StateMemory`
     logs: Mapping[str, Bytes]
@@ -84,6 +87,8 @@ class NativeExecutable:
         partials = self._operands.scratch[self._operands.layout.partials].view(np.float32)
         match value.op:
             case ops.Embed(table):
+                if (mapped := self._operands.mapped) and table in mapped:
+                    program.fetch_tokens(slab_rows(table), mapped.slabs(table), partial(mapped.check, [table]))
                 program.embed(weights.matrices[table], out)
             case ops.HeadLinear(stack):
                 program.head_matmul(
@@ -146,10 +151,14 @@ class NativeExecutable:
             for place, size in zip(self._lowered.buffers.expert_work[value], expert_work_bytes(op), strict=True)
         )
         assert op.gate.stack_size
+        stacks = op.gate, op.up, op.down
+        if (mapped := self._operands.mapped) and (wanted := [stack for stack in stacks if stack in mapped]):
+            slabs = [mapped.slabs(stack) for stack in wanted]
+            self._program.fetch_experts(self._rows(routes), slabs, partial(mapped.check, wanted))
         self._program.experts(
             self._rows(x),
             self._rows(routes),
-            [self._staged(x, stack) for stack in (op.gate, op.up, op.down)],
+            [self._staged(x, stack) for stack in stacks],
             op.gate.stack_size,
             *_caps(op.activation),
             hidden.view(np.float32),

@@ -46,9 +46,9 @@ class NativeModel(HostSampledModel):
         memory = NativeMemory()
         kept, logs = ({name: memory.read(pool) for name, pool in pools.items()} for pools in (state.kept, state.logs))
         weights = view_weights(layout.weights, packed.data)
-        operands = Operands(layout, weights, reserve(layout.scratch_bytes), kept, logs)
+        operands = Operands(layout, weights, packed.mapped, reserve(layout.scratch_bytes), kept, logs)
         self._programs = {name: NativeExecutable(device, lowered, operands) for name, lowered in layout.graphs.items()}
-        self._packed = packed
+        self.packed = packed
         super().__init__(self._programs, layout, memory, device)
 
     def take_seconds(self) -> dict[str, float]:
@@ -58,7 +58,7 @@ class NativeModel(HostSampledModel):
         return dict(totals)
 
     def weight_bytes(self, weight: Weight) -> Bytes:
-        return self._packed.data[weight]
+        return self.packed.data[weight]
 
     def weight_digest(self, weight: Weight) -> bytes:
-        return self._packed.digest(weight)
+        return self.packed.digest(weight)

@@ -1,7 +1,7 @@
 """Brings a layout's weights into memory: from the weight cache if it can, and else by packing them there."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,10 +16,12 @@ from outrider.backends.native import _native
 from outrider.backends.native.cache_entry import Bounds, Entry, entry_bytes
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.loading import Packer, part_bounds
+from outrider.backends.native.mapped_weights import MappedWeights
 from outrider.backends.native.pipeline import MOST_WORKERS, run_in_order
 from outrider.backends.native.weight_cache import FOLDER_VARIABLE, Packing, WeightCache
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Weight
+from outrider.errors import OptionError
 
 
 def _packing_version() -> str:
@@ -40,6 +42,7 @@ class PackedWeights:
 
     data: Mapping[Weight, Bytes]
     entry: Entry | None = None
+    mapped: MappedWeights | None = None
 
     def digest(self, weight: Weight) -> bytes:
         if self.entry:
@@ -54,7 +57,8 @@ class PackedWeights:
 def plan_disk(layout: NativeLayout) -> DiskUse | None:
     """The entry that loading would make or use, as the environment now stands."""
     cache, size_bytes = WeightCache.from_environment(), entry_bytes(_bounds(layout))
-    return DiskUse(cache.folder, size_bytes) if cache and cache.takes(size_bytes) else None
+    is_needed = bool(layout.workload.mapped)
+    return DiskUse(cache.folder, size_bytes) if cache and cache.takes(size_bytes, is_needed=is_needed) else None
 
 
 def load_weights(
@@ -65,30 +69,51 @@ def load_weights(
     threads: int,
     on_loaded: Callable[[int], None],
 ) -> PackedWeights:
-    """A fault of the cache costs one warning."""
+    """A fault of the cache costs one warning, unless weights are to be mapped from it."""
     key = repr((_PACKING_VERSION, isa, store.identity(), layout.weights)).encode()
-    packer = Packer(store, layout.weights, threads)
-    packing = Packing(key, _bounds(layout), packer.parts, min(threads, MOST_WORKERS), _as_offsets(on_loaded))
-    if cache and cache.takes(entry_bytes(packing.weights)):
+    parts, has_mapped = Packer(store, layout.weights, threads).parts, bool(layout.workload.mapped)
+    packing = Packing(key, _bounds(layout), parts, min(threads, MOST_WORKERS), _as_offsets(on_loaded), has_mapped)
+    if cache and cache.takes(entry_bytes(packing.weights), is_needed=has_mapped):
         try:
-            return cache.fetch(packing, partial(_map_entry, layout, packing))
+            return cache.fetch(packing, partial(_use_in_part if has_mapped else _use_whole, layout, packing))
         except OSError as error:
-            logging.getLogger(__name__).warning(
-                "Cannot cache the packed weights in %s: %s. Set %s to another folder, or to off.",
-                cache.folder,
-                error.strerror,
-                FOLDER_VARIABLE,
+            problem = f"Cannot cache the packed weights in {cache.folder}: {error.strerror}."
+        if has_mapped:
+            raise OptionError(
+                f"{problem} The model does not fit in memory without that. Set {FOLDER_VARIABLE} to another folder."
             )
+        logging.getLogger(__name__).warning("%s Set %s to another folder, or to off.", problem, FOLDER_VARIABLE)
     return _pack_into_memory(layout, packing)
 
 
-def _map_entry(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
-    checks = (partial(entry.check, index) for index in range(len(packing.weights)))
+def _use_whole(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
+    _run_checks(packing, (partial(entry.check, index) for index in range(len(packing.weights))))
+    # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
+    return PackedWeights(_split(layout, host.map_file(entry.descriptor, layout.weights_bytes)), entry)
+
+
+def _use_in_part(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
+    """The resident weights are copied out of the file. As its pages, they would be dropped for the mapped ones."""
+    indices = {weight: index for index, weight in enumerate(layout.weights) if weight in layout.workload.mapped}
+    mapped = MappedWeights(entry, indices)
+    spare = host.reserve(layout.weights_bytes - sum(map(layout.weight_size_bytes, indices)))
+    data, checks = {}, []
+    for index, weight in enumerate(layout.weights):
+        if weight in mapped:
+            data[weight] = mapped.data(weight)
+            checks.append(partial(entry.check, index, [len(packing.weights[index]) - 2]))  # only its tail
+        else:
+            data[weight], spare = np.split(spare, [layout.weight_size_bytes(weight)])
+            checks.append(partial(entry.check, index, into=data[weight]))
+    _run_checks(packing, checks)
+    return PackedWeights(data, entry, mapped)
+
+
+def _run_checks(packing: Packing, checks: Iterable[Callable[[], None]]) -> None:
+    """There is one for each weight."""
     with closing(run_in_order(checks, packing.workers)) as checked:
         for bounds, _ in zip(packing.weights, checked, strict=True):
             packing.on_reached(bounds[-1])
-    # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
-    return PackedWeights(_split(layout, host.map_file(entry.descriptor, layout.weights_bytes)), entry)
 
 
 def _pack_into_memory(layout: NativeLayout, packing: Packing) -> PackedWeights:

@@ -26,6 +26,7 @@ def run_in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Generator[T, 
                 outcome.set_result(job())
             except BaseException as error:
                 outcome.set_exception(error)
+            del outcome  # an error's traceback has this frame, and would tie the job's memory into a cycle
 
     threads = [Thread(target=work, name="outrider-load", daemon=True) for _ in range(workers)]
     try:

@@ -47,6 +47,7 @@ class Packing:
     parts: Callable[[int], Generator[Bytes, None, None]]  # packs them, from the weight with this index on
     workers: int
     on_reached: Callable[[int], None]  # takes the offset up to which they are done
+    is_checked_late: bool = False  # some are checked only when they are used
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,10 @@ class WeightCache:
         except RuntimeError:
             return None
 
-    def takes(self, size_bytes: int) -> bool:
+    def takes(self, size_bytes: int, *, is_needed: bool) -> bool:
         """Whether an entry of this size is worth making, and allowed."""
-        return size_bytes >= LEAST_BYTES and not (self.is_limit_given and size_bytes > self.limit_bytes)
+        is_allowed = size_bytes <= self.limit_bytes or not self.is_limit_given
+        return is_allowed and (is_needed or size_bytes >= LEAST_BYTES)
 
     def fetch(self, packing: Packing, use: Callable[[Entry], T]) -> T:
         """What `use` makes of the entry, which is packed if need be. Raises OSError if there can be none.
@@ -129,6 +131,8 @@ class WeightCache:
         )
         with contextlib.closing(packing.parts(first)) as parts:
             entry.write(first, parts, packing.on_reached)
+        if packing.is_checked_late:  # what a crash damaged would then fail a request, and not just cost a packing
+            os.fsync(entry.descriptor)
 
     def _drop_abandoned(self, wanted: Path) -> None:
         """Deletes what killed writers left long ago."""
@@ -191,16 +195,9 @@ def _claim(partial: Path) -> Iterator[int]:
             except OSError:  # a file system may have no locks. Two writers then write the same bytes
                 descriptor = host.open_private(partial, follow_link=False)
                 stack.callback(os.close, descriptor)
-            if _is_named(descriptor, partial):  # the last holder may have renamed or deleted it
+            if host.is_same_file(descriptor, partial):  # the last holder may have renamed or deleted it
                 yield descriptor
                 return
-
-
-def _is_named(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
 
 
 def _drop_partial(path: Path) -> None:
