@@ -63,6 +63,14 @@ def tokenizer_keys(folder: Path, rows: int) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": template}
 
 
+def add_keys(out: gguf.GGUFWriter, keys: Mapping[str, Any]) -> None:
+    """Keys that are None are left out."""
+    for key, value in keys.items():
+        if value is not None and key != "general.architecture":
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            out.add_key_value(key, value, kind)
+
+
 def write(
     file: Path,
     keys: Mapping[str, Any],
@@ -70,12 +78,9 @@ def write(
     matrix_type: Callable[[str], GGMLQuantizationType] = lambda name: GGMLQuantizationType.BF16,
     **writer_options: Any,
 ) -> None:
-    """Keys that are None are left out. Vectors, convolutions and routers stay in f32, as llama.cpp needs."""
+    """Vectors, convolutions and routers stay in f32, as llama.cpp needs."""
     out = gguf.GGUFWriter(file, keys["general.architecture"], **writer_options)
-    for key, value in keys.items():
-        if value is not None and key != "general.architecture":
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            out.add_key_value(key, value, kind)
+    add_keys(out, keys)
     for name, tensor in tensors:
         is_small = tensor.ndim == 1 or "conv1d" in name or "gate_inp" in name or name.endswith("ssm_a")
         kind = GGMLQuantizationType.F32 if is_small else matrix_type(name)

@@ -49,6 +49,20 @@ class Programs:
         test = ["-npp", MEMORY.prompt_tokens, "-ntg", MEMORY.decode_steps, "-npl", MEMORY.num_seqs]
         return [*command, *test, "-c", MEMORY.num_seqs * MEMORY.length_tokens]
 
+    def server_command(self, file: Path, context_tokens: int, *, repacks: bool) -> list[object]:
+        """Of a server with one slot and no store of prompts. Unless it repacks, it runs on the file's own pages."""
+        command = [word for word in self._command("llama-server", file, flash=True) if repacks or word != "-rtr"]
+        return [
+            *command,
+            *["--no-repack"] * (not repacks and not self._is_ik),
+            "-np",
+            1,
+            "-c",
+            context_tokens,
+            "-cram",
+            0,
+        ]
+
     def _time_alone(self, file: Path, flash: bool, work: Steps) -> Run:
         if work.decode_steps:
             test = ["-p", 0, "-n", work.decode_steps, "-r", 1]
