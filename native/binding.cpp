@@ -46,7 +46,7 @@ void init_matrix(BoundMatrix* self, const ByteVector& data, Format format, int o
                      std::all_of(order->data(), order->data() + in_features, is_input)),
           "each column must name an input");
   const size_t entries = row_of(format).ggml.grid_entries;
-  require(grid ? entries && grid->size() == entries + 1 && is_aligned(grid->data()) : !entries,
+  require(grid ? entries && grid->size() == entries && is_aligned(grid->data()) : !entries,
           "a matrix needs its format's grid");
   const Matrix matrix{data.data(),
                       format,

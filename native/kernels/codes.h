@@ -38,7 +38,7 @@ class NibbleTable {
 // For a group's four weights: `set` where their bit is set and `clear` elsewhere. They are a nibble of `bits`.
 OUTRIDER_INLINE Words select_by_bits(Words bits, int nibble, Bytes set, Words clear) {
   const Words spread = shuffle_bytes(bits, (Words(lane_numbers()) % 4 * 4 + nibble / 2) * kEachByte);
-  return Words((Bytes(spread) & Bytes(Words{} + (0x08040201u << nibble % 2 * 4))) != 0 ? set : Bytes(clear));
+  return select_bytes(spread, Words{} + (0x08040201u << nibble % 2 * 4), Words(set), clear);
 }
 
 template <int kOffset>

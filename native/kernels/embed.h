@@ -13,6 +13,7 @@ void read_weights(const Matrix& table, const uint8_t* panel, int output, int ind
   const int vector = output % kPanelOutputs / kLanes, lane = output % kLanes;
   if constexpr (L::kQuantised) {
     const int offset = level_offset(table.format);
+    OUTRIDER_ROLLED
     for (int group = 0; group < kGroups; ++group) {
       const int part = group * L::kParts / kGroups;
       const uint32_t bytes = L::load_group(block, group, vector)[lane];
@@ -27,6 +28,7 @@ void read_weights(const Matrix& table, const uint8_t* panel, int output, int ind
     std::memcpy(out, x, sizeof x);
   } else {
     const auto* elements = reinterpret_cast<const typename L::Element*>(block) + vector * kLanes;
+    OUTRIDER_ROLLED
     for (int i = 0; i < kBlockInputs; ++i) out[i] = load(elements + i * kPanelOutputs)[lane];
   }
 }

@@ -7,7 +7,7 @@ namespace outrider::avx2 {
 constexpr int kLanes = 8;
 }
 
-#include "simd/types.h"
+#include "simd/plain_choices.h"
 
 namespace outrider::avx2 {
 
@@ -26,13 +26,6 @@ OUTRIDER_INLINE void store(F16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM
 
 OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(x), __m256i(indices)));
-}
-
-template <int kEntries>
-OUTRIDER_INLINE Words look_up(const uint16_t* table, Words indices) {
-  const int* entries = reinterpret_cast<const int*>(table);
-  return (Words(_mm256_i32gather_epi32(entries, __m256i(indices & 0xffff), 2)) & 0xffff) |
-         Words(_mm256_i32gather_epi32(entries, __m256i(indices >> 16), 2)) << 16;
 }
 
 OUTRIDER_INLINE Words add_shorts(Words a, Words b) { return Words(_mm256_add_epi16(__m256i(a), __m256i(b))); }

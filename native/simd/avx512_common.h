@@ -37,15 +37,20 @@ OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(x), __m512i(indices)));
 }
 
-// A permutation reaches 64 entries, and each further bit chooses between two halves. Gathers are slow on AMD's cores.
+OUTRIDER_INLINE Words select_bytes(Words x, Words bits, Words set, Words clear) {
+  return Words(_mm512_mask_blend_epi8(_mm512_test_epi8_mask(__m512i(x), __m512i(bits)), __m512i(clear), __m512i(set)));
+}
+
+// A permutation reaches 64 entries, and each further bit chooses between two halves.
 template <int kEntries>
 OUTRIDER_INLINE Words look_up(const uint16_t* table, Words indices) {
   if constexpr (kEntries == 64) {
     return Words(_mm512_permutex2var_epi16(read<__m512i>(table), __m512i(indices), read<__m512i>(table + 32)));
   } else {
     constexpr uint16_t kHalf = kEntries / 2;
-    const Shorts low = Shorts(look_up<kHalf>(table, indices)), high = Shorts(look_up<kHalf>(table + kHalf, indices));
-    return Words((Shorts(indices) & kHalf) != 0 ? high : low);
+    const Words low = look_up<kHalf>(table, indices), high = look_up<kHalf>(table + kHalf, indices);
+    const auto is_high = _mm512_test_epi16_mask(__m512i(indices), __m512i(Shorts{} + kHalf));
+    return Words(_mm512_mask_blend_epi16(is_high, __m512i(low), __m512i(high)));
   }
 }
 

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <immintrin.h>
+#include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/test.h>
 
 #include <cstring>
 
@@ -43,10 +45,16 @@ inline __m256i narrow_f16(__m512 x) {
 
 }  // namespace outrider::emulation
 
+#undef _mm512_mask_blend_epi8
+#undef _mm512_mask_blend_epi16
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_permutex2var_epi16 simde_mm512_permutex2var_epi16
+#define _mm512_test_epi8_mask simde_mm512_test_epi8_mask
+#define _mm512_test_epi16_mask simde_mm512_test_epi16_mask
+#define _mm512_mask_blend_epi8 simde_mm512_mask_blend_epi8
+#define _mm512_mask_blend_epi16 simde_mm512_mask_blend_epi16
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_maskz_cvtph_ps(mask, x) emulation::widen_f16(x)
 #define _mm512_maskz_cvtepu16_epi32(mask, x) emulation::widen_u16(x)

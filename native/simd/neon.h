@@ -7,7 +7,7 @@ namespace outrider::neon {
 constexpr int kLanes = 4;
 }
 
-#include "simd/scalar_look_up.h"
+#include "simd/plain_choices.h"
 
 namespace outrider::neon {
 

@@ -5,7 +5,7 @@ namespace outrider::portable {
 constexpr int kLanes = 4;
 }
 
-#include "simd/scalar_look_up.h"
+#include "simd/plain_choices.h"
 
 namespace outrider::portable {
 

@@ -6,6 +6,8 @@
 //                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
 //   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one block
 //   shuffle_bytes(x, indices) for each index, which is under 16, that byte of the 16 of x among which the index lies
+//   select_bytes(x, bits, set, clear)
+//                             each byte of `set` where x has one of that byte's `bits`, and of `clear` elsewhere
 //   look_up<kEntries>(table, indices)
 //                             the table's entry for each 16-bit half of each lane
 //   kQ8Offset                 what is added to a signed 8-bit weight to store it
@@ -19,7 +21,7 @@
 #define OUTRIDER_INLINE inline __attribute__((always_inline))
 #define OUTRIDER_LAMBDA __attribute__((always_inline))
 #define OUTRIDER_UNROLL _Pragma("GCC unroll 32")
-#define OUTRIDER_ROLLED _Pragma("GCC unroll 1")
+#define OUTRIDER_ROLLED _Pragma("GCC unroll 1")  // where unrolling would only lengthen the build
 
 namespace outrider::OUTRIDER_ISA {
 

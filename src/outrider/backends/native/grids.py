@@ -12,7 +12,7 @@ _SHIFTS = (0, 8, 4, 12, 2, 10, 6, 14)  # of each weight in an entry, as `entry_n
 
 @cache
 def grid_of(matrix_format: Format) -> NDArray[np.uint16] | None:
-    """An entry holds the rank of each of its weights among the grid's values. One more entry pads the end."""
+    """An entry holds the rank of each of its weights among the grid's values."""
     if not matrix_format.has_grid:
         return None
     from gguf import quants  # slow to import
@@ -20,4 +20,4 @@ def grid_of(matrix_format: Format) -> NDArray[np.uint16] | None:
     kind = getattr(quants, matrix_format.name)
     kind.init_grid()
     ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-    return np.append((ranks << _SHIFTS[: ranks.shape[1]]).sum(axis=1), 0).astype(np.uint16)
+    return np.asarray((ranks << _SHIFTS[: ranks.shape[1]]).sum(axis=1), np.uint16)
