@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from outrider.errors import CheckpointError
 
@@ -9,7 +10,9 @@ MAIN = "main"
 LATEST = "latest"  # Ollama's tag for a repo's default GGUF file
 
 _REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
-_URL = re.compile(r"(?:https?|hf)://|(?:hf|huggingface)\.co/", re.IGNORECASE)
+_URL = re.compile(r"(?:https?|hf)://|(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+_WWW = re.compile(r"^(https?://)?www\.(?=(?:hf|huggingface)\.co/)", re.IGNORECASE)
+_SHOWN_FILE = re.compile(r"[?&]show_file_info=([^&#]+)")  # a repo's page, with one of its files picked
 _URL_AND_TAG = re.compile(r"((?:\w+://)?(?:[^/]+/){1,2}[^/:]+):([\w./+-]+)", re.ASCII)
 _CHECKPOINT_FILE = re.compile(r"[^/]*\.(?:json|safetensors)")
 _REVISION = re.compile(r"(?!.*\.\.)[\w+@-][\w.+@-]{0,199}(?:/[\w+@-][\w.+@-]{0,199}){0,9}")  # it becomes a path
@@ -55,7 +58,7 @@ def _parse_url(text: str, revision: str | None) -> HubName:
 
     url, tag = match.groups() if (match := _URL_AND_TAG.fullmatch(text)) else (text, None)
     try:
-        place = parse_hf_uri(url, constants.ENDPOINT)
+        place = parse_hf_uri(_WWW.sub(r"\1", url), constants.ENDPOINT)
     except ValueError:
         place = None
     if place is None or place.type != "model":
@@ -63,7 +66,7 @@ def _parse_url(text: str, revision: str | None) -> HubName:
             f"{text} is not the URL of a model's repo or file on the Hugging Face Hub. "
             "Download a file from elsewhere yourself, and give its path."
         )
-    path = place.path_in_repo
+    path = unquote(shown[1]) if (shown := _SHOWN_FILE.search(url)) else place.path_in_repo
     if path and not _CHECKPOINT_FILE.fullmatch(path):
         tag = path if path.lower().endswith(".gguf") else f"{path}/"
     if place.revision in (None, MAIN):  # every file's URL has a branch, so main there asks for no refresh
