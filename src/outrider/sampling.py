@@ -91,7 +91,7 @@ def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
             try:
                 defaults[name] = getattr(SamplingParams(**{name: generation_config[name]}), name)
             except OptionError as error:
-                logging.getLogger(__name__).warning("Ignoring a value in generation_config.json: %s", error)
+                logging.getLogger(__name__).warning("Ignoring one of the model's sampling defaults: %s", error)
     if generation_config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults

@@ -84,6 +84,20 @@ def test_a_name_that_ollama_lacks_lists_what_it_has(store, name):
         open_checkpoint(name)
 
 
+def test_a_manifests_path_or_a_revision_is_explained(store):
+    with pytest.raises(CheckpointError, match=f"manifest of Ollama's, not a model. Give the model's name, {MODEL}"):
+        open_checkpoint(manifest_of(MODEL, store))
+    with pytest.raises(CheckpointError, match=f"Ollama has {MODEL}, but only a Hugging Face repo has a revision"):
+        open_checkpoint(MODEL, "main")
+
+
+def test_a_parameter_out_of_range_is_ignored_with_a_warning(store, caplog):
+    add_model(store, "registry.ollama.ai/library/m/latest", model=blob_of(MODEL).read_bytes(), params=b'{"top_p": 0}')
+    LLM("m", threads=1, max_context=256).close()
+    [warning] = caplog.messages
+    assert warning.startswith("Ignoring one of the model's sampling defaults: top_p must be")
+
+
 def test_a_repo_that_is_downloaded_or_spelled_out_keeps_its_name(hub, store, marked):
     add_model(store, f"registry.ollama.ai/{REPO}/latest", model=marked(1))
     assert [mark_of(REPO), mark_of(f"hf.co/{REPO}"), mark_of(REPO)] == [1, 5, 5]

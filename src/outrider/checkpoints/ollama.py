@@ -67,6 +67,11 @@ def find_manifest(text: str) -> Path | None:
     return next((path for name, path in _list_manifests() if _folded(name) == wanted), None)
 
 
+def name_of_manifest(path: Path) -> str | None:
+    """The name of the model, if the file is in the place of a manifest."""
+    return _shortest(path.parts[-4:]) if path.parts[-5:-4] == ("manifests",) else None
+
+
 def is_from_hub(manifest: Path) -> bool:
     return manifest.parts[-4].lower() in HUB_HOSTS
 

@@ -39,6 +39,8 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision:
         return _read_configs(name, path, None) if gguf_file is None else _open_gguf(name, gguf_file, mappings)
     if is_file and (path.suffix.lower() == ".gguf" or files.read_bytes(path, 0, 4) == b"GGUF"):
         return _open_gguf(name, path, mappings)
+    if is_file and (listed := ollama.name_of_manifest(path)):
+        raise CheckpointError(f"{name} is a manifest of Ollama's, not a model. Give the model's name, {listed}.")
     if exists:
         raise CheckpointError(
             f"{name} is a file, but not a GGUF file. Give the folder that holds config.json and the weights."
@@ -52,11 +54,13 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision:
 
 
 def _open_by_name(text: str, mappings: Mappings, revision: str | None) -> Checkpoint | None:
-    manifest = ollama.find_manifest(text) if revision is None else None
-    if manifest and not ollama.is_from_hub(manifest) and not _is_downloaded_repo(text):
+    manifest = ollama.find_manifest(text)
+    is_ollamas = manifest and not ollama.is_from_hub(manifest) and not _is_downloaded_repo(text)
+    if manifest and is_ollamas and revision is None:
         return _open_ollamas(ollama.OllamaModel.read(text, manifest), mappings)
-    hint = ollama.explain_absence(text) if revision is None else ""
-    if hint and "/" in text:  # it has the host of Ollama's registry
+    if revision is not None:
+        hint = f"Ollama has {text}, but only a Hugging Face repo has a revision." if is_ollamas else ""
+    elif (hint := ollama.explain_absence(text)) and "/" in text:  # it has the host of Ollama's registry
         raise CheckpointError(f"{text} is not on this machine. {hint}")
     name = parse_hub_name(text, revision)
     return _open_repo(name, mappings, hint) if name else None
