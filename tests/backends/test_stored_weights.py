@@ -149,6 +149,16 @@ def test_whoever_brings_state_from_widened_weights_is_told_how_to_use_it(quantis
         assert widened.import_prefix(blob) == len(PROMPT) - 1
 
 
+def test_so_is_whoever_had_only_a_draft_model_widened(quantised, tmp_path, caplog):
+    target = write_hybrid(tmp_path / "plain.gguf", is_quantised=False)
+    options = SMALL | {"speculate": "draft", "draft_model": quantised, "cache_dir": tmp_path / "prefixes"}
+    for weights in ("widened", "auto"):
+        with LLM(target, weights=weights, **options) as llm:
+            llm.export_prefix(PROMPT)
+    [notice] = caplog.messages
+    assert "weights=widened" in notice
+
+
 def test_the_bytes_reserved_equal_the_plans(quantised, monkeypatch):
     reserved = []
 

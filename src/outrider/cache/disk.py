@@ -192,9 +192,9 @@ class DiskTier:
             found = self._folder.model_folders()
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
-            elif found and not all(model_folder in found for model_folder in self._model_folders.values()):
+            elif found and (absent := [state for state, name in self._model_folders.items() if name not in found]):
                 problem = "was written for another model, format, drafter or kernel set, so it starts cold."
-                self._warn("other", problem + self._storage.states[0].mismatch_advice)
+                self._warn("other", problem + next(filter(None, (state.mismatch_advice for state in absent)), ""))
             self._folder.prune(self._limit_bytes)
 
     def _submit(self, job: Callable[[], None]) -> Future[None] | None:
