@@ -46,7 +46,6 @@ def opened(monkeypatch):
 def test_a_command(cli, opened, monkeypatch, args, tokenizers):
     monkeypatch.setattr(Server, "serve_until_stopped", lambda server: None)
     monkeypatch.setattr("outrider.cli.serve.signal.signal", lambda *_: None)
-    monkeypatch.setattr("outrider.cli.serve._log_to_stderr", lambda: None)
     assert cli(args[0], TINY, *args[1:], "--threads", 1, stdin=b'{"prompt": "Hi"}').status == 0
     assert opened == Counter(config=1, tokenizer=tokenizers)
 
