@@ -93,6 +93,13 @@ def write(file: Path, recipe: Recipe) -> None:
     out.close()
 
 
+def random_matrix(rng: np.random.Generator, kind: str, shape: tuple[int, ...], deviation: float) -> np.ndarray:
+    """Each row's bytes."""
+    blocks = random_blocks(kind, deviation)
+    chosen = rng.integers(0, len(blocks), _size_bytes(kind, shape) // blocks.shape[1], np.uint16)
+    return blocks.take(chosen, axis=0).reshape(*shape[:-1], -1)
+
+
 @cache
 def random_blocks(kind: str, deviation: float) -> np.ndarray:
     """Valid blocks, [count, bytes], whose values have a mean of 0 and about this standard deviation."""
@@ -121,9 +128,7 @@ def _matrix(rng: np.random.Generator, name: str, kind: str, shape: tuple[int, ..
     # The layers add little to a token's embedding. Were they to drown it, all tokens would choose the same experts.
     adds_to_embedding = any(part in name for part in ("attn_output", "ssm_out", "ffn_down"))
     deviation = 1.0 if name == "token_embd.weight" else shape[-1] ** -0.5 * (0.2 if adds_to_embedding else 1)
-    blocks = random_blocks(kind, deviation)
-    chosen = rng.integers(0, len(blocks), _size_bytes(kind, shape) // blocks.shape[1], np.uint16)
-    rows = blocks.take(chosen, axis=0).reshape(*shape[:-1], -1)
+    rows = random_matrix(rng, kind, shape, deviation)
     if name == "output.weight":
         rows[:FIRST_WORD] = 0
     return rows

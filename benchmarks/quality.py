@@ -8,6 +8,7 @@ and f16 KV. GGUF files need llama-cpp-python. OUTRIDER_ISA chooses our kernel se
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -74,6 +75,14 @@ def measure_llama_cpp(file: Path, reference: Reference) -> tuple[int, float]:
         peer.close()
 
 
+def count_types(file: Path) -> str:
+    """Of the matrices. llama-quantize takes another type where a row is not a whole number of blocks."""
+    from gguf import GGUFReader
+
+    counts = Counter(tensor.tensor_type.name for tensor in GGUFReader(file).tensors if len(tensor.shape) > 1)
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a repo id or a checkpoint folder")
@@ -92,8 +101,9 @@ def main() -> None:
     for weights in ("q8", "q4"):
         report(f"Outrider ({choose_isa()})", weights, *measure_outrider(args.model, weights, reference))
     for file in args.gguf:
-        report(f"Outrider ({choose_isa()})", file.name, *measure_outrider(str(file), "auto", reference))
-        report("llama.cpp", file.name, *measure_llama_cpp(file, reference))
+        weights = f"{file.name}: {count_types(file)}"
+        report(f"Outrider ({choose_isa()})", weights, *measure_outrider(str(file), "auto", reference))
+        report("llama.cpp", weights, *measure_llama_cpp(file, reference))
 
 
 if __name__ == "__main__":

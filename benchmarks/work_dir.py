@@ -27,7 +27,7 @@ def default_work_dir() -> Path:
 
 @dataclass(frozen=True)
 class WorkDir:
-    """Holds the checkpoint folder `NAME`, and the files `NAME.gguf` (bf16), `NAME-Q8_0.gguf` and `NAME-Q4_0.gguf`."""
+    """Holds the checkpoint folder `NAME`, the file `NAME.gguf` (bf16), and its quantised copies."""
 
     folder: Path  # absolute, as the programs that read it run elsewhere
     peer_bin: Path | None = None
@@ -48,6 +48,15 @@ class WorkDir:
             quantize, source = self._find_quantize(), self._bf16_gguf(model)
             with _making(path) as partial:
                 commands.run([quantize, source, partial, f"Q{bits}_0"])
+        return path
+
+    def random_gguf(self, model: str, file_type: str) -> Path:
+        """The file that llama-quantize would make, but for the values of its blocks."""
+        path = self.folder / f"{model}-{file_type}-random.gguf"
+        if not path.exists():
+            quantize, source = self._find_quantize(), self._bf16_gguf(model)
+            with _making(path) as partial:
+                _run_module("make_random_gguf", quantize, source, partial, file_type, needs=("gguf",))
         return path
 
     def _bf16_gguf(self, model: str) -> Path:

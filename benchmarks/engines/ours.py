@@ -58,6 +58,10 @@ class Outrider:
             for depth in _DRAFT_DEPTHS
         }
 
+    def file_timers(self, file: Path, work: Steps, stack: ExitStack) -> Mapping[str, Timer]:
+        llm = stack.enter_context(LLM(file, progress=False, **_options(8, self._threads, work) | {"weights": "auto"}))
+        return {"": partial(_time_steps, llm)}
+
     def command(self, model: str, bits: int) -> list[object]:
         return commands.python_call(f"{__name__}:fill_memory", self._work_dir.checkpoint(model), bits, self._threads)
 

@@ -34,8 +34,7 @@ class Programs:
     def timers(self, model: str, bits: int, work: Work, stack: ExitStack) -> Mapping[str, Timer]:
         file = self._work_dir.gguf(model, bits)
         if isinstance(work, Steps) and not work.keeps_prompt:
-            timer = self._time_batch if work.num_seqs > 1 else self._time_alone
-            return {name: partial(timer, file, flash) for name, flash in FLASH_ATTENTION.items()}
+            return self.file_timers(file, work, stack)
         server = {
             name: [*self._command("llama-server", file, flash), "-np", 1, "-c", work.length_tokens + 64]
             for name, flash in FLASH_ATTENTION.items()
@@ -43,6 +42,10 @@ class Programs:
         if isinstance(work, Edits):
             return llama_server.edit_timers(server, work.requests(self._work_dir.checkpoint(model)), self._is_ik)
         return {name: llama_server.kept_timer(command, self._is_ik, stack) for name, command in server.items()}
+
+    def file_timers(self, file: Path, work: Steps, stack: ExitStack) -> Mapping[str, Timer]:
+        timer = self._time_batch if work.num_seqs > 1 else self._time_alone
+        return {name: partial(timer, file, flash) for name, flash in FLASH_ATTENTION.items()}
 
     def command(self, model: str, bits: int) -> list[object]:
         command = self._command("llama-batched-bench", self._work_dir.gguf(model, bits), flash=True)
