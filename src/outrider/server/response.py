@@ -69,16 +69,14 @@ class GenerationResponse(Response):
         self._turn = asyncio.Lock()  # to use the encoder, and to write
         self._arrived_at = self._sent_at = time.perf_counter()
         self._results: list[Result] = []
-        self._is_streaming = self._is_ending = False
-        self._status = _HUNG_UP
+        self._is_streaming = self._is_ending = self._is_recorded = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[COUNTED] = True
         try:
             await _until_first(self._respond(scope, receive, send), _hang_up(receive), self._keep_alive(send))
         finally:
-            self._metrics.count_request(scope["path"], self._status)
-            self._log(scope["path"])
+            self._record(scope["path"], _HUNG_UP)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -87,10 +85,11 @@ class GenerationResponse(Response):
                 self._is_ending = True
                 num_tokens = sum(len(result.token_ids) for result in self._results)
                 data = await self._encode(self._encoder.close if self._is_streaming else self._whole, num_tokens)
-            self._status = 200
+            self._record(scope["path"], 200)
         except Exception as error:
             failure = Failure.of(error)
-            self._status, self._is_ending = failure.status, True
+            self._is_ending = True
+            self._record(scope["path"], failure.status)
             if not self._is_streaming:
                 await failure.response(scope)(scope, receive, send)
                 return
@@ -146,8 +145,13 @@ class GenerationResponse(Response):
             )
         self._sent_at = time.perf_counter()
 
-    def _log(self, route: str) -> None:
-        line = f"{route} {self._status} in {time.perf_counter() - self._arrived_at:.2f} s"
+    def _record(self, route: str, status: int) -> None:
+        """Counts and logs the first outcome. That precedes the last byte, so whoever has a reply finds it counted."""
+        if self._is_recorded:
+            return
+        self._is_recorded = True
+        self._metrics.count_request(route, status)
+        line = f"{route} {status} in {time.perf_counter() - self._arrived_at:.2f} s"
         if stats := [result.stats for result in self._results]:
             line += (
                 f": {sum(s.prompt_tokens for s in stats)} prompt tokens, {sum(s.cached_tokens for s in stats)} cached; "
