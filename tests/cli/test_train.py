@@ -10,7 +10,7 @@ from outrider import LLM, OutriderError
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.training import run, writer
+from outrider.training import run, trainer, writer
 from outrider.training.acceptance import DEPTH, Acceptance
 from outrider.training.writer import plain_sampling
 from tests.support import TINY
@@ -42,7 +42,7 @@ def work_clock(monkeypatch):
         monkeypatch.setattr(owner, name, charged)
 
     charge(run.Corpus, "add", lambda corpus, tokens, *_: len(tokens) / 2000)
-    charge(run.Trainer, "step", lambda *_: 0.25)
+    charge(run.Trainer, "step", lambda *_: 0.125)
     monkeypatch.setattr(run, "time", clock)
 
 
@@ -50,12 +50,16 @@ def work_clock(monkeypatch):
 def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
     held_out, try_head = [], run.try_head
     monkeypatch.setattr(run, "try_head", lambda *args: held_out.extend(args[3]) or try_head(*args))
+    runs, evaluate = [], trainer.evaluate
+    monkeypatch.setattr(trainer, "evaluate", lambda *args: runs.append(evaluate(*args)) or runs[-1])
     head = tmp_path / "head"
     outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 1)
     assert outcome.status == 0, outcome.err
     assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
-    linear, *_, trained = (point["acceptance"] for point in config_of(head)["training"]["curve"])
-    assert 1 - trained[0] < (1 - linear[0]) / 2  # the steps remove most of the linear start's misses
+    # At every token: the curve counts only where a draft starts, and a better head starts its drafts elsewhere.
+    misses = [sum(text.count(0) for text in texts) for texts in runs]
+    assert misses[-1] < misses[0] / 2  # the steps remove most of the linear start's misses
+    trained = config_of(head)["training"]["curve"][-1]["acceptance"]
     assert "held-out acceptance" in outcome.err
     assert all(f"{share:.1%}" in outcome.out for share in trained)
     assert "with the same tokens" in outcome.out
