@@ -37,11 +37,19 @@ class BoundProgram {
     step_.is_universal = device.is_universal;
   }
 
-  void embed(const BoundMatrix& table, const FloatRows& out) {
+  void embed(const BoundMatrix& table, const FloatRows& out, bool replaceable) {
     require(!table.matrix.input_scales && !table.matrix.input_order, "an embedding must have plain columns");
     limits().tokens = std::min(limits().tokens, table.matrix.out_features);
     limits().needs_chunks = true;
-    program_.add(Embed{keep(table), output(out, table.matrix.in_features)});
+    require(!replaceable || embedding_width_ == 0, "only one embedding may be replaced");
+    if (replaceable) embedding_width_ = table.matrix.in_features;
+    program_.add(Embed{keep(table), output(out, table.matrix.in_features), replaceable});
+  }
+
+  void look_up(const FloatRows& rows, const FloatRows& index, const FloatRows& out) {
+    require(rows.shape(0) > 0 && rows.shape(0) <= INT_MAX, "bad table");
+    program_.add(
+        LookUp{to_rows(keep(rows)), input(index, 1), output(out, rows.shape(1)), static_cast<int>(rows.shape(0))});
   }
 
   void tokens(int origin, const FloatRows& out) {
@@ -171,6 +179,16 @@ class BoundProgram {
     program_.add(Norm{rows, input_if(weight, weights), output(out, rows.width), group, eps, gain, clips});
   }
 
+  void layer_norm(const FloatRows& x, const FloatRows& weight, const OptionalRows& bias, const FloatRows& out,
+                  float eps) {
+    const Rows rows = input(x);
+    program_.add(LayerNorm{rows, input(weight, rows.width), input_if(bias, rows.width), output(out, rows.width), eps});
+  }
+
+  void clamp(const FloatRows& x, const FloatRows& low, const FloatRows& high, const FloatRows& out) {
+    program_.add(Clamp{input(x), input(low, 1), input(high, 1), output(out, x.shape(1))});
+  }
+
   void pointwise(Function function, const FloatRows& a, const OptionalRows& b, const FloatRows& out, float first,
                  float second) {
     const Rows rows = input(a);
@@ -183,9 +201,14 @@ class BoundProgram {
     program_.add(PositionGain{output(out, 1), beta, period, stepped});
   }
 
-  void rope_angles(const std::vector<float>& frequencies, float gain, const FloatRows& out, int shift) {
+  void rope_angles(const std::vector<float>& frequencies, float gain, const FloatRows& out, int shift,
+                   std::vector<int> axes, const OptionalRows& positions) {
+    const Rows given = input_if(positions, 0);
+    if (axes.empty()) axes.resize(frequencies.size());
+    require(axes.size() == frequencies.size(), "each frequency needs an axis");
+    for (const int axis : axes) require(axis >= 0 && axis < (positions ? given.width : kRopeAxes), "no such axis");
     limits().needs_chunks = true;
-    program_.add(RopeAngles{frequencies, output(out, 2 * frequencies.size()), gain, shift});
+    program_.add(RopeAngles{frequencies, output(out, 2 * frequencies.size()), gain, shift, std::move(axes), given});
   }
 
   void rope(const FloatRows& x, const FloatRows& angles, const FloatRows& out, int head_dim) {
@@ -214,7 +237,7 @@ class BoundProgram {
                  float scale, int first_position, const FloatVector& partials, int window,
                  const std::optional<RingArgument>& ring, const OptionalRows& sinks,
                  const std::optional<std::array<FloatRows, 2>>& bias,
-                 const std::optional<std::tuple<FloatRows, int>>& chosen) {
+                 const std::optional<std::tuple<FloatRows, int>>& chosen, bool bidirectional) {
     Attention op =
         attention_over(kv_layer(blocks, format, heads, dim, window, ring), q, out, scale, first_position, partials);
     const int query_heads = op.q.width / dim;
@@ -229,7 +252,22 @@ class BoundProgram {
       op.chosen = input(std::get<0>(*chosen)), op.chosen_group = std::get<1>(*chosen);
       require(op.chosen_group > 0 && window == 0 && first_position == 0, "bad groups of keys");
     }
+    require(!bidirectional || !(bias || chosen), "bidirectional attention takes no bias or groups");
+    op.is_bidirectional = bidirectional;
     program_.add(op);
+  }
+
+  void item_attention(const FloatRows& q, const FloatRows& k, const FloatRows& v, const FloatRows& out, int dim,
+                      float scale, bool causal, bool may_round, const FloatVector& packed) {
+    const Rows queries = input(q), keys = input(k);
+    require(dim > 0 && dim <= kMaxHeadDim && keys.width % dim == 0 && queries.width % keys.width == 0, "bad heads");
+    require(scale > 0, "bad scale");
+    require(static_cast<int64_t>(packed.size()) / kItemPackedWords / keys.width >= limits().rows &&
+                is_aligned(packed.data()),
+            "too little room to pack the keys");
+    limits().needs_chunks = true;
+    program_.add(ItemAttention{queries, keys, input(v, keys.width), output(out, queries.width), dim, scale, causal,
+                               may_round, keep(packed).data()});
   }
 
   void store_latent(const FloatRows& latent, const FloatRows& shared, const ByteRows& blocks, Format format) {
@@ -277,12 +315,15 @@ class BoundProgram {
                            log_of(log, int64_t{heads} * (key_dim + value_dim) + decays.width)});
   }
 
-  // A chunk is (tokens, start, slot, blocks, committed, commit_to). A program that needs no chunks takes only `rows`.
+  // A chunk is a tuple of the fields of Python's `Chunk`. A program that needs no chunks takes only `rows`.
   void run(const nb::iterable& chunks, int rows, size_t first, size_t end) {
     require(!running_, "the program is running");
-    for (auto* list : {&step_.tokens, &step_.positions, &step_.chunk_of_row, &step_.blocks}) list->clear();
-    step_.chunks.clear();
-    for (const nb::handle fields : chunks) read_chunk(fields);
+    for (auto* list :
+         {&step_.tokens, &step_.positions, &step_.chunk_of_row, &step_.blocks, &step_.rope_positions, &step_.key_ends})
+      list->clear();
+    step_.chunks.clear(), step_.embeddings.clear();
+    std::vector<FloatRows> embeddings;  // held while the step points into them
+    for (const nb::handle fields : chunks) read_chunk(fields, embeddings);
     step_.rows = step_.chunks.empty() ? rows : static_cast<int>(step_.tokens.size());
     running_ = true;
     const struct Finally {
@@ -307,7 +348,7 @@ class BoundProgram {
     return static_cast<int>(to.size() - before);
   }
 
-  void read_chunk(nb::handle fields) {
+  void read_chunk(nb::handle fields, std::vector<FloatRows>& embeddings) {
     Chunk chunk;
     chunk.first_row = static_cast<int>(step_.tokens.size());
     chunk.rows = append(step_.tokens, fields[0]);
@@ -318,9 +359,49 @@ class BoundProgram {
     chunk.committed = nb::cast<int>(fields[4]);
     chunk.commit_to = nb::cast<int>(fields[5]);
     require(chunk.start >= 0 && chunk.start <= kMaxPosition - chunk.rows, "a position is out of range");
-    for (int position = chunk.start; position < chunk.end(); ++position) step_.positions.push_back(position);
+    for (int position = chunk.start; position < chunk.end(); ++position) {
+      step_.positions.push_back(position), step_.key_ends.push_back(position + 1);
+      step_.rope_positions.insert(step_.rope_positions.end(), kRopeAxes, position);
+    }
+    step_.embeddings.resize(step_.tokens.size());
+    if (nb::len(fields) > 6) {
+      for (const nb::handle run : fields[6]) embeddings.push_back(read_embeddings(chunk, run));
+      if (!fields[7].is_none()) read_rope_positions(chunk, nb::cast<IntRows>(fields[7], false));
+      for (const nb::handle range : fields[8]) read_bidirectional(chunk, range);
+    }
     step_.chunk_of_row.resize(step_.tokens.size(), static_cast<int>(step_.chunks.size()));
     step_.chunks.push_back(chunk);
+  }
+
+  FloatRows read_embeddings(const Chunk& chunk, nb::handle run) {
+    const int first = nb::cast<int>(run[0]);
+    const auto array = nb::cast<FloatRows>(run[1], false);
+    const Rows rows = to_rows(array);
+    const int64_t count = array.shape(0);
+    require(first >= 0 && first + count <= chunk.rows, "embeddings lie outside their chunk");
+    require(embedding_width_ == 0 || rows.width == embedding_width_, "embeddings have the wrong width");
+    for (int row = 0; row < count; ++row) step_.embeddings[chunk.first_row + first + row] = rows[row];
+    return array;
+  }
+
+  void read_rope_positions(const Chunk& chunk, const IntRows& positions) {
+    require(static_cast<int64_t>(positions.shape(0)) == chunk.rows && positions.shape(1) == kRopeAxes,
+            "positions do not match their chunk");
+    for (int i = 0; i < chunk.rows * kRopeAxes; ++i) {
+      const int position = positions(i / kRopeAxes, i % kRopeAxes);
+      require(position >= 0 && position <= kMaxPosition, "a position is out of range");
+      step_.rope_positions[chunk.first_row * kRopeAxes + i] = position;
+    }
+  }
+
+  // Taking the largest keeps the ends in order, however the ranges overlap.
+  void read_bidirectional(const Chunk& chunk, nb::handle range) {
+    const int start = nb::cast<int>(range.attr("start")), stop = nb::cast<int>(range.attr("stop"));
+    require(stop <= chunk.end(), "bidirectional rows must end within their chunk");
+    for (int position = std::max(start, chunk.start); position < stop; ++position) {
+      int32_t& end = step_.key_ends[chunk.first_row + position - chunk.start];
+      end = std::max(end, stop);
+    }
   }
 
   template <class Array>
@@ -468,7 +549,8 @@ class BoundProgram {
 
   Program program_;
   Step step_;
-  bool running_ = false;  // guarded by the GIL
+  int embedding_width_ = 0;  // of the table that rows may replace
+  bool running_ = false;     // guarded by the GIL
   std::vector<nb::ndarray<>> kept_;
 };
 
@@ -496,12 +578,15 @@ void bind_program(nb::module_& module) {
       .value("SITU", Function::kSitu)
       .value("DECAY", Function::kDecay)
       .value("SOFTPLUS_DECAY", Function::kSoftplusDecay)
-      .value("BOUNDED_DECAY", Function::kBoundedDecay);
+      .value("BOUNDED_DECAY", Function::kBoundedDecay)
+      .value("GELU", Function::kGelu)
+      .value("EXACT_GELU", Function::kExactGelu);
 
   using P = BoundProgram;
   nb::class_<P>(module, "Program")
       .def(nb::init<Device&, int>(), "device"_a, "max_rows"_a, nb::keep_alive<1, 2>())
-      .def("embed", &P::embed, "table"_a, array("out"))
+      .def("embed", &P::embed, "table"_a, array("out"), "replaceable"_a = false)
+      .def("look_up", &P::look_up, array("table"), array("index"), array("out"))
       .def("tokens", &P::tokens, "origin"_a, array("out"))
       .def("ngram_embed", &P::ngram_embed, "table"_a, array("earlier"), array("out"), "end_token"_a, "multipliers"_a,
            "sizes"_a, optional("mapped"))
@@ -520,17 +605,22 @@ void bind_program(nb::module_& module) {
       .def("group_sum", &P::group_sum, array("x"), array("out"))
       .def("norm", &P::norm, array("x"), array("weight").none(), array("out"), "group"_a, "eps"_a, "gain"_a,
            "clips"_a = false)
+      .def("layer_norm", &P::layer_norm, array("x"), array("weight"), array("bias").none(), array("out"), "eps"_a)
+      .def("clamp", &P::clamp, array("x"), array("low"), array("high"), array("out"))
       .def("pointwise", &P::pointwise, "function"_a, array("a"), array("b").none(), array("out"), "first"_a = 0.f,
            "second"_a = 0.f)
       .def("position_gain", &P::position_gain, "beta"_a, "period"_a, "stepped"_a, array("out"))
-      .def("rope_angles", &P::rope_angles, "frequencies"_a, "gain"_a, array("out"), "shift"_a = 0)
+      .def("rope_angles", &P::rope_angles, "frequencies"_a, "gain"_a, array("out"), "shift"_a = 0,
+           "axes"_a = std::vector<int>{}, optional("positions"))
       .def("rope", &P::rope, array("x"), array("angles"), array("out"), "head_dim"_a)
       .def("store_kv", &P::store_kv, array("k"), array("v"), array("blocks"), "format"_a, "heads"_a, "head_dim"_a,
            "window"_a = 0, optional("ring"))
       .def("choose_keys", &P::choose_keys, array("q"), array("k"), array("out"), array("blocks"), "format"_a, "group"_a)
       .def("attention", &P::attention, array("q"), array("out"), array("blocks"), "format"_a, "heads"_a, "head_dim"_a,
            "scale"_a, "first_position"_a, array("partials"), "window"_a = 0, optional("ring"), optional("sinks"),
-           optional("bias"), optional("chosen"))
+           optional("bias"), optional("chosen"), "bidirectional"_a = false)
+      .def("item_attention", &P::item_attention, array("q"), array("k"), array("v"), array("out"), "head_dim"_a,
+           "scale"_a, "causal"_a, "may_round"_a, array("packed"))
       .def("store_latent", &P::store_latent, array("latent"), array("shared"), array("blocks"), "format"_a)
       .def("latent_attention", &P::latent_attention, array("q"), array("shared_q"), array("out"), array("blocks"),
            "format"_a, "latent_dim"_a, "shared_dim"_a, "scale"_a, array("partials"), "first_position"_a = 0)

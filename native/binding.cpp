@@ -23,6 +23,7 @@ void bind_formats(nb::module_& module) {
   formats.def_prop_ro("has_grid", [](Format format) { return row_of(format).ggml.grid_entries != 0; });
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("COLUMN_GROUP") = kColumnGroup;
+  module.attr("ITEM_PACKED_WORDS") = kItemPackedWords;
   module.attr("MAX_CHOSEN_GROUPS") = kMaxChosenGroups;
   module.attr("MAX_CONV_TAPS") = kMaxConvTaps;
   module.attr("MAX_EXPERTS") = kMaxExperts;

@@ -21,6 +21,7 @@ constexpr int kMaxSharedDim = 128;  // of a latent cache's key, beyond the laten
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxConvTaps = 16;
 constexpr int kMaxChosenGroups = 4096;  // of keys, for one query
+constexpr int kItemPackedWords = 3;     // an encoder's attention packs K and V in at most so many for each value of K
 constexpr int kSpanTokens = 256;        // attention reduces over keys in spans of this many positions
 
 // What a weight's bits stand for. Coded weights keep a file's bits, which kernels/decoders.h turns into integers.

@@ -83,6 +83,8 @@ enum class Function {
   kDecay,          // exp(a * b)
   kSoftplusDecay,  // exp(softplus(a) * b)
   kBoundedDecay,   // exp(first * sigmoid(-a * b))
+  kGelu,           // gelu(a), in its tanh form
+  kExactGelu,      // a * (1 + erf(a / sqrt(2))) / 2
 };
 
 // A function of one or two values, with its settings.
@@ -94,6 +96,13 @@ struct Formula {
 struct Embed {
   Matrix table;
   Rows out;
+  bool is_replaceable;  // by a row's own embedding
+};
+
+// out = the row of the table that the row's one value names, or the nearest that there is.
+struct LookUp {
+  Rows table, index, out;
+  int table_rows;
 };
 
 // out = each row's token, less `origin`.
@@ -202,6 +211,17 @@ struct Norm {
   bool clips;  // then out = x * min(1, gain / (sqrt(sum(x^2)) + eps))
 };
 
+// out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
+struct LayerNorm {
+  Rows x, weight, bias, out;
+  float eps;
+};
+
+// out = x, kept between the row's one value of `low` and of `high`.
+struct Clamp {
+  Rows x, low, high, out;
+};
+
 struct Pointwise {
   Formula formula;
   Rows a, b, out;
@@ -221,6 +241,8 @@ struct RopeAngles {
   Rows out;
   float gain;
   int shift;
+  std::vector<int> axes;  // for each frequency, which of the row's positions it takes
+  Rows positions;         // if given, in place of the step's
 };
 
 struct Rope {
@@ -254,6 +276,17 @@ struct Attention {
   Rows relative{}, distances{};
   Rows chosen{};  // as ChooseKeys gives them. A query sees only these groups, and the unfinished one
   int chosen_group = 0;
+  bool is_bidirectional = false;  // a query sees the keys up to its `Step::key_ends`
+};
+
+// Attention within each chunk, with no cache.
+struct ItemAttention {
+  Rows q, k, v, out;
+  int head_dim;
+  float scale;
+  bool is_causal;
+  bool may_round;  // its operands, to 16-bit integers
+  float* packed;   // room for kItemPackedWords for each value of k
 };
 
 // A value's rows at earlier positions: in the step, in the log, or in the slot's window of the last `length`.
@@ -288,8 +321,8 @@ struct DeltaRule {
   Log log;  // per value head: k, the correction, the decays
 };
 
-using Instruction =
-    std::variant<Embed, Tokens, NgramEmbed, Matmul, HeadMatmul, Route, Experts, Mix, Repeat, GroupSum, Norm, Pointwise,
-                 PositionGain, RopeAngles, Rope, StoreKv, ChooseKeys, Attention, CausalConv, Earlier, DeltaRule>;
+using Instruction = std::variant<Embed, Tokens, NgramEmbed, Matmul, HeadMatmul, Route, Experts, Mix, Repeat, GroupSum,
+                                 Norm, Pointwise, PositionGain, RopeAngles, Rope, StoreKv, ChooseKeys, Attention,
+                                 CausalConv, Earlier, DeltaRule, LookUp, LayerNorm, Clamp, ItemAttention>;
 
 }  // namespace outrider

@@ -7,6 +7,7 @@
 namespace outrider {
 
 constexpr int kBlockTokens = 32;
+constexpr int kRopeAxes = 3;  // in an image: time, height and width
 
 // Consecutive rows of one sequence.
 //
@@ -25,7 +26,10 @@ struct Chunk {
 struct Step {
   std::vector<Chunk> chunks;
   std::vector<int32_t> tokens, positions, chunk_of_row;  // per row
-  std::vector<int32_t> blocks;                           // the chunks' block tables, end to end
+  std::vector<int32_t> rope_positions;                   // [row][kRopeAxes]
+  std::vector<int32_t> key_ends;         // per row: one past the last key that it sees, if attention is bidirectional
+  std::vector<const float*> embeddings;  // per row: its own, or null
+  std::vector<int32_t> blocks;           // the chunks' block tables, end to end
   int rows = 0;
   bool is_universal = false;  // whether its arithmetic is that of every processor
 

@@ -44,9 +44,10 @@ inline int most_heads(const Attention& op, const Step& step, int threads) {
 
 // How one chunk's attention is cut into tasks. Per KV head, query i is head i % group of row i / group.
 struct ChunkWork {
-  ChunkWork(const Attention& attention, const Chunk& rows, int head_limit, int64_t floats_taken)
+  ChunkWork(const Attention& attention, const Step& step, const Chunk& rows, int head_limit, int64_t floats_taken)
       : op(attention),
         chunk(rows),
+        key_ends(op.is_bidirectional ? step.key_ends.data() : nullptr),
         dim(op.cache.head_dim),
         group(op.q.width / dim / op.cache.heads),
         queries(chunk.rows * group),
@@ -61,8 +62,9 @@ struct ChunkWork {
   }
 
   int row_of(int query) const { return chunk.first_row + query / group; }
-  int start_of(int query) const { return std::max(window_start(op.cache, end_of(query) - 1), op.first_position); }
-  int end_of(int query) const { return chunk.start + query / group + 1; }
+  int position_of(int query) const { return chunk.start + query / group; }
+  int start_of(int query) const { return std::max(window_start(op.cache, position_of(query)), op.first_position); }
+  int end_of(int query) const { return key_ends ? key_ends[row_of(query)] : position_of(query) + 1; }
   float* in(const Rows& rows, int head, int query) const {
     return rows[row_of(query)] + (head * group + query % group) * (rows.width / op.cache.heads / group);
   }
@@ -76,6 +78,7 @@ struct ChunkWork {
 
   const Attention& op;
   const Chunk& chunk;
+  const int32_t* key_ends;
   int dim, group, queries, first_span, spans;
   int heads;                    // KV heads in a task
   int64_t first_float, floats;  // its part of op.partials
@@ -140,7 +143,7 @@ class ChunkTasks {
   void visit(int64_t task, Body&& body) {
     if (task < first_task_) chunk_ = first_task_ = first_float_ = 0;
     for (; chunk_ < step_.chunks.size(); ++chunk_) {
-      const ChunkWork work(op_, step_.chunks[chunk_], head_limit_, first_float_);
+      const ChunkWork work(op_, step_, step_.chunks[chunk_], head_limit_, first_float_);
       if (task < first_task_ + count_(work)) return body(work, task - first_task_);
       first_task_ += count_(work);
       first_float_ += work.floats;

@@ -57,8 +57,18 @@ __attribute__((noinline)) inline void look_up_row(const Matrix& table, int outpu
 }
 
 inline void execute(const Embed& op, const Step& step, Worker& worker) {
-  parallel_for_rows(worker, step.rows, op.table.in_features,
-                    [&](int row) { look_up_row(op.table, step.tokens[row], op.out[row]); });
+  parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
+    if (op.is_replaceable && step.embeddings[row]) std::copy_n(step.embeddings[row], op.out.width, op.out[row]);
+    else look_up_row(op.table, step.tokens[row], op.out[row]);
+  });
+}
+
+inline void execute(const LookUp& op, const Step& step, Worker& worker) {
+  parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
+    const double index = *op.index[row];
+    const int nearest_row = index > 0 ? static_cast<int>(std::min(index, op.table_rows - 1.0)) : 0;
+    std::copy_n(op.table[nearest_row], op.out.width, op.out[row]);
+  });
 }
 
 inline void execute(const Tokens& op, const Step& step, Worker& worker) {

@@ -29,6 +29,19 @@ OUTRIDER_INLINE Floats gelu(Floats x) {
   return x / (1.f + exponential(-x * multiply_add(x * x, splat(kCubic), splat(kLinear))));
 }
 
+// max(x, 0) - |x| erfc(|x| / sqrt(2)) / 2, with erfc as a polynomial to the power of -16 (Abramowitz and
+// Stegun, 7.1.28).
+OUTRIDER_INLINE Floats exact_gelu(Floats x) {
+  const Floats size = magnitude(x), z = size * 0.707106781f;
+  Floats series = splat(0.0000430638f);
+  OUTRIDER_UNROLL
+  for (const float term : {0.0002765672f, 0.0001520143f, 0.0092705272f, 0.0422820123f, 0.0705230784f, 1.f})
+    series = multiply_add(series, z, splat(term));
+  OUTRIDER_UNROLL
+  for (int squaring = 0; squaring < 4; ++squaring) series *= series;
+  return multiply_add(size / series, splat(-0.5f), larger(x, Floats{}));
+}
+
 // It keeps a NaN.
 OUTRIDER_INLINE Floats clamped(Floats x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
 
@@ -86,6 +99,10 @@ __attribute__((noinline)) inline void apply_formula(const Formula& formula, cons
       return each([](Floats a, Floats b) { return exponential(softplus(a) * b); });
     case Function::kBoundedDecay:
       return each([=](Floats a, Floats b) { return exponential(first * sigmoid(-a * b)); });
+    case Function::kGelu:
+      return each([](Floats a, Floats) { return gelu(a); });
+    case Function::kExactGelu:
+      return each([](Floats a, Floats) { return exact_gelu(a); });
   }
 }
 

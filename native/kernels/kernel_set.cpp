@@ -6,6 +6,7 @@
 #include "kernels/delta_rule.h"
 #include "kernels/embed.h"
 #include "kernels/experts.h"
+#include "kernels/item_attention.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"

@@ -41,6 +41,35 @@ inline void execute(const Norm& op, const Step& step, Worker& worker) {
   });
 }
 
+inline void execute(const LayerNorm& op, const Step& step, Worker& worker) {
+  const int width = op.x.width;
+  parallel_for_rows(worker, step.rows, width, [&](int row) {
+    const float *x = op.x[row], *weight = op.weight.data, *bias = op.bias.data;
+    float* out = op.out[row];
+    RowSum sum(step.is_universal), squares(step.is_universal);
+    for_vectors(width, [&](int i, auto lanes) { sum.add(lanes.load(x + i)); });
+    const float mean = sum.total() / width;
+    for_vectors(width, [&](int i, auto lanes) {
+      lanes.store(out + i, lanes.load(x + i) - mean);
+      const Floats centred = lanes.load(out + i);  // so that a tail's spare lanes are zeros again
+      squares.add_product(centred, centred);
+    });
+    const float scale = 1 / std::sqrt(squares.total() / width + op.eps);
+    for_vectors(width, [&](int i, auto lanes) {
+      const Floats offset = bias ? lanes.load(bias + i) : Floats{};
+      lanes.store(out + i, multiply_add(lanes.load(out + i) * scale, lanes.load(weight + i), offset));
+    });
+  });
+}
+
+inline void execute(const Clamp& op, const Step& step, Worker& worker) {
+  parallel_for_rows(worker, step.rows, op.x.width, [&](int row) {
+    const float *x = op.x[row], low = *op.low[row], high = *op.high[row];
+    float* out = op.out[row];
+    for_vectors(op.x.width, [&](int i, auto lanes) { lanes.store(out + i, clamped(lanes.load(x + i), low, high)); });
+  });
+}
+
 inline void execute(const Pointwise& op, const Step& step, Worker& worker) {
   parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
     apply_formula(op.formula, op.a[row], op.b.data ? op.b[row] : op.a[row], op.out[row], op.out.width);
@@ -113,8 +142,11 @@ inline void execute(const RopeAngles& op, const Step& step, Worker& worker) {
   const int pairs = static_cast<int>(op.frequencies.size());
   parallel_for_rows(worker, step.rows, op.out.width, [&](int row) {
     for (int i = 0; i < pairs; ++i) {
-      // The product is rounded to f32, as it was in training.
-      const float angle = static_cast<float>(int64_t{step.positions[row]} + op.shift) * op.frequencies[i];
+      const int axis = op.axes[i];
+      const float position = op.positions.data
+                                 ? op.positions[row][axis]
+                                 : static_cast<float>(int64_t{step.rope_positions[row * kRopeAxes + axis]} + op.shift);
+      const float angle = position * op.frequencies[i];  // rounded to f32, as it was in training
       const auto [cos, sin] =
           step.is_universal ? elementary::cos_sin(angle) : elementary::CosSin{std::cos(angle), std::sin(angle)};
       op.out[row][i] = op.gain * cos;

@@ -12,6 +12,7 @@ constexpr int kLanes = 8;
 namespace outrider::avx2 {
 
 constexpr int kQ8Offset = 128;
+constexpr bool kHasDot2 = true;
 
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -26,6 +27,12 @@ OUTRIDER_INLINE void store(F16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM
 
 OUTRIDER_INLINE Words shuffle_bytes(Words x, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(x), __m256i(indices)));
+}
+
+OUTRIDER_INLINE Ints dot2(Ints sums, Words a, Words b) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sums));  // or the compiler makes a tile's products first, and runs out of registers
+  return sums;
 }
 
 OUTRIDER_INLINE Words add_shorts(Words a, Words b) { return Words(_mm256_add_epi16(__m256i(a), __m256i(b))); }

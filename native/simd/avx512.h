@@ -7,6 +7,10 @@ namespace outrider::avx512 {
 
 constexpr bool kShortSums = false, kFused = true;
 
+OUTRIDER_INLINE Ints dot2(Ints sums, Words a, Words b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
 template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
   const __m512i half = _mm512_dpbusd_epi32(__m512i(sums), __m512i(w0), __m512i(x0));

@@ -16,6 +16,7 @@ constexpr int kLanes = 16;
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kQ8Offset = 128;
+constexpr bool kHasDot2 = true;
 
 // The unmasked conversions start from an undefined register, which GCC 12 warns about. The code is the same.
 constexpr uint16_t kAllLanes = 0xffff;

@@ -73,6 +73,7 @@ inline __m512i by_halves(Function function, Wholes... x) {
 #define _mm512_abs_epi8(x) OUTRIDER_BY_HALVES(abs_epi8, x)
 #define _mm512_add_epi16(a, b) OUTRIDER_BY_HALVES(add_epi16, a, b)
 #define _mm512_madd_epi16(a, b) OUTRIDER_BY_HALVES(madd_epi16, a, b)
+#define _mm512_dpwssd_epi32(sums, a, b) OUTRIDER_BY_HALVES(add_epi32, sums, _mm512_madd_epi16(a, b))
 #define _mm512_maddubs_epi16(a, b) OUTRIDER_BY_HALVES(maddubs_epi16, a, b)
 #define _mm512_maskz_cvtph_ps(mask, x) emulation::widen_f16(x)
 #define _mm512_maskz_cvtepu16_epi32(mask, x) emulation::widen_u16(x)

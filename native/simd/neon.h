@@ -12,7 +12,7 @@ constexpr int kLanes = 4;
 namespace outrider::neon {
 
 constexpr int kQ8Offset = 0;  // SDOT takes two signed operands
-constexpr bool kShortSums = false, kFused = true;
+constexpr bool kShortSums = false, kFused = true, kHasDot2 = false;
 
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 

@@ -9,6 +9,8 @@ constexpr int kLanes = 4;
 
 namespace outrider::OUTRIDER_ISA {
 
+constexpr bool kHasDot2 = false;
+
 OUTRIDER_INLINE Words load_halfwords(const void* from) {
   return __builtin_convertvector(read<Vector<uint16_t>>(from), Words);
 }

@@ -6,6 +6,7 @@
 //   dot8<kTerms>(sums, w0, w1, x0, x1)
 //                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
 //   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one part of a block
+//   kHasDot2, dot2(sums, a, b) if it has one: adds to each lane the products of its two int16 in a with those in b
 //   shuffle_bytes(x, indices) for each index, which is under 16, that byte of the 16 of x among which the index lies
 //   select_bytes(x, bits, set, clear)
 //                             each byte of `set` where x has one of that byte's `bits`, and of `clear` elsewhere

@@ -19,8 +19,10 @@ HERE = Path(__file__).parent
 DOCS = (HERE.parents[1] / "docs/serving.md").read_text()
 # Codex's and Claude Code's first prompts overflow SmolLM2's context. The tiny model takes them, and is forced to call.
 TINY, SMOLLM = str(HERE.parents[1] / "tests/fixtures/qwen35-tiny"), "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 PORT, PORT_BEHIND = 8000, 8001
 COMMAND, PRINTED = "expr 6006 + 1001", "7007"  # only running the first gives the second
+SHORT = "--max-context=2048"
 PATIENCE_SECONDS = 900
 
 
@@ -122,11 +124,11 @@ def aider(program: Program) -> None:
     expect(program.run("python", file).strip() == "Goodbye", f"The file was not edited:\n{printed}")
 
 
-def library(script: str, model: str) -> Callable[[Program], None]:
+def library(script: str, model: str, *flags: str) -> Callable[[Program], None]:
     """The check of a library, which is a script that fails if the library does."""
 
     def check(program: Program) -> None:
-        with serving(model, PORT, "--max-context=2048"):
+        with serving(model, PORT, *flags):
             print(program.run("python", HERE / "clients" / script), end="")
 
     return check
@@ -136,9 +138,12 @@ CHECKS = {
     "codex": (codex, TINY),
     "claude-code": (claude_code, TINY),
     "aider": (aider, SMOLLM),
-    "litellm": (library("litellm_overflow.py", TINY), TINY),
-    "pydantic-ai": (library("pydantic_ai_loop.py", SMOLLM), SMOLLM),
-    "openai-agents": (library("openai_agents_loop.py", SMOLLM), SMOLLM),
+    "litellm": (library("litellm_overflow.py", TINY, SHORT), TINY),
+    "pydantic-ai": (library("pydantic_ai_loop.py", SMOLLM, SHORT), SMOLLM),
+    "openai-agents": (library("openai_agents_loop.py", SMOLLM, SHORT), SMOLLM),
+    "langchain": (library("langchain_embeddings.py", EMBEDDER, "--threads=1"), EMBEDDER),
+    "llama-index": (library("llama_index_embeddings.py", EMBEDDER, "--threads=1"), EMBEDDER),
+    "cohere": (library("cohere_rerank.py", RERANKER, "--threads=1"), RERANKER),
 }
 
 

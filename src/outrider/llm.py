@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from outrider.checks import flag
 from outrider.errors import RequestError
-from outrider.loading import Progress, open_model
+from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, GenerationRequest, Service
-from outrider.text import Conversation, PromptSource
-from outrider.text.prompt_builder import is_token_id
+from outrider.service import Generation, GenerationRequest, Service, need_generation, need_pooling, open_service
+from outrider.text import Conversation, PromptSource, Tokenizer
+from outrider.text.prompt_builder import check_ids, is_token_id
 
 Prompt = str | Sequence[int]
 Objects = Sequence[Mapping[str, Any]]
@@ -32,10 +32,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
         self._progress = Progress(None if progress is None else flag("progress", progress))
-        engine_options = EngineOptions(**options)
-        self._service = Service(open_model(model, engine_options), engine_options, self._progress)
+        self._loaded = open_service(model, EngineOptions(**options), self._progress)
         if (log := logging.getLogger("outrider")).isEnabledFor(logging.INFO):  # the line may start a GPU's driver
-            log.info("%s", self._service.summary)
+            log.info("%s", self._loaded.summary)
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +44,7 @@ class LLM:
 
     def close(self) -> None:
         """Writes out the disk cache, and frees the model's memory. Requests that are still running fail."""
-        self._service.close()
+        self._loaded.close()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -109,6 +108,31 @@ class LLM:
             raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
         return self._pieces(self._prepare(source, params, streams=True))
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> NDArray[np.float32]:
+        """A vector for each text, as [texts, width], pooled and normalised as the model's files say.
+
+        A text that is too long is refused, unless `truncate` allows its end to be cut off. `dimensions` keeps only
+        the first so many. `prompt_name` puts one of the model's own prompts, such as "query", before each text.
+        """
+        service, truncate = need_pooling(self._loaded), flag("truncate", truncate)
+        with self._progress.bar("Embedding") as update:
+            return service.embed(
+                texts, truncate=truncate, dimensions=dimensions, prompt_name=prompt_name, on_progress=update
+            ).values
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A score for each document, in order. The higher, the better it answers the query."""
+        service, truncate = need_pooling(self._loaded), flag("truncate", truncate)
+        with self._progress.bar("Reranking") as update:
+            return service.rerank(query, documents, truncate=truncate, on_progress=update).values
+
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits of a prompt, as [tokens, vocab]. Row i scores the token after token i."""
         token_ids = self._service.raw_token_ids(prompt)
@@ -132,12 +156,20 @@ class LLM:
 
     def tokenize(self, text: str) -> list[int]:
         """A text's token ids as a raw prompt has them, with what the tokenizer adds, such as a BOS."""
-        return self._service.prompts.need_tokenizer().encode(text)
+        return self._tokenizer.encode(text)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of token ids, special tokens included."""
-        prompts = self._service.prompts
-        return prompts.need_tokenizer().decode(prompts.check_ids(token_ids, "detokenize takes a list of token ids"))
+        tokenizer, size = self._tokenizer, self._loaded.plan.circuit.vocab_size
+        return tokenizer.decode(check_ids(token_ids, size, "detokenize takes a list of token ids"))
+
+    @property
+    def _service(self) -> Service:
+        return need_generation(self._loaded)
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return self._loaded.prompts.need_tokenizer() if isinstance(self._loaded, Service) else self._loaded.tokenizer
 
     def _distributions(
         self, prefix: Prompt, draft_tokens: Sequence[int], *, every_position: bool

@@ -32,6 +32,10 @@ def memory_size(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
 
 
+def _vision(name: str, value: Any) -> Any:
+    return ("on" if value else "off") if isinstance(value, bool) else path(name, value)
+
+
 def _is_share(value: Any) -> bool:
     return isinstance(value, str) and "%" in value
 
@@ -94,6 +98,12 @@ class EngineOptions(Options, kind="engine option"):
         None, text, "A branch, tag or commit of the model's repo. A branch is looked up at each start: main refreshes."
     )
     chat_template: str | os.PathLike[str] | None = option(None, path, "A Jinja file, in place of the model's template.")
+    vision: str | os.PathLike[str] | None = option(
+        None, _vision, "on, off or an mmproj file. By default on, if the model has a vision tower and there is room."
+    )
+    max_image_tokens: int | None = option(
+        None, whole_number(1, 1 << 16), "A larger image is scaled down to this. By default, the model's, cut to fit."
+    )
     speculate: str | Proposer = option("auto", _drafter, f"Who drafts tokens: {_either(MODES)}.")
     draft_tokens: int | None = option(
         None, whole_number(0, MOST_DRAFT_TOKENS), "A fixed depth for drafts. By default it adapts, down to 0."

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.checkpoints import ollama_cases as cases
@@ -34,7 +35,9 @@ def keep(store, model):
         shutil.copyfile(file, copy)
 
 
-def main(ollama, version, work):
+@contextmanager
+def serving(ollama, work):
+    """Gives the environment for the clients of a server whose store is in `work`."""
     settings = {"HOME": str(work), "OLLAMA_MODELS": str(work / "store"), "OLLAMA_HOST": "127.0.0.1:11434"}
     environment = {"PATH": os.environ["PATH"]} | settings
     with subprocess.Popen([ollama, "serve"], env=environment) as server:
@@ -43,12 +46,17 @@ def main(ollama, version, work):
                 if server.poll() is not None:
                     sys.exit("Ollama's server did not start.")
                 time.sleep(0.5)
-            for model in cases.MODELS:
-                if model.endswith(f":{version}"):
-                    create(ollama, environment, work / model.partition(":")[0], model)
-                    keep(work / "store", model)
+            yield environment
         finally:
             server.terminate()
+
+
+def main(ollama, version, work):
+    with serving(ollama, work) as environment:
+        for model in cases.MODELS:
+            if model.endswith(f":{version}"):
+                create(ollama, environment, work / model.partition(":")[0], model)
+                keep(work / "store", model)
 
 
 if __name__ == "__main__":

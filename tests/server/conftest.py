@@ -2,10 +2,12 @@ import pytest
 
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
+from outrider.sampling import SamplingParams
 from outrider.service import GenerationRequest, Service
 from tests.server.running import serving
 from tests.support import TINY
 from tests.support.chats import chat_prompt
+from tests.support.pictures import SMOLVLM
 
 
 @pytest.fixture(scope="package")
@@ -30,3 +32,17 @@ def library(service):
         return service.submit(GenerationRequest([source], params))[0].result()
 
     return run
+
+
+@pytest.fixture(scope="package")
+def seer():
+    """A published model that sees. An image is one tile, where by default it would be up to 17."""
+    options = EngineOptions(threads=1, weights="q8", max_context=2048, max_image_tokens=64)
+    with Service(ModelFiles(SMOLVLM), options, Progress(False)) as service:
+        yield service
+
+
+@pytest.fixture(scope="package")
+def seeing(seer):
+    with serving(seer, params=SamplingParams(temperature=0, max_tokens=24)) as clients:
+        yield clients

@@ -19,7 +19,7 @@ from outrider.sampling import SamplingParams
 from outrider.server.defaults import Defaults
 from outrider.server.listener import Server, bind, url_of
 from outrider.server.options import ServerOptions
-from outrider.server.worker import Worker
+from outrider.server.pooling_worker import open_worker
 from tests.support import TINY
 
 WEATHER = {
@@ -104,7 +104,7 @@ class Clients:
 def serving(service, template_kwargs=None, params=None, **settings):
     """The service outlives it."""
     options = ServerOptions(port=0, drain_seconds=0, **settings)
-    worker = Worker(service)
+    worker = open_worker(service)
     worker.close = lambda: None
     with bind(options) as listener:
         server = Server(listener, worker, options, Defaults(template_kwargs or {}, params or SamplingParams()))
@@ -120,9 +120,9 @@ def serving(service, template_kwargs=None, params=None, **settings):
 
 
 @contextmanager
-def command(*args):
+def command(*args, model=TINY):
     """Gives the process, whose stderr has been read up to its address, and clients."""
-    line = [sys.executable, "-m", "outrider", "serve", str(TINY), "--port=0", *map(str, args)]
+    line = [sys.executable, "-m", "outrider", "serve", str(model), "--port=0", *map(str, args)]
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True)
     signal.signal(signal.SIGINT, inherited)

@@ -1,7 +1,9 @@
 """The chat page, in Chromium."""
 
+import base64
 import json
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -10,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.server.running import events, serving, user, wait_until
 from tests.support import GREETING
+from tests.support.pictures import data_url, printed, saved, shape
 
 CHROMIUM = shutil.which("chromium")
 HTML = '<img src="x" onerror="window.ran = 1"><script>window.ran = 1</script>'
@@ -150,3 +153,51 @@ def test_the_key_is_asked_for(browser, service):
         choose(page, **{"API key": "key"})
         page.get_by_role("button", name="Regenerate").click()
         expect(page.locator(".text")).to_have_text(GREETING)
+
+
+def bring(page, event, data, name="picture.png"):
+    """Pastes or drops a file, as the browser does for a user."""
+    script = """([event, digits, name]) => {
+      const transfer = new DataTransfer();
+      const bytes = Uint8Array.from(atob(digits), (c) => c.charCodeAt(0));
+      transfer.items.add(new File([bytes], name, { type: "image/png" }));
+      const how = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
+      return document.activeElement.dispatchEvent(new (event === "paste" ? ClipboardEvent : DragEvent)(event, how));
+    }"""
+    assert not page.evaluate(script, [event, base64.b64encode(data).decode(), name]), "The browser would open it."
+
+
+def test_images_are_pasted_dropped_and_chosen(browser, seeing):
+    circle, word = saved(shape("red", "circle")), saved(printed("HOTEL"), "JPEG")
+    with opened(browser, seeing) as page:
+        waiting = page.locator("#attached img")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add images").click()
+        chooser.value.set_files({"name": HTML, "mimeType": "image/jpeg", "buffer": word})
+        expect(waiting).to_have_count(1)
+        bring(page, "paste", circle)
+        expect(waiting).to_have_count(2)
+        bring(page, "drop", b"Hi", HTML)
+        expect(page.get_by_role("alert")).to_have_text(f"{HTML} is not a PNG, JPEG, WebP or GIF image.")
+        page.get_by_role("button", name="Remove <img").click()
+        answer = finished(say(page, "What is the colour and the shape of the object?"))
+        expect(answer.locator(".text")).to_contain_text(re.compile("red.*circle|circle.*red", re.IGNORECASE))
+        expect(waiting).to_have_count(0)
+        expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 512)
+        with page.expect_request("**/completions") as asked:
+            finished(say(page, "Is it round?"))
+        image, _ = asked.value.post_data_json["messages"][0]["content"]
+        assert image["image_url"]["url"] == data_url(circle, "application/octet-stream")
+
+        page.get_by_role("button", name="New chat").click()
+        bring(page, "drop", word)  # a JPEG, under a PNG's name
+        expect(waiting).to_have_count(1)
+        answer = finished(say(page, "What word is written in the image?"))
+        expect(answer.locator(".text")).to_contain_text("hotel", ignore_case=True)
+
+
+def test_a_model_that_cannot_see_takes_no_image(page):
+    expect(page.locator("#model")).to_contain_text("qwen35-tiny")
+    bring(page, "paste", saved(shape("red", "circle")))
+    expect(page.get_by_role("alert")).to_have_text("This model cannot see images.")
+    expect(page.get_by_role("button", name="Add images")).to_be_hidden()

@@ -41,6 +41,15 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # covers every position up to the chunk's end
     committed: int
     commit_to: int
+    # For images. Their arrays are on the host.
+    embeddings: Sequence[tuple[int, Floats]] = ()  # runs of rows that bring their own: the first, and [rows, width]
+    positions: NDArray[np.int32] | None = None  # [rows, 3], for RoPE alone; by default, a row's position three times
+    bidirectional: Sequence[range] = ()  # of positions, as `ops.Attend` says. Each ends within the chunk
+
+    def key_ends(self) -> list[int]:
+        """For each row, one past the last key that it sees where attention is bidirectional."""
+        own = range(self.start, self.start + len(self.tokens))
+        return [max([at + 1, *(rows.stop for rows in self.bidirectional if at in rows)]) for at in own]
 
 
 class Sample(NamedTuple):

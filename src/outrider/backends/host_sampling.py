@@ -54,6 +54,8 @@ class _HostSampler(NamedTuple):
 
 
 def sampler_bytes(workload: Workload) -> int:
+    if LOGITS not in workload.graphs:
+        return 0
     logits, _ = workload.graphs[LOGITS]
     return _native.SAMPLER_BYTES_PER_TOKEN * logits.output.width
 

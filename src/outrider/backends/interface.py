@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends.batch import Batch, Buffer, Bytes, Chain, DraftBuffers, Sampler, StepOutput
+from outrider.backends.batch import Batch, Buffer, Bytes, Chain, DraftBuffers, Floats, Sampler, StepOutput
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Graph, KvCache, State, Weight
 from outrider.circuit.states import Array, Formats, StateDtype
@@ -39,6 +39,15 @@ class Workload:
     mapped: frozenset[Weight] = frozenset()  # those that stay on disk. Only a backend with a weight cache gets any
     max_seqs: int = 1  # the most chunks in a step
     split: Split = Split()
+
+
+class EncoderWorkload(Workload):
+    """Graphs with no state and no logits, whose attention spans one item."""
+
+    def __init__(
+        self, graphs: Mapping[str, tuple[Graph, int]], weights: str, stored: Mapping[Weight, StoredAs] | None = None
+    ) -> None:
+        super().__init__(graphs, weights, {}, max(rows for _, rows in graphs.values()), stored or {})
 
 
 class Layout(Protocol):
@@ -114,6 +123,23 @@ class Model(Protocol):
         ...
 
 
+class Encoder(Protocol):
+    """An `EncoderWorkload` with its weights loaded. Only one thread may use it at a time."""
+
+    def run(
+        self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
+    ) -> Floats:
+        """Runs a graph over items of these lengths, which lie end to end in `tokens` and in each `ops.Given`.
+
+        The output is on the host, and is good until that graph runs again. An item's rows depend on no other item.
+        """
+        ...
+
+    def weight_digest(self, weight: Weight) -> bytes:
+        """As a `Model`'s."""
+        ...
+
+
 class Memory(Protocol):
     """A backend's memory, and the order of a state's bytes in it. Any thread may use it."""
 
@@ -170,6 +196,10 @@ class Backend(Protocol):
 
     def load(self, layout: Any, store: TensorStore, state: StateMemory, on_loaded: Callable[[int], None]) -> Model:
         """Reads a model's weights, and reports their bytes as it goes. `layout` is of the backend's own kind."""
+        ...
+
+    def load_encoder(self, workload: EncoderWorkload, store: TensorStore, on_loaded: Callable[[int], None]) -> Encoder:
+        """As `load`. Only a backend that is to take images or to embed texts needs it."""
         ...
 
     def halt(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from outrider.backends import Arithmetic, Backend, DiskUse, GpuUse, Layout, Split, Workload
+from outrider.backends import Arithmetic, Backend, DiskUse, EncoderWorkload, GpuUse, Layout, Split, Workload
 from outrider.backends.cuda import devices
 from outrider.backends.cuda.detection import usable_gpu
 from outrider.backends.formats import WIDENED
@@ -89,3 +89,8 @@ BACKENDS: Mapping[str, BackendKind] = {
         ),
     ),
 }
+
+
+def plan_encoder(workload: EncoderWorkload, backend: str = "native") -> Layout:
+    """What a backend's `load_encoder` takes. One with a GPU runs encoders on the host."""
+    return BACKENDS["native" if BACKENDS[backend].gpu else backend].plan(workload)

@@ -28,6 +28,7 @@ from outrider.state.frames import frame, unframe
 
 _VERSION = 1
 _TAG = b"FILE"
+_LAST_ID = (1 << 32) - 1
 
 
 class Prefix(NamedTuple):
@@ -42,7 +43,10 @@ class _Names:
     """The names of one prefix's files, within a model's folder."""
 
     def __init__(self, salt: str, tokens: list[int]) -> None:
-        self._ids = np.array(tokens, "<u4")
+        # An image's first token is a key that is too wide for an id.
+        has_images = max(tokens, default=0) > _LAST_ID
+        self._images = {at: key for at, key in enumerate(tokens) if key > _LAST_ID} if has_images else {}
+        self._ids = np.array([min(token, _LAST_ID) for token in tokens] if self._images else tokens, "<u4")
         self._keys = [blake2b(salt.encode(errors="surrogatepass"), digest_size=20).digest()]  # after each block
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             self._keys.append(self._key(end // BLOCK_TOKENS - 1, end))
@@ -57,8 +61,11 @@ class _Names:
         return f"{self.resume_points_after(length // BLOCK_TOKENS)}/{self._key(length // BLOCK_TOKENS, length).hex()}"
 
     def _key(self, num_blocks: int, end: int) -> bytes:
-        tokens = self._ids[num_blocks * BLOCK_TOKENS : end]
-        return blake2b(self._keys[num_blocks] + tokens.tobytes(), digest_size=20).digest()
+        places = range(num_blocks * BLOCK_TOKENS, end)
+        digest = blake2b(self._keys[num_blocks] + self._ids[places.start : end].tobytes(), digest_size=20)
+        for at in filter(self._images.__contains__, places if self._images else ()):
+            digest.update(hex(self._images[at]).encode())
+        return digest.digest()
 
 
 class DiskTier:

@@ -18,6 +18,18 @@ FetchWeights = Callable[[OnDownload | None], None]
 
 
 @dataclass(frozen=True)
+class ProjectorFile:
+    """A GGUF file that may hold a model's vision tower. With `fetch`, it need not be here yet."""
+
+    path: Path
+    read: Callable[[Path, int, int], bytes] = files.read_bytes
+    fetch: FetchWeights | None = None
+
+
+ListProjectors = Callable[[bool], Sequence[ProjectorFile]]  # takes whether it may ask the Hub
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """An opened model. Its config and tokenizer files are in `folder`; its weights may still be on the Hub."""
 
@@ -27,6 +39,8 @@ class Checkpoint:
     generation_config: Mapping[str, Any]
     fetch_weights: FetchWeights | None = field(default=None, repr=False, compare=False)
     text_defaults: TextDefaults = field(default_factory=TextDefaults, repr=False)
+    fetch_files: Callable[[Sequence[str]], None] | None = field(default=None, repr=False, compare=False, kw_only=True)
+    list_projectors: ListProjectors | None = field(default=None, repr=False, compare=False, kw_only=True)  # if GGUF
     lists_all_end_tokens: ClassVar[bool] = True
 
     @property
@@ -41,6 +55,11 @@ class Checkpoint:
     def read_vocabulary(self) -> Vocabulary | None:
         """The tokenizer, where that is not a tokenizer.json."""
         return self._tiktoken_reader(self.folder) if self._tiktoken_reader else None
+
+    def need_files(self, *filenames: str) -> None:
+        """Downloads those of these small files that the repo has, where their absence here would be misread."""
+        if self.fetch_files is not None:
+            self.fetch_files(filenames)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The file's JSON object, or None if there is no such file."""

@@ -26,7 +26,7 @@ from outrider.checkpoints.gguf.names import model_files
 from outrider.checkpoints.hub_name import MAIN, HubName
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
-from outrider.checkpoints.snapshot import SMALL_FILES, Snapshot
+from outrider.checkpoints.snapshot import POOLING_FILES, SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
 
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -96,6 +96,16 @@ def fetch_weights(name: HubName, snapshot: Snapshot, on_download: Callable[[int,
                 raise CheckpointError(f"The repo {name.repo_id} lacks {shard}, though its index lists that file.")
         download_missing(snapshot, shards, on_download)
         snapshot.record_as(name.revision or MAIN)
+
+
+def fetch_files(snapshot: Snapshot, filenames: Collection[str]) -> None:
+    """Downloads those that the repo has. It asks the Hub only about files of which the cache knows nothing."""
+    if unknown := [name for name in filenames if not snapshot.knows(name)]:
+        repo_files = list_repo(HubName(snapshot.repo_id, revision=snapshot.commit)).filenames
+        with hub_call(snapshot.repo_id):
+            for name in repo_files.intersection(unknown):
+                _download(snapshot, name, None)
+            snapshot.record_absences(repo_files, unknown)
 
 
 def warn_if_stale(name: HubName, error: ListingError) -> None:
@@ -181,7 +191,7 @@ def list_repo(name: HubName, *, may_wait: bool = True) -> Listing:
 
 def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
     # Not by snapshot_download, which needs a listing that some mirrors lack.
-    for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *SMALL_FILES):
+    for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *POOLING_FILES, *SMALL_FILES):
         if name in repo_files and not snapshot.has(name):
             _download(snapshot, name, None)
     snapshot.record_absences(repo_files)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from outrider.checkpoints import files, ollama
-from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
+from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights, ProjectorFile
 from outrider.checkpoints.gguf.names import choose_in_folder
 from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.hub_name import HubName, parse_hub_name
@@ -67,6 +67,8 @@ def _open_by_name(text: str, mappings: Mappings, revision: str | None) -> Checkp
 
 def _open_ollamas(model: ollama.OllamaModel, mappings: Mappings) -> Checkpoint:
     checkpoint = _open_gguf(model.name, model.layers["model"], mappings)
+    if projector := model.layers.get("projector"):
+        checkpoint = replace(checkpoint, list_projectors=lambda _: [ProjectorFile(projector)])
     has_template = bool((checkpoint.read_json("tokenizer_config.json") or {}).get("chat_template"))
     parts = {"system": "SYSTEM", "messages": "MESSAGE"} | ({} if has_template else {"template": "TEMPLATE"})
     if unused := [instruction for kind, instruction in parts.items() if kind in model.layers]:
@@ -104,7 +106,8 @@ def _open_repo(name: HubName, mappings: Mappings, hint: str) -> Checkpoint:
         except hub.ListingError as error:  # a GGUF file of the repo may be here
             found = error
     if isinstance(found, Snapshot):
-        return _read_configs(name.repo_id, found.folder, partial(hub.fetch_weights, name, found))
+        checkpoint = _read_configs(name.repo_id, found.folder, partial(hub.fetch_weights, name, found))
+        return replace(checkpoint, fetch_files=partial(hub.fetch_files, found))
     from outrider.checkpoints.gguf import remote
 
     try:

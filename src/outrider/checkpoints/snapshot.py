@@ -31,6 +31,8 @@ SMALL_FILES = (
     "special_tokens_map.json",
     *_ESSENTIAL_FILES,
 )
+# They come with the small files, but a snapshot without them is complete: most models have none.
+POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Snapshot:
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
 
+    def knows(self, filename: str) -> bool:
+        """Whether the file is here, or is marked as one that the repo lacks."""
+        return bool(try_to_load_from_cache(self.repo_id, filename, revision=self.commit))
+
     def has_weights(self) -> bool:
         names = shard_names(self.folder)
         return bool(names) and all(map(self.has, names))
@@ -74,14 +80,14 @@ class Snapshot:
         # A program that fetched the weights and the tokenizer fetched the optional files that matter.
         # Nor is ModelOpt's file worth a request: it only brings an error sooner.
         needed = _ESSENTIAL_FILES if self.has_weights() else set(SMALL_FILES) - {MODELOPT_FILE}
-        return all(try_to_load_from_cache(self.repo_id, name, revision=self.commit) for name in needed)
+        return all(map(self.knows, needed))
 
-    def record_absences(self, repo_files: Collection[str]) -> None:
+    def record_absences(self, repo_files: Collection[str], names: Collection[str] = SMALL_FILES) -> None:
         """Marks the small files that the repo lacks, in huggingface_hub's own form."""
         marks = repo_folder(self.repo_id) / ".no_exist" / self.commit
-        marks.mkdir(parents=True, exist_ok=True)
-        for name in SMALL_FILES:
+        for name in names:
             if name not in repo_files:
+                (marks / name).parent.mkdir(parents=True, exist_ok=True)
                 (marks / name).touch()
 
     def record_as(self, revision: str) -> None:

@@ -7,6 +7,17 @@ from pathlib import Path
 from outrider.checkpoints.vocabulary import Vocabulary
 
 
+@dataclass(frozen=True)
+class RerankPrompt:
+    """How to ask a decoder whether a document answers a query: opening, query, between, a space, document, closing."""
+
+    opening: str
+    between: str
+    closing: str
+    yes: str = "yes"
+    no: str = "no"
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextDefaults:
     """The facts about a model's text that its publisher or transformers keeps in code. Its family supplies them."""
@@ -19,3 +30,4 @@ class TextDefaults:
     sampling: Mapping[str, float] = field(default_factory=dict)  # the publisher's, for a checkpoint that has none
     suppresses_tokens: bool = False  # never writes the suppress_tokens of generation_config.json
     sampling_advice: str | None = None  # a sentence on the model card's values, which is told and never applied
+    rerank_prompt: RerankPrompt | None = None  # that the family's rerankers were trained on

@@ -24,11 +24,17 @@ class CircuitBuilder:
     def hidden(self, width: int) -> Value:
         return self._add(ops.Hidden(), width=width)
 
+    def given(self, name: str, width: int) -> Value:
+        return self._add(ops.Given(name), width=width)
+
     def constant(self, weight: Weight) -> Value:
         return self._add(ops.Constant(weight), width=weight.size)
 
     def embed(self, table: Weight) -> Value:
         return self._add(ops.Embed(table), width=table.shape[1])
+
+    def look_up(self, table: Weight, index: Value) -> Value:
+        return self._add(ops.LookUp(table), index, width=table.shape[1])
 
     def ngram_embed(
         self, table: Weight, multipliers: Sequence[int], sizes: Sequence[int], end_token: int, *, layer: Weights
@@ -65,6 +71,15 @@ class CircuitBuilder:
     def rms_norm(self, x: Value, w: Weights, eps: float, *, group: int | None = None, one_plus: bool = False) -> Value:
         weight = w.tensor("weight", group or x.width, transform=Transform.ONE_PLUS if one_plus else Transform.NONE)
         return self._add(ops.RmsNorm(eps), x, self.constant(weight))
+
+    def layer_norm(
+        self, x: Value, w: Weights, eps: float, *, bias: bool = True, old_names: Sequence[str] = ()
+    ) -> Value:
+        """`old_names` are what other checkpoints call the weight and the bias."""
+        weights = [w.tensor(name, x.width) for name in ("weight", "bias")[: 1 + bias]]
+        for index, name in enumerate(old_names):
+            weights[index] = weights[index].or_stored_as(w.tensor(name, x.width))
+        return self._add(ops.LayerNorm(eps), x, *map(self.constant, weights))
 
     def group_norm(self, x: Value, w: Weights, eps: float, group: int, *, one_plus: bool = False) -> Value:
         """An RMS norm of each group, each with weights of its own."""
@@ -109,6 +124,12 @@ class CircuitBuilder:
     def silu(self, x: Value) -> Value:
         return self._add(ops.Pointwise.SILU, x)
 
+    def gelu(self, x: Value, *, exact: bool = False) -> Value:
+        return self._add(ops.PlainGelu(exact), x)
+
+    def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
+        return self._add(ops.Clamp(), x, self.constant(low), self.constant(high))
+
     def relu2(self, x: Value) -> Value:
         return self._add(ops.Relu2(), x)
 
@@ -143,8 +164,11 @@ class CircuitBuilder:
     def experts(self, x: Value, routes: Value, op: ops.Experts, biases: tuple[Weight, Weight] | None = None) -> Value:
         return self._add(op, x, routes, *map(self.constant, biases or ()), width=op.down.out_features)
 
-    def rope_angles(self, frequencies: Sequence[float], gain: float, shift: int = 0) -> Value:
-        return self._add(ops.RopeAngles(tuple(frequencies), gain, shift), width=2 * len(frequencies))
+    def rope_angles(self, frequencies: Sequence[float], gain: float, shift: int = 0, axes: Sequence[int] = ()) -> Value:
+        return self._add(ops.RopeAngles(tuple(frequencies), gain, shift, tuple(axes)), width=2 * len(frequencies))
+
+    def angles(self, positions: Value, frequencies: Sequence[float], axes: Sequence[int]) -> Value:
+        return self._add(ops.Angles(tuple(frequencies), tuple(axes)), positions, width=2 * len(frequencies))
 
     def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
         return self._add(ops.Rope(head_dim), x, angles)
@@ -166,6 +190,11 @@ class CircuitBuilder:
     ) -> Value:
         kv = self.store_kv(k, v, head_dim, layer=layer, storage=storage, window=window, ring=ring)
         return self.attend(q, kv, scale=scale, first_position=first_position, sinks=sinks)
+
+    def item_attention(
+        self, q: Value, k: Value, v: Value, head_dim: int, *, scale: float | None = None, causal: bool = False
+    ) -> Value:
+        return self._add(ops.ItemAttention(head_dim, scale or head_dim**-0.5, causal), q, k, v)
 
     def store_kv(
         self,
@@ -193,13 +222,15 @@ class CircuitBuilder:
         sinks: Value | None = None,
         bias: tuple[Value, Weight] | None = None,
         chosen: Value | None = None,
+        bidirectional: bool = False,
     ) -> Value:
         """`bias` is the relative values and the table of distances of `ops.Attend`."""
         assert isinstance(kv.op, ops.StoreKv)
         relative, distances = bias or (None, None)
         group = chosen.op.group if chosen and isinstance(chosen.op, ops.ChooseKeys) else None
         cache, window = kv.op.cache, kv.op.window
-        op = ops.Attend(cache, scale or cache.head_dim**-0.5, first_position, window, bool(sinks), distances, group)
+        scale = scale or cache.head_dim**-0.5
+        op = ops.Attend(cache, scale, first_position, window, bool(sinks), distances, group, bidirectional)
         return self._add(op, q, kv, *filter(None, (sinks, relative, chosen)))
 
     def choose_keys(self, q: Value, k: Value, group: int, budget: int, *, layer: Weights, storage: str) -> Value:

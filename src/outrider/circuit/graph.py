@@ -55,6 +55,11 @@ class Graph:
         return tuple(dict.fromkeys(state for _, state in self._settings() if isinstance(state, State)))
 
     @cached_property
+    def first_embedding(self) -> Value | None:
+        """What a row's own embedding replaces."""
+        return next((value for value in self.values if isinstance(value.op, ops.Embed)), None)
+
+    @cached_property
     def tail(self) -> frozenset[Value]:
         """The values after the last that writes state. No other row depends on a row of theirs."""
         return frozenset(takewhile(lambda value: not isinstance(value.op, ops.StateWriter), reversed(self.values)))

@@ -1,7 +1,7 @@
 """The operations of a circuit. Each docstring names the inputs; every value is [rows, width]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -21,6 +21,13 @@ class Hidden:
 
 
 @dataclass(frozen=True)
+class Given(Hidden):
+    """(): one of an encoder's inputs, which the caller gives by name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Constant:
     """(): a vector of weights, the same for every row."""
 
@@ -29,7 +36,14 @@ class Constant:
 
 @dataclass(frozen=True)
 class Embed(MatrixOp):
-    """(): the table's row for each row's token."""
+    """(): the table's row for each row's token. In a graph's first, a row's own embedding takes its place."""
+
+    table: Weight
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """(index): the row of a small table that each row's one column names."""
 
     table: Weight
 
@@ -110,6 +124,13 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    """(x, weight) or (x, weight, bias): (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias"""
+
+    eps: float
+
+
+@dataclass(frozen=True)
 class L2Norm:
     """(x): gain * x / sqrt(sum(x^2) + eps), over each group of columns."""
 
@@ -173,6 +194,18 @@ class SignedSqrt:
 @dataclass(frozen=True)
 class Relu2:
     """(x): max(x, 0)^2"""
+
+
+@dataclass(frozen=True)
+class PlainGelu:
+    """(x): gelu(x), by the error function if `exact`, and else in the tanh form."""
+
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """(x, low, high): x, kept between the bounds, which have one column each."""
 
 
 @dataclass(frozen=True)
@@ -273,11 +306,23 @@ class PositionGain:
 
 @dataclass(frozen=True)
 class RopeAngles:
-    """(): gain * [cos | sin] of each row's position, plus `shift`, times the frequencies."""
+    """(): gain * [cos | sin] of each row's position, plus `shift`, times the frequencies.
+
+    A row may have three positions. `axes` says which of them each frequency takes; by default, the first.
+    """
 
     frequencies: tuple[float, ...]
     gain: float
     shift: int = 0
+    axes: tuple[int, ...] = field(default=(), repr=False)  # it changes no text's state, so fingerprints leave it out
+
+
+@dataclass(frozen=True)
+class Angles:
+    """(positions): [cos | sin] of each frequency times the column of `positions` that its axis names."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -323,6 +368,8 @@ class Attend:
     has_sinks: bool = False  # extra: sinks
     distances: Weight | None = None  # extra: relative
     chosen_group: int | None = None  # extra: chosen
+    # If so, a query in one of its chunk's `bidirectional` ranges sees the later keys there too. No text has any.
+    is_bidirectional: bool = field(default=False, repr=False)
 
     def extras(self, inputs: Sequence[T]) -> tuple[T | None, T | None, T | None]:
         """Its sinks, relative and chosen, from all its inputs."""
@@ -331,6 +378,15 @@ class Attend:
             next(rest) if on else None for on in (self.has_sinks, self.distances, self.chosen_group)
         )
         return sinks, relative, chosen
+
+
+@dataclass(frozen=True)
+class ItemAttention:
+    """(q, k, v): attention among the rows of one item, with no cache. Consecutive query heads share a KV head."""
+
+    head_dim: int
+    scale: float
+    is_causal: bool
 
 
 @dataclass(frozen=True)
@@ -393,6 +449,7 @@ Op = (
     Hidden
     | Constant
     | Embed
+    | LookUp
     | Token
     | NgramEmbed
     | Linear
@@ -403,6 +460,7 @@ Op = (
     | Slice
     | Concat
     | RmsNorm
+    | LayerNorm
     | L2Norm
     | L2Clip
     | Pointwise
@@ -411,6 +469,8 @@ Op = (
     | Softplus
     | SignedSqrt
     | Relu2
+    | PlainGelu
+    | Clamp
     | BoundedDecay
     | Situ
     | Gelu
@@ -421,10 +481,12 @@ Op = (
     | Experts
     | PositionGain
     | RopeAngles
+    | Angles
     | Rope
     | StoreKv
     | ChooseKeys
     | Attend
+    | ItemAttention
     | StoreLatent
     | AttendLatent
     | CausalConv

@@ -21,6 +21,8 @@ class Role(Enum):
     ROUTER = auto()  # its errors send a token to other experts
     VOCABULARY = auto()  # an embedding or LM head, whose errors reach the logits directly
     DRAFT_VOCABULARY = auto()  # a draft's LM head, whose errors cost only acceptance
+    UNEVEN = auto()  # a few of its inputs are far larger than the rest, so they are scaled even at 8 bits
+    SENSITIVE = auto()  # 8 bits would cost it more than they save
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.cli import output
+from outrider.media import Image
 from outrider.results import Result
 from outrider.sampling import SamplingParams
 from outrider.service import GenerationRequest, Service
 from outrider.text import Conversation, Prompt
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,13 +24,18 @@ class AnswerPrinter:
     system: str | None
     template_kwargs: Mapping[str, Any] | None
     as_json: bool
+    images: Sequence[Image] = ()  # they come before the text of a conversation's first message
 
     def question(self, text: str, history: Sequence[Message] = ()) -> Conversation | str:
         if self.is_raw:
             return text
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        messages = [*system, *history, {"role": "user", "content": text}]
+        messages = [*system, *history, self.message(text, history)]
         return Conversation.checked(messages, template_kwargs=self.template_kwargs)
+
+    def message(self, text: str, history: Sequence[Message]) -> Message:
+        images = [] if history else [{"type": "image", "image": image} for image in self.images]
+        return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
     def answer(self, service: Service, prompt: Conversation | str | Prompt, shown: list[str]) -> None:
         """Prints one answer. Its text also goes into `shown`, so that the caller has it even after Ctrl-C."""

@@ -54,4 +54,4 @@ def _take_turn(service: Service, printer: AnswerPrinter, history: list[Message],
     finally:
         # The model remembers what the user saw: half an answer is kept, and a turn with no answer is not.
         if shown and not printer.is_raw:
-            history += [{"role": "user", "content": text}, {"role": "assistant", "content": "".join(shown)}]
+            history += [printer.message(text, history), {"role": "assistant", "content": "".join(shown)}]

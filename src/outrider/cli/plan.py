@@ -40,6 +40,8 @@ def plan(
     else:
         for warning in memory_warnings(memory):
             output.note(warning)
+        if memory.lacks_tower_room:
+            output.note(f"The model would see no images: {memory.vision}.")
     if as_json:
         output.write_json(
             {

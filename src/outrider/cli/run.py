@@ -12,6 +12,7 @@ from outrider.cli.loading import load
 from outrider.cli.reading import argument_text, open_input, read_text
 from outrider.errors import OptionError, RequestError
 from outrider.loading import ModelFiles, plan_memory
+from outrider.media import read_image
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 
@@ -24,6 +25,10 @@ def run(
     *,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="FILE", help="A PNG, JPEG, WebP or GIF file to ask about. May repeat."),
+    ] = None,
     chat_template_kwargs: TemplateKwargs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
     params: SamplingParams,
@@ -32,12 +37,15 @@ def run(
     """Answer a prompt, or open a chat on a terminal. The answer goes to stdout, reasoning and statistics to stderr."""
     if raw and (system is not None or chat_template_kwargs is not None):
         raise OptionError("--raw skips the chat template, so it cannot go with --system or --chat-template-kwargs.")
+    if raw and images:
+        raise OptionError("--raw skips the chat template, which an --image needs.")
     printer = AnswerPrinter(
         params=params,
         is_raw=raw,
         system=None if system is None else argument_text("--system", system),
         template_kwargs=parse_object("chat_template_kwargs", chat_template_kwargs),
         as_json=as_json,
+        images=[read_image("--image", path) for path in images or ()],
     )
     is_chat = prompt is None and _is_terminal()
     files = ModelFiles(model, options.chat_template, options.revision)

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from outrider.checkpoints import Checkpoint
 from outrider.cli import output
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
-from outrider.cli.loading import load
+from outrider.cli.loading import load_any
 from outrider.errors import OptionError
-from outrider.loading import ModelFiles, open_model, plan_memory
+from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.server.options import ServerOptions
+from outrider.service.opening import open_files
 
 if TYPE_CHECKING:
     from outrider.server.client import EngineClient
@@ -33,7 +35,7 @@ def serve(
     params: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs, and a chat page.
+    """Serve the OpenAI and Anthropic APIs, and a chat page; or a model's embeddings or reranking.
 
     Sampling options are defaults for what a request leaves unset, and --max-tokens is a cap.
     """
@@ -59,9 +61,10 @@ def serve(
         raise typer.Exit(128 + signal.SIGINT)
 
 
-def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFiles:
-    files = open_model(model, options)
-    files.prompts.check_early(params)  # or a bad default would fail every request
+def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFiles | Checkpoint:
+    files = open_files(model, options)
+    if isinstance(files, ModelFiles):
+        files.prompts.check_early(params)  # or a bad default would fail every request
     return files
 
 
@@ -69,9 +72,9 @@ def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFi
 def _one_engine(
     model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
 ) -> Iterator["EngineClient"]:
-    from outrider.server.worker import Worker
+    from outrider.server.pooling_worker import open_worker
 
-    with closing(Worker(load(_open(model, options, params), options))) as worker:
+    with closing(open_worker(load_any(_open(model, options, params), options))) as worker:
         yield worker
 
 
@@ -86,7 +89,8 @@ def _replicas(
     from outrider.server import local_ray
 
     if settings.ray_address is None:
-        plan_memory(_open(model, options, params), options)  # finds most mistakes before Ray starts
+        if isinstance(files := _open(model, options, params), ModelFiles):
+            plan_memory(files, options)  # finds most mistakes before Ray starts
         local_ray.prepare_environment()
     from outrider.server.cluster import open_cluster
 

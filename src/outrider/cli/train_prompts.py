@@ -41,6 +41,8 @@ def encode_prompts(
                 prompt = prompts.build(take_prompt(read_fields(line), template_kwargs))
             else:
                 prompt = prompts.build(_read_text(line, prompts, template_kwargs))
+            if prompt.images:
+                raise RequestError("It has an image, but a head is trained on text alone.")
             length, context = len(prompt.token_ids), plan.capacity.max_context
             if length + _LEAST_REPLY_TOKENS > context:
                 raise RequestError(f"Its {length:,} tokens leave no room for a reply in a context of {context:,}.")

@@ -25,7 +25,7 @@ class Caching:
 
     def find(self, sequence: Sequence) -> tuple[Hit, list[int]]:
         """A sequence's hit, and those of its blocks that it can share, because it will never write to them."""
-        hit = self.cache.index.find(sequence.salt, sequence.tokens, self._limit(sequence))
+        hit = self.cache.index.find(sequence.salt, sequence.keys, self._limit(sequence))
         table = self.cache.index.tree.block_table(hit.node) if hit.node else []
         return hit, table[: max(hit.length - self._rerun, 0) // BLOCK_TOKENS]
 
@@ -41,7 +41,7 @@ class Caching:
     def resume(self, sequence: Sequence, hit: Hit, waiting: Iterable[Sequence]) -> None:
         """Restores a sequence's hit, from memory or disk, into the slot and blocks that it has just been given."""
         assert sequence.slot is not None
-        cache, tokens, length, shared_on_disk = self.cache, sequence.tokens, hit.length, 0
+        cache, tokens, length, shared_on_disk = self.cache, sequence.keys, hit.length, 0
         cache.restore(hit, sequence.blocks, sequence.slot)
         if cache.disk and self._limit(sequence) - length > NEAR_TOKENS:
             prefix = Prefix(sequence.salt, tokens[: self._limit(sequence)], sequence.blocks)
@@ -85,7 +85,7 @@ class Caching:
 
     def retire(self, sequence: Sequence) -> None:
         """Stores the state of a sequence before it loses its slot: it has ended, or been cancelled or preempted."""
-        self.cache.renew(sequence.salt, sequence.tokens[: sequence.cached_tokens])
+        self.cache.renew(sequence.salt, sequence.keys[: sequence.cached_tokens])
         least = NEAR_TOKENS if self.cache.has_snapshots and sequence.num_stored else 1
         if sequence.draft_state and sequence.num_fed - sequence.num_stored >= least:
             self._store(sequence, sequence.num_fed, is_resume_point=True)
@@ -102,11 +102,11 @@ class Caching:
             sequence.num_committed = end
         self._speculator.flush(sequence.draft_state, end)
         resume_points = [end] if self.cache.has_snapshots else resume_points + [end] * is_resume_point
-        self.cache.store(Prefix(sequence.salt, sequence.tokens[:end], sequence.blocks), sequence.slot, resume_points)
+        self.cache.store(Prefix(sequence.salt, sequence.keys[:end], sequence.blocks), sequence.slot, resume_points)
 
     def _limit(self, sequence: Sequence) -> int:
         return sequence.first_logit_position + self._rerun
 
 
 def _shared(a: Sequence, b: Sequence) -> int:
-    return common_length(a.tokens, b.tokens) if a.salt == b.salt else 0
+    return common_length(a.keys, b.keys) if a.salt == b.salt else 0

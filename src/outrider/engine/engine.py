@@ -53,9 +53,11 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch:
             return
-        sequences = [sequence for sequence, _ in batch]
-        self._propose(sequences, began)
-        chunks = [sequence.chunk(num_tokens) for sequence, num_tokens in batch]
+        self._propose([sequence for sequence, _ in batch], began)
+        cut = self._cut_chunks(batch)
+        if not cut:
+            return
+        sequences, chunks = list(cut), list(cut.values())
         wanted = [sequence.wanted(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
         needs_hidden = self.speculator.reads_hidden or any(sequence.request.outputs.hidden for sequence in sequences)
         outputs = self.runner.step(Batch(chunks, wanted, needs_all_hidden=needs_hidden))
@@ -74,6 +76,17 @@ class Engine:
         self._commit(kept)
         for sequence in sequences:
             self._report(sequence)
+
+    def _cut_chunks(self, batch: list[tuple[Sequence, int]]) -> dict[Sequence, Chunk]:
+        """Each sequence's chunk. One whose image cannot be encoded fails alone."""
+        chunks = {}
+        for sequence, num_tokens in batch:
+            try:
+                chunks[sequence] = sequence.chunk(num_tokens)
+            except RequestError as error:
+                sequence.error = error.with_traceback(None)
+                self._report(sequence)
+        return chunks
 
     def _commit(self, kept: dict[Sequence, AcceptedRows]) -> None:
         """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""

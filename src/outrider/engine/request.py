@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from outrider.backends import Floats, Logprobs
+from outrider.engine.images import PromptImages
 from outrider.results import Stats
 from outrider.sampling import SamplingParams
 from outrider.speculation.constraint import Constraint
@@ -66,3 +67,4 @@ class Request:
     outputs: Outputs = Outputs()
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
     constraint: Constraint | None = None
+    images: PromptImages | None = None

@@ -76,16 +76,29 @@ class Scheduler:
             unfed[sequence.caller] += sequence.num_unfed
         left, long_left = self._capacity.prefill_chunk, self._long_tokens(unfed)
         kept, long_kept = left // 2, long_left // 2
-        chunks = {}
+        chunks, viewer = {}, self._choose_viewer(prefills)
         for sequence in sorted(prefills, key=lambda sequence: unfed[sequence.caller]):
             if sequence is prefills[0]:
                 kept = long_kept = 0
             is_long = unfed[sequence.caller] > self.long_chunk
             size = min(sequence.num_unfed, left - kept, long_left - long_kept if is_long else left)
-            chunks[sequence] = size = self._caching.cut(sequence, size) if self._caching else size
+            if sequence is not viewer and (image := sequence.next_image):
+                size = min(size, max(image.start - sequence.num_fed, 0))
+            size = self._caching.cut(sequence, size) if self._caching else size
+            images = sequence.request.images
+            chunks[sequence] = images.round_up(sequence.num_fed, size) if images else size
             left -= size
             long_left -= size * is_long
         return chunks
+
+    def _choose_viewer(self, prefills: list[Sequence]) -> Sequence | None:
+        """The one sequence that may feed images in this step: one that is inside an image, or else the oldest near one.
+
+        So only one image's embeddings need be kept, and only one chunk grows to an image's end.
+        """
+        distances = {each: image.start - each.num_fed for each in prefills if (image := each.next_image)}
+        near = (sequence for sequence, distance in distances.items() if distance < self._capacity.prefill_chunk)
+        return min(near, key=lambda sequence: distances[sequence] >= 0, default=None)
 
     def _long_tokens(self, unfed: Counter[object]) -> int:
         """How many tokens the step takes from callers whose prompts need several steps.

@@ -52,6 +52,16 @@ class Sequence:
         return self.request.params.cache_salt or ""
 
     @property
+    def keys(self) -> list[int]:
+        """Its tokens, as the prefix cache knows them."""
+        return self.request.images.keys(self.tokens) if self.request.images else self.tokens
+
+    @property
+    def next_image(self) -> range | None:
+        """The positions of the first image that it has not been fed all of."""
+        return self.request.images.next_span(self.num_fed) if self.request.images else None
+
+    @property
     def drafts(self) -> list[int]:
         return self.draft_state.drafts if self.draft_state else []
 
@@ -72,7 +82,8 @@ class Sequence:
         assert self.slot is not None
         end = self.num_fed + num_tokens
         tokens, commit_to = self.tokens[self.num_fed : end] + self.drafts, self.commit_at or end
-        return Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_committed, commit_to)
+        chunk = Chunk(tokens, self.num_fed, self.slot, self.blocks, self.num_committed, commit_to)
+        return self.request.images.fill(chunk) if self.request.images else chunk
 
     def wanted(self, chunk: Chunk) -> Wanted:
         """What the step is to make of the chunk's rows."""

@@ -12,7 +12,7 @@ from outrider.engine.request import Request
 from outrider.errors import OutriderError
 
 T = TypeVar("T")
-_CLOSED = "This LLM has been closed."
+CLOSED = "This LLM has been closed."
 
 
 def check_not_forked(process: int) -> None:
@@ -80,7 +80,7 @@ class EngineThread:
             raise OutriderError("A proposer cannot call the LLM that it drafts for, as each would wait for the other.")
         with self._lock:
             if self._is_closed:
-                raise OutriderError(_CLOSED)
+                raise OutriderError(CLOSED)
             self._inbox.put(job)
 
     def _serve(self) -> None:
@@ -94,14 +94,14 @@ class EngineThread:
                 # No local may keep the error: its traceback would tie the engine's memory into a cycle.
                 engine.fail_all(self._explain(error), waiting_too=False)
             is_idle = engine.is_idle
-        engine.fail_all(OutriderError(_CLOSED), waiting_too=True)
+        engine.fail_all(OutriderError(CLOSED), waiting_too=True)
         if engine.cache:
             engine.cache.close()
         self.engine = None
 
     def _explain(self, error: BaseException) -> Exception:
         if self._is_closed:
-            return OutriderError(_CLOSED)
+            return OutriderError(CLOSED)
         return error if isinstance(error, Exception) else RuntimeError(f"A step raised {error!r}.")
 
     def _receive(self, engine: Engine, is_idle: bool) -> bool:

@@ -31,12 +31,12 @@ _LEAST_GPU_MARGIN_BYTES = 512 << 20  # the driver keeps kernels and graphs there
 _MOST_DEFAULT_CACHE_BYTES = 4 << 30
 
 
-def fit_memory(circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...]) -> MemoryPlan:
+def fit_memory(
+    circuit: Circuit, options: EngineOptions, drafters: tuple[DrafterSpec, ...], budget: int | None = None
+) -> MemoryPlan:
+    """The plan of the text model. `budget` stands in for the options' own."""
     _check_context(circuit, options)
-    budget = options.memory
-    if budget is None:
-        available = _available_bytes(options)
-        budget = max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
+    budget = memory_budget(options) if budget is None else budget
     plan = _best_plan(circuit, options, drafters, budget, _gpu_budget(options))
     if plan.gpu and plan.gpu_bytes > plan.gpu.size_bytes:
         raise _gpu_too_small(plan)
@@ -44,6 +44,13 @@ def fit_memory(circuit: Circuit, options: EngineOptions, drafters: tuple[Drafter
         raise _too_small(plan, drafters)
     _check_cache(plan)
     return plan
+
+
+def memory_budget(options: EngineOptions) -> int:
+    if options.memory is not None:
+        return options.memory
+    available = _available_bytes(options)
+    return max(0, available - max(available // 10, _LEAST_MARGIN_BYTES))
 
 
 def memory_warnings(plan: MemoryPlan) -> Iterator[str]:

@@ -19,6 +19,7 @@ from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
 from outrider.loading.stored import warn_of_widening
+from outrider.loading.tower_fit import fit_tower
 from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
@@ -37,7 +38,7 @@ class Loaded:
 
 def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFiles:
     """Opens a model that is to be loaded. Options that this machine cannot meet are refused before any download."""
-    _open_backend(options)
+    open_backend(options)
     return ModelFiles(model, options.chat_template, options.revision)
 
 
@@ -48,7 +49,7 @@ def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
 
 def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
     """Downloads and reads the weights, and builds the engine around them."""
-    backend = _open_backend(options)
+    backend = open_backend(options)
     drafting = DrafterFiles.open(files, options)
     if drafting.model:
         check_vocabulary(drafting.model, files)
@@ -60,6 +61,8 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
     with ExitStack() as stores:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             store = stores.enter_context(files.open_tensors(on_download))
+            if not isinstance(plan.vision, str):  # now, as no request may start a download
+                plan.vision.files.download(on_download)
             if head := drafting.head:
                 head.check_target(Target.of(files.name, drafting.circuit, store))
                 store = StoreWithHead(store, stores.enter_context(head.open_tensors(drafting.circuit)))
@@ -80,22 +83,23 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
     return Loaded(plan, backend, _assemble(files, plan, target, own))
 
 
-def _open_backend(options: EngineOptions) -> Backend:
+def open_backend(options: EngineOptions) -> Backend:
     check_cache_dir(options)
     return BACKENDS[options.backend].open(options.device, options.threads, options.chosen_arithmetic)
 
 
 def _fit(files: ModelFiles, drafting: DrafterFiles, options: EngineOptions) -> MemoryPlan:
-    return fit_memory(drafting.circuit, options, drafting.choose(files.name, options))
+    drafters = drafting.choose(files.name, options)
+    plan = fit_tower(files, fit_memory(drafting.circuit, options, drafters), drafters)
+    files.use_images(plan.image_syntax)
+    return plan
 
 
 def _read_weights(
     backend: Backend, plan: MemoryPlan, store: TensorStore, own_stores: dict[str, TensorStore], update: Update
 ) -> tuple[Runner, dict[str, Runner]]:
     """The target's runner, and by their labels, those of the drafters that have a model."""
-    on_loaded = _counter(
-        update, sum(model.layout.weights_bytes for model in (plan.target, *plan.draft_models.values()))
-    )
+    on_loaded = counter(update, sum(model.layout.weights_bytes for model in (plan.target, *plan.draft_models.values())))
     target = Runner(backend, plan.target, store, on_loaded)
     return target, {
         label: Runner(backend, own, own_stores[label], on_loaded) for label, own in plan.draft_models.items()
@@ -117,7 +121,7 @@ def _steady_seconds(runners: list[Runner]) -> float:
     return time.perf_counter() - sum(runner.model.setup_seconds for runner in runners)
 
 
-def _counter(update: Update, total: int) -> Callable[[int], None]:
+def counter(update: Update, total: int) -> Callable[[int], None]:
     done = 0
 
     def add(amount: int) -> None:

@@ -10,12 +10,14 @@ from outrider.backends import DiskUse, Split
 from outrider.backends.registry import BACKENDS
 from outrider.circuit import Circuit, Graph
 from outrider.errors import ContextError
+from outrider.loading.tower_plan import TowerPlan
 from outrider.options import EngineOptions
 from outrider.runner import Capacity, RunnerPlan, plan_runner
 from outrider.sizes import format_size
 from outrider.speculation.drafter import DrafterSpec
 from outrider.state import StateDtype
 from outrider.state.plan import PlanItem
+from outrider.text import ImageSyntax
 from outrider.text.overflow import TooManyTokens
 
 _LEAST_MAPPED_SHARE = 32  # a 32nd of the experts is about what one token reads
@@ -42,7 +44,7 @@ class GpuBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The memory of a model, its drafters and its prefix cache, at one capacity."""
+    """The memory of a model, its drafters, its vision tower and its prefix cache, at one capacity."""
 
     circuit: Circuit
     options: EngineOptions
@@ -51,6 +53,8 @@ class MemoryPlan:
     budget_bytes: int
     spare_bytes: int | None = None  # the room for mapped weights, beyond the least. None if all are resident
     gpu: GpuBudget | None = None  # with it, the sizes that do not name the GPU are the host's
+    vision: TowerPlan | str = "it has no vision tower"  # or why the model sees no images
+    lacks_tower_room: bool = False  # that is the reason
 
     @cached_property
     def target(self) -> RunnerPlan:
@@ -69,6 +73,11 @@ class MemoryPlan:
     @property
     def drafter_names(self) -> list[str]:
         return [drafter.label for drafter in self.drafters]
+
+    @property
+    def image_syntax(self) -> ImageSyntax | str:
+        """What a `PromptBuilder` takes as its `images`."""
+        return self.vision if isinstance(self.vision, str) else self.vision.processor
 
     @property
     def block_bytes(self) -> int:
@@ -111,6 +120,7 @@ class MemoryPlan:
         sampling = sum(plan.gpu.sampler_bytes for plan in (self.target, *self.draft_models.values()) if plan.gpu)
         items += [cache, replace(cache, bytes=blocks * on_gpu, is_on_gpu=True)]
         items += [sampler, replace(sampler, bytes=sampling, is_on_gpu=True)]
+        items += () if isinstance(self.vision, str) else self.vision.items
         return [item for item in items if item.bytes]
 
     @property

@@ -2,12 +2,14 @@
 
 import os
 from functools import cached_property
+from pathlib import Path
 
-from outrider.checkpoints import TensorStore
+from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.checkpoints.checkpoint import OnDownload
 from outrider.loading.stored import with_confirmed_types, with_stored_types
 from outrider.models import build_circuit, open_checkpoint
-from outrider.text import PromptBuilder, Tokenizer
+from outrider.models.towers import TowerFiles, find_tower
+from outrider.text import ImageSyntax, PromptBuilder, Tokenizer
 from outrider.text.template_file import read_template
 
 
@@ -16,15 +18,17 @@ class ModelFiles:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Checkpoint,
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
     ) -> None:
         self._template_source = None if chat_template is None else read_template(chat_template)
-        self.checkpoint = open_checkpoint(model, revision)
+        self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
         self._draft_models: dict[str, ModelFiles] = {}
+        self._towers: dict[str | os.PathLike[str] | None, TowerFiles] = {}
+        self._images: ImageSyntax | str | None = None
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -32,7 +36,22 @@ class ModelFiles:
 
     @cached_property
     def prompts(self) -> PromptBuilder:
-        return PromptBuilder(self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source)
+        return PromptBuilder(
+            self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source, self._images
+        )
+
+    def find_tower(self, vision: str | os.PathLike[str] | None) -> TowerFiles:
+        """The tower for a value of that option. Raises CheckpointError if there is none."""
+        if vision not in self._towers:
+            file = None if vision in (None, "on") else Path(os.path.expanduser(vision or ""))  # noqa: PTH111
+            self._towers[vision] = find_tower(self.checkpoint, self.circuit.width, file, may_download=vision == "on")
+        return self._towers[vision]
+
+    def use_images(self, images: ImageSyntax | str) -> None:
+        """Tells `prompts` how a plan has the model see images, or why it sees none. That reads no tokenizer."""
+        self._images = images
+        if "prompts" in vars(self):
+            self.prompts.images = images
 
     @property
     def sampling_notice(self) -> str | None:

@@ -1,6 +1,6 @@
 """The model families, and the registry that finds a checkpoint's.
 
-Each folder here but `layers/` is a family, and describes itself in its `FAMILY`.
+Each folder here but `layers/` and `pooling/` is a family, and describes itself in its `FAMILY`.
 """
 
 import os
@@ -14,12 +14,13 @@ from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
 from outrider.models.family import Family, ModelType
+from outrider.models.pooling import PoolingCircuit, is_encoder, pool_decoder, pool_encoder
 from outrider.sampling import BANNED_IDS
 
 FAMILIES: list[Family] = [
     import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
-    if module.ispkg and module.name != "layers"
+    if module.ispkg and module.name not in ("layers", "pooling")
 ]
 _MODEL_TYPES = {name: model_type for family in FAMILIES for name, model_type in family.model_types.items()}
 _GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in family.gguf_architectures.items()}
@@ -52,6 +53,11 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
     """The circuit that a checkpoint's config describes, built by the family of its `model_type`."""
     config = Config(checkpoint.config, checkpoint.name)
     model_type = config.text("model_type")
+    if is_encoder(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.name} is an encoder ({model_type!r}), which embeds or reranks and cannot write text. "
+            "Use `outrider embed`, `outrider serve`, or in Python, LLM.embed or LLM.rerank."
+        )
     if model_type not in _MODEL_TYPES:
         raise CheckpointError(
             f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
@@ -60,6 +66,11 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
     if _OTHER_HEAD.search(str(config.get("architectures"))):
         raise config.unsupported("architectures", "models that score or label text")
     return _MODEL_TYPES[model_type].build(config)
+
+
+def build_pooling_circuit(checkpoint: Checkpoint) -> PoolingCircuit:
+    """The circuit of a model that embeds or reranks."""
+    return pool_encoder(checkpoint) if is_encoder(checkpoint) else pool_decoder(checkpoint, build_circuit(checkpoint))
 
 
 def load_circuit(model: str | os.PathLike[str], *, revision: str | None = None) -> Circuit:

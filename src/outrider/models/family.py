@@ -7,6 +7,7 @@ from typing import Any
 from outrider.checkpoints import GgufMapping, TextDefaults
 from outrider.circuit import Circuit
 from outrider.models.config import Config
+from outrider.models.layers.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,19 @@ class ModelType:
 
 
 @dataclass(frozen=True)
+class TowerType:
+    """A kind of vision tower."""
+
+    model_types: tuple[str, ...]  # of the text models that it serves
+    build: Callable[[Config, Config, int], Tower]  # takes config.json, the image processor's settings and their width
+    gguf_names: tuple[str, ...]  # its projector_type, and then the architectures of Ollama's files that hold it
+    map_gguf: GgufMapping
+
+
+@dataclass(frozen=True)
 class Family:
     """A group of related architectures, keyed by the names that their files give them."""
 
     model_types: Mapping[str, ModelType]  # by model_type in config.json
     gguf_architectures: Mapping[str, GgufMapping]  # by general.architecture
+    towers: tuple[TowerType, ...] = ()

@@ -1,10 +1,12 @@
 """A fingerprint: a hash of all that decides the bits of a graph's state. Stored state is filed under it."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 
-from outrider.circuit import Graph, State, Weight
+from outrider.backends import Encoder, Model
+from outrider.circuit import Graph, State, Weight, ops
 from outrider.runner.runner import Runner
 
 # Raise it whenever a kernel's results change, even in their last bit: stored state would no longer be exact.
@@ -18,13 +20,26 @@ def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> byte
     digest = hashlib.blake2b(
         f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
     )
-    numbers = {value: index for index, value in enumerate(graph.values)}
-    for value in graph.values:
-        settings = _rounded(_settings(value.op)) if runner.arithmetic == "universal" else _settings(value.op)
-        digest.update(f"{settings} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
-    for weight in graph.weights:
-        digest.update(runner.model.weight_digest(weight))
+    digest.update(_describe(graph, runner.model, runner.arithmetic))
     return digest.digest()
+
+
+def tower_fingerprint(tower: Encoder, graphs: Iterable[Graph], forward: Graph, arithmetic: str) -> bytes:
+    """It covers a tower's graphs and weights, and the settings of `forward` that only an image's rows meet."""
+    axes = [value.op.axes for value in forward.values if isinstance(value.op, ops.RopeAngles)]
+    sees_ahead = [value.op.is_bidirectional for value in forward.values if isinstance(value.op, ops.Attend)]
+    digest = hashlib.blake2b(f"{_ARITHMETIC_VERSION} {arithmetic} {axes} {sees_ahead}".encode(), digest_size=16)
+    for graph in graphs:
+        digest.update(_describe(graph, tower, arithmetic))
+    return digest.digest()
+
+
+def _describe(graph: Graph, model: Model | Encoder, arithmetic: str) -> bytes:
+    numbers, lines = {value: index for index, value in enumerate(graph.values)}, []
+    for value in graph.values:
+        settings = _rounded(_settings(value.op)) if arithmetic == "universal" else _settings(value.op)
+        lines.append(f"{settings} {[numbers[operand] for operand in value.inputs]} {value.width}".encode())
+    return b"".join([*lines, *map(model.weight_digest, graph.weights)])
 
 
 def _settings(op: object) -> object:
@@ -32,7 +47,10 @@ def _settings(op: object) -> object:
     if isinstance(op, Enum):
         return op.name
     assert is_dataclass(op)
-    values = [getattr(op, field.name) for field in fields(op) if getattr(op, field.name) != field.default]
+    shown = [
+        field for field in fields(op) if field.repr
+    ]  # the others matter only to images, which have keys of their own
+    values = [getattr(op, field.name) for field in shown if getattr(op, field.name) != field.default]
     return type(op).__name__, [value for value in values if not isinstance(value, Weight | State)]
 
 

@@ -26,6 +26,7 @@ class Capacity:
     kv_blocks: int
     max_draft_tokens: int = 0
     cache_blocks: int = 0  # the prefix cache's share of the KV pool, beyond `kv_blocks`
+    image_rows: int = 0  # how far a step may grow, to hold all of an image whose tokens see each other
 
     @property
     def log_rows(self) -> int:
@@ -34,7 +35,7 @@ class Capacity:
 
     @property
     def step_rows(self) -> int:
-        return self.prefill_chunk + self.max_seqs * (1 + self.max_draft_tokens)
+        return self.prefill_chunk + self.image_rows + self.max_seqs * (1 + self.max_draft_tokens)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -11,26 +13,27 @@ from starlette.middleware.cors import CORSMiddleware
 
 from outrider.checks import shown
 from outrider.server.bodies import JsonRoute
-from outrider.server.client import EngineClient, Json, ModelInfo, UnavailableError
+from outrider.server.client import EngineClient, Json, ModelInfo, PoolingRequest, UnavailableError
 from outrider.server.defaults import Defaults
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
 from outrider.server.metrics import Metrics
 from outrider.server.offload import Offload
 from outrider.server.options import ServerOptions
-from outrider.server.protocols import chat, completions, messages, models, responses, tokens
+from outrider.server.pooling_response import PoolingResponse
+from outrider.server.protocols import chat, completions, embeddings, messages, models, rerank, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
 from outrider.server.protocols.encoding import Encoder
 from outrider.server.protocols.message_events import MessageEncoder
 from outrider.server.protocols.response_events import ResponseEncoder
 from outrider.server.refusals import RefusalMiddleware
 from outrider.server.response import Admission, GenerationResponse
-from outrider.service import GenerationRequest
+from outrider.service import GenerationRequest, Pooled
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
@@ -48,7 +51,11 @@ def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults,
     app.state.max_body_bytes, app.state.stall_seconds = options.max_body, options.stall_seconds
     router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
     model = client.model_info._replace(name=options.served_model_name or client.model_info.name)
-    _add_generation(router, client, model, options, defaults, metrics)
+    app.state.max_image_bytes = options.max_image_body if model.sees_images else 0
+    admission, offload = Admission(model.max_seqs + options.max_queue), Offload()
+    shared: dict[str, Any] = {"client": client, "admission": admission, "metrics": metrics, "offload": offload}
+    _add_generation(router, model, defaults, partial(GenerationResponse, **shared))
+    _add_pooling(router, model, options, partial(PoolingResponse, **shared))
     _add_inspection(router, client, model, defaults.template_kwargs, metrics)
     _add_page(router)
     app.include_router(router)
@@ -65,22 +72,14 @@ def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults,
 
 
 def _add_generation(
-    router: APIRouter,
-    client: EngineClient,
-    model: ModelInfo,
-    options: ServerOptions,
-    defaults: Defaults,
-    metrics: Metrics,
+    router: APIRouter, model: ModelInfo, defaults: Defaults, respond: Callable[[GenerationRequest, Encoder], Response]
 ) -> None:
-    kwargs = defaults.template_kwargs
-    admission, offload = Admission(model.max_seqs + options.max_queue), Offload()
-
-    def respond(request: GenerationRequest, encoder: Encoder) -> Response:
-        return GenerationResponse(request, encoder, client, admission, metrics, offload)
+    kwargs, sees = defaults.template_kwargs, model.sees_images
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:
-        return respond(defaults.apply(body.translate(kwargs), body.model_fields_set), ChatEncoder(body, model.name))
+        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
+        return respond(request, ChatEncoder(body, model.name))
 
     @router.post("/v1/completions", responses=_STREAMED)
     async def create_completion(body: completions.CompletionRequest) -> Response:
@@ -90,13 +89,30 @@ def _add_generation(
 
     @router.post("/v1/responses", responses=_STREAMED)
     async def create_response(body: responses.ResponseRequest) -> Response:
-        return respond(defaults.apply(body.translate(kwargs), body.model_fields_set), ResponseEncoder(body, model.name))
+        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
+        return respond(request, ResponseEncoder(body, model.name))
 
     @router.post("/v1/messages", responses=_STREAMED)
     async def create_message(body: messages.MessageRequest) -> Response:
-        request = defaults.apply(body.translate(kwargs), body.model_fields_set)
+        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
         body.max_tokens = request.params.max_tokens or body.max_tokens  # which tells a limit from a full context
         return respond(request, MessageEncoder(body, model.name))
+
+
+def _add_pooling(
+    router: APIRouter,
+    model: ModelInfo,
+    options: ServerOptions,
+    respond: Callable[[PoolingRequest, Callable[[Pooled], Json]], Response],
+) -> None:
+    @router.post("/v1/embeddings")
+    async def create_embeddings(body: embeddings.EmbeddingRequest) -> Response:
+        return respond(body.translate(truncates=options.truncate), partial(body.answer, model=model.name))
+
+    @router.post("/v1/rerank")
+    @router.post("/v2/rerank", include_in_schema=False)  # where Cohere's newer client posts
+    async def rerank_documents(body: rerank.RankingRequest) -> Response:
+        return respond(body.translate(truncates=options.truncate), partial(body.answer, model=model.name))
 
 
 def _add_inspection(router: APIRouter, client: EngineClient, model: ModelInfo, kwargs: Json, metrics: Metrics) -> None:
@@ -112,11 +128,12 @@ def _add_inspection(router: APIRouter, client: EngineClient, model: ModelInfo, k
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.CountRequest) -> Json:
-        return {"input_tokens": len(await client.tokenize(body.conversation(kwargs)))}
+        return {"input_tokens": len(await client.tokenize(body.conversation(kwargs, model.sees_images)))}
 
     @router.post("/tokenize")
     async def tokenize(body: tokens.TokenizeRequest) -> Json:
-        token_ids = await client.tokenize(body.subject(kwargs), body.add_special_tokens is not False)
+        subject = body.subject(kwargs, model.sees_images)
+        token_ids = await client.tokenize(subject, body.add_special_tokens is not False)
         return {"count": len(token_ids), "max_model_len": model.max_context, "tokens": token_ids}
 
     @router.post("/detokenize")

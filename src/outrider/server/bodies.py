@@ -3,7 +3,9 @@
 import asyncio
 import codecs
 import json
+import re
 from collections.abc import Callable, Coroutine
+from itertools import islice
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
@@ -12,11 +14,14 @@ from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
+from outrider.media.limits import MOST_IMAGES
 from outrider.server.failures import Failure
 from outrider.sizes import format_size
 
 _MOST_PARTS = 100_000
 _MOST_LEVELS = 200  # the parser's own limit
+# A data URL, or Anthropic's base64. In valid JSON, the group lies within one string.
+_IMAGE_DATA = re.compile(rb'"(?:data:|data"\s{0,8}:\s{0,8}")([^"]*)', re.IGNORECASE)
 
 
 class JsonRoute(APIRoute):
@@ -53,6 +58,7 @@ class _JsonRequest(Request):
                 raise HTTPException(408, message, {"Connection": "close"}) from None
             except ClientDisconnect:
                 raise HTTPException(400, "The body was cut short.") from None
+            self._check_text_size(data)
             self._data = bytes(data)
         return self._data
 
@@ -71,8 +77,21 @@ class _JsonRequest(Request):
         return value
 
     def _check_size(self, size_bytes: int) -> None:
-        if size_bytes > (limit := self.app.state.max_body_bytes):
-            raise HTTPException(413, f"The body is too large: the server's --max-body is {format_size(limit)}.")
+        if size_bytes > self.app.state.max_body_bytes + self.app.state.max_image_bytes:
+            raise self._too_large()
+
+    def _check_text_size(self, body: bytearray) -> None:
+        """Only images may take a body past --max-body. JSON of that size could take gigabytes to parse."""
+        if (excess := len(body) - self.app.state.max_body_bytes) > 0:
+            images = islice(_IMAGE_DATA.finditer(body), 4 * MOST_IMAGES)
+            if sum(image.end(1) - image.start(1) for image in images) < excess:
+                raise self._too_large()
+
+    def _too_large(self) -> HTTPException:
+        message = f"The body is too large: the server's --max-body is {format_size(self.app.state.max_body_bytes)}"
+        if image_bytes := self.app.state.max_image_bytes:
+            message += f", to which images may add its --max-image-body, {format_size(image_bytes)}"
+        return HTTPException(413, f"{message}.")
 
 
 def _hidden_cause(body: bytes) -> str | None:

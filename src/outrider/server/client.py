@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple, Protocol
 
 from outrider.errors import OutriderError
-from outrider.service import Delta, GenerationRequest
+from outrider.service import Delta, GenerationRequest, Pooled
 from outrider.text import Conversation
 
 Json = dict[str, Any]
@@ -20,12 +20,34 @@ class Started(NamedTuple):
     prompt_tokens: int
 
 
+class EmbedRequest(NamedTuple):
+    """A request for a vector from each item."""
+
+    items: list[str | list[int]]
+    tokenizer: str | None  # whose ids the lists hold, if the client has said
+    truncate: bool
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class RerankRequest(NamedTuple):
+    """A request for a score for each document."""
+
+    query: str
+    documents: list[str]
+    truncate: bool
+
+
+PoolingRequest = EmbedRequest | RerankRequest
+
+
 class ModelInfo(NamedTuple):
     """The served model, and how much its engines take."""
 
     name: str
     max_context: int
     max_seqs: int
+    sees_images: bool = False
 
 
 class EngineLoad(NamedTuple):
@@ -34,11 +56,11 @@ class EngineLoad(NamedTuple):
     running_sequences: int
     waiting_sequences: int
     slots: int
-    kv_blocks_used: int
-    kv_blocks: int
-    cache_bytes_used: int
-    cache_bytes: int
-    cancelled_tokens: int  # since it started
+    kv_blocks_used: int = 0
+    kv_blocks: int = 0
+    cache_bytes_used: int = 0
+    cache_bytes: int = 0
+    cancelled_tokens: int = 0  # since it started
 
 
 class EngineClient(Protocol):
@@ -55,6 +77,10 @@ class EngineClient(Protocol):
 
     def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
         """Runs a request: `Started`, and then its deltas. Closing the generator cancels it."""
+        ...
+
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        """Embeds or reranks. Cancelling the call cancels the request."""
         ...
 
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]: ...

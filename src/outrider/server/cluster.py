@@ -22,10 +22,10 @@ from ray.serve.exceptions import RayServeException
 from outrider.errors import OptionError, OutriderError
 from outrider.options import EngineOptions
 from outrider.server import local_ray
-from outrider.server.client import EngineLoad, ModelInfo, Started, UnavailableError
+from outrider.server.client import EngineLoad, ModelInfo, PoolingRequest, Started, UnavailableError
 from outrider.server.replica import Replica, machine_budget_bytes
 from outrider.server.routing import Router, cpus_per_replica, prefixes
-from outrider.service import Delta, GenerationRequest
+from outrider.service import Delta, GenerationRequest, Pooled
 from outrider.text import Conversation
 
 _POLL_SECONDS, _SILENCE_SECONDS, _CLOSE_SECONDS = 0.5, 3, 60
@@ -91,7 +91,10 @@ class Cluster:
         models: list[ModelInfo] = [model for model, _ in answers]
         self.summaries: list[str] = [summary for _, summary in answers]
         self.model_info = ModelInfo(
-            models[0].name, min(model.max_context for model in models), sum(model.max_seqs for model in models)
+            models[0].name,
+            min(model.max_context for model in models),
+            sum(model.max_seqs for model in models),
+            all(model.sees_images for model in models),
         )
         self._handles, self._streams = handles, [handle.options(stream=True) for handle in handles]
         self._router = Router(len(handles), slack=models[0].max_seqs)
@@ -139,6 +142,10 @@ class Cluster:
                 stream.cancel()
         raise UnavailableError("The server is shutting down." if self._closed.is_set() else "The replica was lost.")
 
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        pooled: Pooled = await self._call("pool", request)
+        return pooled
+
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]:
         return list(await self._call("tokenize", prompt, add_special_tokens))
 
@@ -153,8 +160,13 @@ class Cluster:
 
     async def _call(self, method: str, *args: object) -> Any:
         for index in sorted(self._up(), key=self._router.busy.__getitem__):
-            with contextlib.suppress(*_LOST):
+            self._router.busy[index] += 1
+            try:
                 return _checked(await self._unless_down(index, self._handles[index].call.remote(method, *args)))
+            except _LOST:
+                continue
+            finally:
+                self._router.busy[index] -= 1
         raise UnavailableError("No replica is up.")
 
     async def _unless_down(self, index: int, answer: Awaitable[Any]) -> Any:

@@ -37,7 +37,7 @@ class Metrics:
         def histogram(name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"outrider_{name}_seconds", description, buckets=buckets, registry=registry)
 
-        about = "Requests to generate, and all that are refused; 499 is a hang-up."
+        about = "Requests to a model, and all that are refused; 499 is a hang-up."
         self._requests = Counter("outrider_requests", about, ["route", "status"], registry=registry)
         self._cancelled = Counter("outrider_cancelled_tokens", "Output of unfinished sequences.", registry=registry)
         self._cancelled_by_replica: dict[int, int] = {}
@@ -54,6 +54,9 @@ class Metrics:
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
+
+    def count_prompt_tokens(self, count: int) -> None:
+        self._stats["prompt_tokens"].inc(count)
 
     def count_result(self, result: Result, seconds: float) -> None:
         stats, num_tokens = result.stats, len(result.token_ids)

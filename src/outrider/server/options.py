@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.checks import Check, Options, matching, number, option, whole_number
+from outrider.checks import Check, Options, flag, matching, number, option, whole_number
 from outrider.errors import OptionError
 from outrider.options import memory_size
 
@@ -40,6 +40,8 @@ class ServerOptions(Options, kind="server option"):
     allow_host: Sequence[str] = option((), _each(_HOST_NAME), "Another name for a server on loopback, or *.")
     max_queue: int = option(128, whole_number(0), "Sequences that may wait their turn. More get a 429.")
     max_body: int = option(8 << 20, memory_size, "The largest request, in bytes or as 8MiB.")
+    max_image_body: int = option(64 << 20, memory_size, "What a request's images, in base64, may add to that.")
+    truncate: bool = option(False, flag, "Cut a text that is too long to embed or rerank, unless its request says not.")
     stall_seconds: float = option(30, number(0.1, 86400), "How long a client may stop sending or reading.")
     drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
     replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")

@@ -10,13 +10,13 @@ import ray
 
 from outrider import host
 from outrider.errors import OutriderError
-from outrider.loading import ModelFiles, Progress
+from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.server import local_ray
-from outrider.server.client import Started, UnavailableError
+from outrider.server.client import EngineClient, Started, UnavailableError
 from outrider.server.failures import Failure
-from outrider.server.worker import Worker
-from outrider.service import Delta, GenerationRequest, Service
+from outrider.server.pooling_worker import open_worker
+from outrider.service import Delta, GenerationRequest, open_service
 
 
 def machine_budget_bytes(options: EngineOptions) -> int:
@@ -46,7 +46,7 @@ class Replica:
         node_id = ray.get_runtime_context().get_node_id()
         node_cpus = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == node_id)
         self._model, self._options = model, share_of(options, max(1, int(node_cpus / num_cpus)))
-        self._loading: asyncio.Task[Worker] | None = None
+        self._loading: asyncio.Task[EngineClient] | None = None
         self._summary = ""
 
     async def run(self, request: GenerationRequest) -> AsyncIterator[Started | list[Delta] | Exception]:
@@ -73,22 +73,18 @@ class Replica:
         if self._loading and self._loading.done() and not self._loading.exception():
             await asyncio.to_thread(self._loading.result().close)
 
-    async def _worker(self) -> Worker:
+    async def _worker(self) -> EngineClient:
         if self._loading is None or (self._loading.done() and self._loading.exception()):
             self._loading = asyncio.create_task(asyncio.to_thread(self._load))
         return await asyncio.shield(self._loading)
 
-    def _load(self) -> Worker:
+    def _load(self) -> EngineClient:
         try:
-            service = Service(
-                ModelFiles(self._model, self._options.chat_template, self._options.revision),
-                self._options,
-                Progress(False),
-            )
+            service = open_service(self._model, self._options, Progress(False))
         except OutriderError as error:  # to a client, this is no fault of its request
             raise UnavailableError(str(error)) from None
         self._summary = service.summary
-        return Worker(service)
+        return open_worker(service)
 
 
 def _portable(error: Exception) -> Exception:

@@ -21,7 +21,7 @@ from outrider.server.refusals import COUNTED
 from outrider.service import Delta, GenerationRequest
 
 KEEP_ALIVE_SECONDS = 5.0
-_HUNG_UP = 499
+HUNG_UP = 499
 _SLICE_BYTES = 256 << 10  # the loop copies what it sends
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -74,9 +74,9 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[COUNTED] = True
         try:
-            await _until_first(self._respond(scope, receive, send), _hang_up(receive), self._keep_alive(send))
+            await until_first(self._respond(scope, receive, send), hang_up(receive), self._keep_alive(send))
         finally:
-            self._record(scope["path"], _HUNG_UP)
+            self._record(scope["path"], HUNG_UP)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -160,12 +160,12 @@ class GenerationResponse(Response):
         logging.getLogger(__name__).info("%s", line)
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-async def _until_first(*works: Coroutine[Any, Any, None]) -> None:
+async def until_first(*works: Coroutine[Any, Any, None]) -> None:
     tasks = [asyncio.create_task(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -7,6 +7,7 @@ import xxhash
 from pydantic_core import to_json
 
 from outrider.errors import OptionError
+from outrider.server.client import Json
 from outrider.service import GenerationRequest
 from outrider.text import Conversation
 
@@ -34,7 +35,7 @@ def prefixes(request: GenerationRequest) -> list[int]:
     if isinstance(prompt, Conversation):
         num_system = next((i for i, m in enumerate(prompt.messages) if m["role"] not in ("system", "developer")), 0)
         digest.update(to_json([prompt.tools, prompt.messages[:num_system]]))
-        texts = [message["content"].encode() for message in prompt.messages[num_system:][:_MOST_STEPS]]
+        texts = [_as_bytes(message["content"]) for message in prompt.messages[num_system:][:_MOST_STEPS]]
     else:
         texts = [to_json(prompt)]
     hashes = []
@@ -44,6 +45,16 @@ def prefixes(request: GenerationRequest) -> list[int]:
         if len(hashes) == _MOST_STEPS:
             break
     return hashes
+
+
+def _as_bytes(content: str | list[Json]) -> bytes:
+    """A content's text, with a hash in place of each image."""
+    if isinstance(content, str):
+        return content.encode()
+    return b"".join(
+        part["text"].encode() if "text" in part else xxhash.xxh3_64_digest(part["image_url"].encode())
+        for part in content
+    )
 
 
 def _steps(texts: list[bytes]) -> Iterator[bytes]:

@@ -11,9 +11,10 @@ from functools import partial
 from typing import TypeVar
 
 from outrider.errors import ContextError, OutriderError
-from outrider.server.client import EngineLoad, ModelInfo, Started, UnavailableError
+from outrider.server.client import EngineLoad, ModelInfo, PoolingRequest, Started, UnavailableError
 from outrider.server.offload import Offload
-from outrider.service import Delta, Generation, GenerationRequest, Service
+from outrider.server.pooler import Pooler
+from outrider.service import Delta, Generation, GenerationRequest, Pooled, Service
 from outrider.text import Conversation
 
 T = TypeVar("T")
@@ -28,17 +29,17 @@ class Worker:
 
     def __init__(self, service: Service) -> None:
         capacity = service.plan.capacity
-        self.model_info = ModelInfo(service.name, capacity.max_context, capacity.max_seqs)
+        self.model_info = ModelInfo(service.name, capacity.max_context, capacity.max_seqs, service.prompts.sees_images)
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")
         # The texts of /tokenize may be far over the context, so they get threads for which no generation waits.
         self._tokenizing = ThreadPoolExecutor(2, "outrider-tokens")
-        self._offload = Offload()
+        self._offload, self._pooler = Offload(), Pooler(service)
         self._cancelled_tokens = 0
 
     def close(self) -> None:
-        self.is_ready = False
+        self.is_ready, self._pooler.is_closed = False, True
         self._service.close()
 
     async def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
@@ -61,6 +62,9 @@ class Worker:
                         await wakeup.pause()
         finally:
             self._cancel(running)
+
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        return await self._pooler.pool(request)
 
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]:
         return await self._aside(partial(self._tokenize, prompt, add_special_tokens))

@@ -5,8 +5,23 @@
 
 from outrider.service.delta import Delta, Token
 from outrider.service.generation import Generation
+from outrider.service.opening import need_generation, need_pooling, open_service
+from outrider.service.pooled import Pooled
+from outrider.service.pooling import PoolingService
 from outrider.service.request import GenerationRequest
 from outrider.service.service import Service
 from outrider.text.reply import CallPart
 
-__all__ = ["CallPart", "Delta", "Generation", "GenerationRequest", "Service", "Token"]
+__all__ = [
+    "CallPart",
+    "Delta",
+    "Generation",
+    "GenerationRequest",
+    "Pooled",
+    "PoolingService",
+    "Service",
+    "Token",
+    "need_generation",
+    "need_pooling",
+    "open_service",
+]

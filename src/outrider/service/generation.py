@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Generator, Sized
 from queue import SimpleQueue
 
 from outrider.backends import Floats
-from outrider.engine import HiddenRows, Logprobs, Outputs, Request, check_not_forked
+from outrider.engine import HiddenRows, Logprobs, Outputs, PromptImages, Request, check_not_forked
 from outrider.errors import RequestError
 from outrider.results import Result, Stats
 from outrider.sampling import SamplingParams
@@ -35,6 +35,7 @@ class Generation:
         constraint: AnyConstraint | None = None,
         end_tokens: Collection[int] = (),
         boundaries: tuple[int, ...] = (),
+        images: PromptImages | None = None,
         choice: int = 0,
         streams: bool = False,
         token_bytes: TokenBytes | None = None,  # with it, deltas have `tokens`
@@ -44,7 +45,7 @@ class Generation:
         self.logits: Floats | None = None  # at the end, if `outputs` asks for them
         self.hidden: SimpleQueue[HiddenRows] = SimpleQueue()  # likewise, step by step
         self._params, self._outputs, self._reader, self._constraint = params, outputs, reader, constraint
-        self._end_tokens, self._boundaries = end_tokens, boundaries
+        self._end_tokens, self._boundaries, self._images = end_tokens, boundaries, images
         self._choice, self._streams, self._token_bytes = choice, streams, token_bytes
         self._token_ids: list[int] = []
         self._drafted: list[bool] = []
@@ -64,8 +65,9 @@ class Generation:
     def engine_request(self) -> Request:
         """What the engine is given, once. It is not kept, as a cycle would hold a long output until a collection."""
         constraint, self._constraint = self._constraint, None  # its lexer may take megabytes, and ends with the request
+        images, self._images = self._images, None  # and these hold their files, and the tower
         return Request(
-            self.prompt_ids, self._params, self._end_tokens, self, self._outputs, self._boundaries, constraint
+            self.prompt_ids, self._params, self._end_tokens, self, self._outputs, self._boundaries, constraint, images
         )
 
     # For the caller.

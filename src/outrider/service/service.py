@@ -10,13 +10,14 @@ from typing import Self
 from outrider.backends import Floats
 from outrider.backends.registry import BACKENDS
 from outrider.cache import PrefixCache
-from outrider.engine import Engine, EngineThread, Outputs
+from outrider.engine import Engine, EngineThread, Outputs, PromptImages
 from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams, complete, read_defaults
 from outrider.service.generation import Generation
 from outrider.service.request import GenerationRequest
+from outrider.service.vision import Vision
 from outrider.sizes import format_size
 from outrider.text import Prompt
 from outrider.text.constraint import constrain
@@ -37,6 +38,13 @@ class Service:
         self.name, self.plan = files.name, loaded.plan
         self._defaults = read_defaults(files.checkpoint.generation_config)
         self._sampling_notice = files.sampling_notice
+        self.rerank_prompt = files.checkpoint.text_defaults.rerank_prompt
+        tower = self.plan.vision
+        self.vision = (
+            None
+            if isinstance(tower, str)
+            else Vision(tower, self.plan.circuit.forward, loaded.backend, files.tokenizer)
+        )
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
         self.isa, self.threads = loaded.backend.arithmetic, loaded.backend.threads
         self._gpu_name: str | None = getattr(loaded.backend, "gpu_name", None)
@@ -51,6 +59,8 @@ class Service:
     def close(self) -> None:
         """Stops the engine and fails what still runs. It waits for the disk cache, but not for a step to end."""
         self._finalizer()
+        if self.vision:
+            self.vision.close()
 
     @property
     def summary(self) -> str:
@@ -61,10 +71,14 @@ class Service:
             f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
             f"speculation {' + '.join(self.plan.drafter_names) or 'off'}, "
-            f"up to {format_size(self.plan.total_bytes)}"
+            f"{self._about_images()}up to {format_size(self.plan.total_bytes)}"
             + f", with {format_size(self.plan.mapped_bytes)} of weights mapped" * bool(self.plan.mapped_bytes)
             + self._about_gpu()
         )
+
+    def _about_images(self) -> str:
+        tower = self.plan.vision
+        return "" if isinstance(tower, str) else f"images of up to {tower.processor.max_tokens:,} tokens, "
 
     def _about_gpu(self) -> str:
         plan = self.plan
@@ -102,10 +116,11 @@ class Service:
                 prompt = self.prompts.build(source, most_tokens)
             self.plan.check_length(prompt.token_ids, room_for_output=1)
             self.prompts.check_params(request.params)
+            images = self._place_images(prompt)
             for params in each_params:
                 if abandoned and abandoned.is_set():
                     raise RequestError("The request was cancelled.")
-                generations.append(self._generation(request, len(generations), prompt, params))
+                generations.append(self._generation(request, len(generations), prompt, images, params))
         if request.params.temperature is None and (notice := self._sampling_notice):
             self._sampling_notice = None
             logging.getLogger(__name__).warning("%s", notice)
@@ -149,8 +164,20 @@ class Service:
         salt = SamplingParams(cache_salt=salt).cache_salt
         return self._thread.call(lambda engine: _need_cache(engine).import_(salt or "", blob))
 
+    def _place_images(self, prompt: Prompt) -> PromptImages | None:
+        if not prompt.images:
+            return None
+        if self.vision is None:
+            raise RequestError(f"{self.name} cannot see images: {self.plan.vision}.")
+        return self.vision.place(prompt)
+
     def _generation(
-        self, request: GenerationRequest, choice: int, prompt: Prompt, params: SamplingParams
+        self,
+        request: GenerationRequest,
+        choice: int,
+        prompt: Prompt,
+        images: PromptImages | None,
+        params: SamplingParams,
     ) -> Generation:
         if params.max_reasoning_tokens is not None and not prompt.reply:
             raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
@@ -164,6 +191,7 @@ class Service:
             constraint=constrain(grammars, prompt, params) if grammars else None,
             end_tokens=() if params.ignore_eos else self.prompts.end_tokens,
             boundaries=prompt.boundaries if self.plan.capacity.cache_blocks else (),
+            images=images,
             choice=choice,
             streams=request.streams,
             token_bytes=self.prompts.need_tokenizer().token_bytes if request.wants_tokens else None,

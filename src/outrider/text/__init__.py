@@ -3,8 +3,18 @@
 from outrider.text.chat_template import ChatTemplate
 from outrider.text.conversation import Conversation
 from outrider.text.end_tokens import end_token_ids
+from outrider.text.images import ImageSyntax
 from outrider.text.prompt import Prompt
 from outrider.text.prompt_builder import PromptBuilder, PromptSource
 from outrider.text.tokenizer import Tokenizer
 
-__all__ = ["ChatTemplate", "Conversation", "Prompt", "PromptBuilder", "PromptSource", "Tokenizer", "end_token_ids"]
+__all__ = [
+    "ChatTemplate",
+    "Conversation",
+    "ImageSyntax",
+    "Prompt",
+    "PromptBuilder",
+    "PromptSource",
+    "Tokenizer",
+    "end_token_ids",
+]

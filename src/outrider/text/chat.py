@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 from outrider.errors import RequestError
 from outrider.text.alternation import alternating
@@ -12,6 +13,7 @@ from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Conversation, Messages, Render, find_system_rule, normalise, with_empty_query
 from outrider.text.efforts import with_nearest_effort
 from outrider.text.formats import ReplyFormat, find_format
+from outrider.text.images import ImageSyntax, ImageWriter, images_in, with_marks
 from outrider.text.prompt import Prompt, ReplySpec
 from outrider.text.tools import ToolSet, choose_tools
 
@@ -22,25 +24,39 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, controls: ControlTokens) -> None:
         self._template, self._controls = template, controls
 
-    def prompt(self, conversation: Conversation, most_tokens: int | None = None) -> Prompt:
+    def prompt(
+        self, conversation: Conversation, most_tokens: int | None = None, syntax: ImageSyntax | None = None
+    ) -> Prompt:
+        """The prompt of a checked conversation. One with images needs their `syntax`."""
+        messages, images = with_marks(conversation.messages)
         escape = self._controls.escape
         definitions = conversation.tools
         kwargs = with_nearest_effort(conversation.template_kwargs, self._template, self._format)
         tool_set = choose_tools(definitions or [], conversation.tool_choice, conversation.parallel_tool_calls)
         # What the format adds after the escape is markup, and keeps its tokens.
         shown_tools = None if conversation.tool_choice == "none" else escape(definitions)
-        messages = self._format.adapt_history(escape(normalise(conversation.messages, self._format)))
+        messages = self._format.adapt_history(escape(normalise(messages, self._format)))
         if tool_set.tools or self._refuses_calls(messages):
             messages, shown_tools = self._format.adapt(messages, shown_tools)
-        render = partial(self._template.render, tools=shown_tools, template_kwargs=escape(kwargs))
-        render_history = partial(self._system_rule, partial(render, add_generation_prompt=False))
+        writer = ImageWriter(self._template, syntax, images) if syntax and images else None
+        render = partial(self._render, writer, tools=shown_tools, template_kwargs=escape(kwargs))
+        render_history = partial(render, add_generation_prompt=False)
         continues = conversation.continue_final_message
-        render_prompt = partial(render_open, render_history) if continues else partial(self._system_rule, render)
+        render_prompt = partial(render_open, render_history) if continues else render
         messages, text = _render_or_mend(render_prompt, messages)
+        shown_images = images_in(text, images)
+        if writer:
+            text, render_history = writer.expand(text), partial(writer.render_expanded, render_history)
         token_ids = self._controls.encode(text, most_tokens)
         find = partial(find_boundaries, render_history, self._controls, messages, text, token_ids)
         spec = self._reply_spec(text.rstrip(), tool_set)
-        return Prompt(token_ids, continued(spec, text, messages[-1]["content"]) if continues else spec, find)
+        if continues:
+            spec = continued(spec, text, messages[-1]["content"])
+        return Prompt(token_ids, spec, find, shown_images)
+
+    def _render(self, writer: ImageWriter | None, messages: Messages, **how: Any) -> str:
+        render = partial(self._template.render, **how)
+        return self._system_rule(partial(writer.render, render) if writer else render, messages)
 
     def _refuses_calls(self, messages: Messages) -> bool:
         """Whether the history has calls that the template cannot render as they are."""

@@ -1,6 +1,8 @@
 """Renders a conversation as the prompt that a model was trained on."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from jinja2 import Template, TemplateSyntaxError
@@ -11,6 +13,7 @@ from outrider.text.sandbox import compile_template, render_template
 from outrider.text.tokenizer_config import TokenizerConfig
 
 _MAX_STEPS = 20_000_000  # room for a template that is quadratic in thousands of messages
+_PROBE_STEPS, _PROBE_TEXT = 50_000, "Probe 7c1e"
 
 
 class ChatTemplate:
@@ -51,12 +54,29 @@ class ChatTemplate:
 
         The arguments must be plain JSON data: the sandbox cannot tell which methods of other objects are safe.
         """
+        if self._needs_parts:
+            messages = [_with_parts(message) for message in messages]
         request = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        extra = template_kwargs or {}
+        return self._render(request, template_kwargs or {}, max_steps)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template reads a content only as a list of parts, as some for vision models do."""
+
+        def shows(message: Mapping[str, Any]) -> bool:
+            request = {"messages": [message], "tools": None, "add_generation_prompt": True}
+            with contextlib.suppress(RequestError):
+                return _PROBE_TEXT in self._render(request, {}, _PROBE_STEPS)
+            return False
+
+        probe = {"role": "user", "content": _PROBE_TEXT}
+        return not shows(probe) and shows(_with_parts(probe))
+
+    def _render(self, request: Mapping[str, Any], extra: Mapping[str, Any], max_steps: int) -> str:
         if clashes := sorted(extra.keys() & request.keys()):
             raise RequestError(f"chat_template_kwargs may not set {', '.join(clashes)}.")
         variables = {"documents": None, **self._special_tokens, **extra, **request}
-        name = self._choose(has_tools=tools is not None)
+        name = self._choose(has_tools=request["tools"] is not None)
         try:
             if name not in self._compiled:
                 self._compiled[name] = compile_template(self._sources[name])
@@ -80,6 +100,11 @@ class ChatTemplate:
         if "default" not in self._sources:
             raise RequestError(f"The model has no default chat template, only: {', '.join(sorted(self._sources))}.")
         return "default"
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _find_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:

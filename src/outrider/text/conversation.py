@@ -21,8 +21,8 @@ _TURN_OPEN, _TURN_CLOSE = "<|im_start|>", "<|im_end|>\n"  # ChatML's
 class Conversation:
     """A chat so far, and the tools for its next turn, in the shapes of OpenAI's chat completions.
 
-    Wherever it came from, it passes `checked` before it is rendered. Then all is plain JSON data, each message has
-    a role, and any content is one string.
+    Wherever it came from, it passes `checked` before it is rendered. Then each message has a role, and all is plain
+    JSON data but for the sources of images. A content is one string, or a list of parts if it has an image.
     """
 
     messages: Messages

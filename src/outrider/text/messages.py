@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from outrider.errors import RequestError
+from outrider.media import is_image_source
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_IMAGE_ROLES = ("user", "tool", "ipython")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MAX_DEPTH = 100
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
-    """A checked copy of the messages, in which each content is one string."""
+    """A checked copy of the messages, in which each content that has no image is one string."""
     if not isinstance(messages, list | tuple):
         raise RequestError(f"messages must be a list of objects with a role and content, not {_kind(messages)}.")
     if not messages:
@@ -37,8 +39,10 @@ def check_object(value: object, where: str) -> dict[str, Any]:
 
 
 def _check_message(value: object, where: str) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = []
     if isinstance(value, Mapping) and value.get("content") is not None:
-        value = {**value, "content": _content_text(value["content"], f"{where}.content")}
+        parts = _check_parts(value["content"], f"{where}.content")
+        value = {**value, "content": "".join(part.get("text", "") for part in parts)}
     # Templates cope with a missing field, but would print a null one as "None".
     message = {key: item for key, item in check_object(value, where).items() if item is not None}
     if "role" not in message:
@@ -50,23 +54,38 @@ def _check_message(value: object, where: str) -> dict[str, Any]:
     says_something = any(name in message for name in REASONING_FIELDS) or message.get("tool_calls")
     if "content" not in message and not (message["role"] == "assistant" and says_something):
         raise RequestError(f"{where} has no content.")
-    return message
+    if all(part["type"] == "text" for part in parts):
+        return message
+    if message["role"] not in _IMAGE_ROLES:
+        raise RequestError(f"{where} has an image, which only a user's message or a tool's result may have.")
+    return message | {"content": parts}
 
 
-def _content_text(content: object, where: str) -> str:
+def _check_parts(content: object, where: str) -> list[dict[str, Any]]:
     if isinstance(content, str):
-        return content
+        return [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string or a list of text parts, not {_kind(content)}.")
-    return "".join(_part_text(part, f"{where}[{i}]") for i, part in enumerate(content))
+        raise RequestError(f"{where} must be a string or a list of parts, not {_kind(content)}.")
+    return [_check_part(part, f"{where}[{i}]") for i, part in enumerate(content)]
 
 
-def _part_text(part: object, where: str) -> str:
+def _check_part(part: object, where: str) -> dict[str, Any]:
+    """A text or an image. Only the type `image` can name a file, and the server never passes that on."""
     match part:
         case {"type": "text", "text": str(text)}:
-            return text
+            return {"type": "text", "text": str.__str__(text)}
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return {"type": "image_url", "image_url": url}
+        case {"type": "image_url"}:
+            raise RequestError(f'{where} has type \'image_url\', so it needs "image_url": {{"url": "data:..."}}.')
+        case (
+            {"type": "image", "image": source} | {"type": "image", "path": source} | {"type": "image", "url": source}
+        ) if is_image_source(source):
+            return {"type": "image", "image": source}
+        case {"type": "image"}:
+            raise RequestError(f"{where} has type 'image', so its \"image\" must be a path, bytes or a PIL image.")
         case {"type": str(kind)} if kind != "text":
-            raise RequestError(f"{where} has type {kind!r}, but only text is supported.")
+            raise RequestError(f"{where} has type {kind!r}, but only text and images are supported.")
     raise RequestError(f'{where} must be a text part, such as {{"type": "text", "text": "Hi"}}.')
 
 

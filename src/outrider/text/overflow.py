@@ -32,3 +32,12 @@ def check_beginning(text: str, most_tokens: int, count: Callable[[str], int]) ->
             if (sure := num_tokens - _UNSURE_TOKENS) > most_tokens:
                 raise TooManyTokens(sure)
             target += target // 4  # which bounds the tries
+
+
+def long_beginning(text: str, most_tokens: int, count: Callable[[str], int]) -> str:
+    """The text, or a beginning of it that has its first `most_tokens` tokens, and at least one more."""
+    enough = most_tokens + _UNSURE_TOKENS
+    end = 8 * enough
+    while end < len(text) and count(text[:end]) <= enough:
+        end *= 4
+    return text[:end]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from outrider.media import Image
 from outrider.text.formats import ReplyFormat
 from outrider.text.tools import ToolSet
 
@@ -27,6 +28,7 @@ class Prompt:
     token_ids: list[int]
     reply: ReplySpec | None = None  # None for a raw prompt, whose output is all text
     find_boundaries: Callable[[], tuple[int, ...]] = field(default=tuple, compare=False, repr=False)
+    images: tuple[Image, ...] = ()  # in the order of their tokens
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from outrider.text.control_tokens import ControlTokens
 from outrider.text.conversation import Conversation
 from outrider.text.end_tokens import end_token_ids
 from outrider.text.grammar import Grammars
+from outrider.text.images import ImageSyntax, count_images
 from outrider.text.prompt import Prompt
 from outrider.text.tokenizer import Tokenizer
 
@@ -24,12 +25,18 @@ PromptSource = Conversation | str | Sequence[int]
 class PromptBuilder:
     """One model's tokenizer, chat template and grammars. It needs no weights, and any thread may use it.
 
-    A model with no tokenizer runs on token ids.
+    A model with no tokenizer runs on token ids. `images` is how the model writes an image, or why it sees none.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, template_source: str | None = None
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        template_source: str | None = None,
+        images: ImageSyntax | str | None = None,
     ) -> None:
+        self.images = images
         self.tokenizer = tokenizer
         self.template = ChatTemplate.load(checkpoint, template_source)
         self.controls = ControlTokens(self.tokenizer) if self.tokenizer else None
@@ -38,6 +45,10 @@ class PromptBuilder:
         self.grammars = Grammars(self.controls, vocab_size, self.end_tokens) if self.controls else None
         self.vocab_size = vocab_size
         self._model = checkpoint.name
+
+    @property
+    def sees_images(self) -> bool:
+        return not isinstance(self.images, str | None)
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -56,9 +67,16 @@ class PromptBuilder:
         self.need_tokenizer()
         if self._chat is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
-        prompt = self._chat.prompt(Conversation.checked(**vars(source)), most_tokens)
+        conversation = Conversation.checked(**vars(source))
+        syntax = self._need_images() if count_images(conversation.messages) else None
+        prompt = self._chat.prompt(conversation, most_tokens, syntax)
         self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
         return prompt
+
+    def _need_images(self) -> ImageSyntax:
+        if isinstance(self.images, str | None):
+            raise RequestError(f"{self._model} cannot see images: {self.images or 'it has no vision tower'}.")
+        return self.images
 
     def from_raw(self, prompt: object, most_tokens: int | None = None) -> list[int]:
         """The checked token ids of a raw prompt, which is a text or token ids."""
@@ -81,19 +99,23 @@ class PromptBuilder:
             self.grammars.compile(params)
 
     def check_ids(self, token_ids: object, expected: str) -> list[int]:
-        if isinstance(token_ids, np.ndarray):
-            token_ids = token_ids.tolist()
-        if not isinstance(token_ids, list | tuple | range):
-            raise RequestError(f"{expected}, not {type(token_ids).__name__}.")
-        for index, token in enumerate(token_ids):
-            if not is_token_id(token):
-                raise RequestError(f"{expected}, but item {index} is {shown(token)}.")
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"{expected}, but {shown(int(token))}, at index {index}, is out of range: "
-                    f"this model's ids are 0 to {self.vocab_size - 1}."
-                )
-        return [int(token) for token in token_ids]
+        return check_ids(token_ids, self.vocab_size, expected)
+
+
+def check_ids(token_ids: object, vocab_size: int, expected: str) -> list[int]:
+    if isinstance(token_ids, np.ndarray):
+        token_ids = token_ids.tolist()
+    if not isinstance(token_ids, list | tuple | range):
+        raise RequestError(f"{expected}, not {type(token_ids).__name__}.")
+    for index, token in enumerate(token_ids):
+        if not is_token_id(token):
+            raise RequestError(f"{expected}, but item {index} is {shown(token)}.")
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{expected}, but {shown(int(token))}, at index {index}, is out of range: "
+                f"this model's ids are 0 to {vocab_size - 1}."
+            )
+    return [int(token) for token in token_ids]
 
 
 def is_token_id(value: object) -> bool:

@@ -8,7 +8,7 @@ import tokenizers
 
 from outrider.checkpoints import Checkpoint
 from outrider.errors import CheckpointError, RequestError
-from outrider.text.overflow import check_beginning
+from outrider.text.overflow import check_beginning, long_beginning
 from outrider.text.token_bytes import TokenBytes
 from outrider.text.tokenizer_classes import apply_class
 from outrider.text.tokenizer_config import TokenizerConfig
@@ -66,20 +66,33 @@ class Tokenizer:
 
         A large text whose beginning has over `most_tokens` raises `TooManyTokens`. The caller checks the others.
         """
-        if not isinstance(text, str):
-            raise RequestError(f"Text to tokenize must be a string, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X} "
-                f"at index {error.start}."
-            ) from None
+        check_text(text)
         if most_tokens is not None:
             check_beginning(text, most_tokens, self._count)
         # The batch form releases the GIL, so a long prompt does not stall other requests.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def beginning(self, text: str, most_tokens: int) -> str:
+        """The text, or of a large one, a part that is enough for its first `most_tokens` and more."""
+        return long_beginning(text, most_tokens, self._count)
+
+    def encode_beginnings(self, texts: Iterable[str], most_tokens: int) -> list[list[int]]:
+        """The ids of each checked text's `beginning`, with no special tokens added."""
+        beginnings = [self.beginning(text, most_tokens) for text in texts]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(beginnings, add_special_tokens=False)]
+
+    def frame(self, count: int) -> tuple[list[list[int]], bool]:
+        """The special tokens before, between and after one text or two, and whether the last has a type of its own."""
+        encoding = self._backend.encode("a", "a" if count == 2 else None)
+        parts: list[list[int]] = [[] for _ in range(count + 1)]
+        passed = 0
+        for token, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            if text is None:
+                parts[passed].append(token)
+            else:
+                passed = text + 1
+        return parts, any(encoding.type_ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ids. Special tokens are kept, an id of no token gives nothing, and bad bytes give U+FFFD."""
@@ -94,6 +107,19 @@ class Tokenizer:
         """The tokens of a text's beginning, without the spaces at its end if what follows might swallow them."""
         text = beginning.rstrip() if self._drops_spaces else beginning
         return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"Text to tokenize must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X} "
+            f"at index {error.start}."
+        ) from None
+    return text
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> None:

@@ -6,12 +6,13 @@ from threading import Event
 from typing import Any
 
 from outrider import host
-from outrider.backends import StateMemory
+from outrider.backends import EncoderWorkload, StateMemory
 from outrider.backends.cuda import devices
 from outrider.backends.cuda.memory import CudaMemory
 from outrider.backends.cuda.model import CudaModel
 from outrider.backends.cuda.self_check import check_once
 from outrider.backends.native.device import open_device
+from outrider.backends.native.encoder import NativeEncoder
 from outrider.backends.native.model import NativeModel
 from outrider.backends.native.packed_weights import load_weights
 from outrider.backends.native.weight_cache import WeightCache
@@ -40,3 +41,9 @@ class CudaBackend:
         if self._is_real:
             check_once(self._driver, layout, model, state, partial(NativeModel, self._cpu, layout.native, packed))
         return model
+
+    def load_encoder(
+        self, workload: EncoderWorkload, store: TensorStore, on_loaded: Callable[[int], None]
+    ) -> NativeEncoder:
+        """An encoder's ops have no GPU kernels, so it runs on the host."""
+        return NativeEncoder(self._cpu, self.threads, workload, store, on_loaded)

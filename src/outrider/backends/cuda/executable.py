@@ -94,7 +94,9 @@ class CudaExecutable:
             transfer.copy(self._workspace.driver, cast(DeviceArray, part), self.inputs[0][rows : rows + len(part)])
             rows += len(part)
         self._step.chunks = chunks
-        return self._write(chunks)
+        bucket = self._write(chunks)
+        self._write_embeddings(chunks)
+        return bucket
 
     def begin_on_rows(self, numbers: Sequence[int]) -> Bucket:
         """As `begin`, for a graph with no state whose input `move_rows` will gather."""
@@ -111,6 +113,15 @@ class CudaExecutable:
         bucket = Bucket.holding(rows, len(chunks), self.max_rows)
         StepTables(self.tables, bucket).write(self._workspace.driver, chunks, rows)
         return bucket
+
+    def _write_embeddings(self, chunks: Sequence[Chunk]) -> None:
+        """Puts rows' own embeddings where the lookup leaves gaps. No matmul precedes it, so that place is free."""
+        end, lookup = 0, self._lowered.graph.first_embedding
+        for chunk in chunks:
+            for first, embeddings in chunk.embeddings if lookup else ():
+                place = _rows(self._lowered, self._operands, cast(Value, lookup))[end + first :][: len(embeddings)]
+                transfer.copy(self._workspace.driver, embeddings, place)
+            end += len(chunk.tokens)
 
     def _as_shared(self, instruction: Instruction, is_on_cpu: bool) -> Value | None:
         """The instruction, if it is experts that both sides run."""

@@ -21,7 +21,8 @@ class Log(ctypes.Structure):
 
 class Step(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_void_p) for name in ("counts", "chunks", "tokens", "positions", "chunk_of_row", "blocks")
+        (name, ctypes.c_void_p)
+        for name in ("counts", "chunks", "tokens", "positions", "chunk_of_row", "image_rows", "blocks")
     )
 
 

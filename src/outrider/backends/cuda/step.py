@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.backends import Chunk
 from outrider.backends.cuda import transfer
@@ -13,7 +14,7 @@ from outrider.backends.cuda.arrays import DeviceArray
 from outrider.backends.cuda.driver import Driver
 from outrider.backends.cuda.operands import Step
 
-_COUNTS, _CHUNK_FIELDS = 8, 8  # in int32
+_COUNTS, _CHUNK_FIELDS, _IMAGE_ROW_FIELDS = 8, 8, 5  # in int32
 
 
 class Bucket(NamedTuple):
@@ -44,14 +45,18 @@ class StepTables:
 
     def write(self, driver: Driver, chunks: Sequence[Chunk], rows: int) -> None:
         """In one copy. A graph that needs no chunks takes only `rows`."""
-        _, fields_at, tokens_at, positions_at, owners_at, blocks_at = self._starts
+        _, fields_at, tokens_at, positions_at, owners_at, images_at, blocks_at = self._starts
         tables, row = [rows, len(chunks)] + [0] * (blocks_at - 2), 0  # a list, as NumPy is slow for so few
-        for index, (tokens, start, slot, blocks, committed, commit_to) in enumerate(chunks):
+        for index, chunk in enumerate(chunks):
+            tokens, start, slot, blocks, committed, commit_to = chunk[:6]
             count, at, block = len(tokens), fields_at + index * _CHUNK_FIELDS, len(tables) - blocks_at
             tables[at : at + _CHUNK_FIELDS] = row, count, start, slot, committed, commit_to, block, len(blocks)
             tables[tokens_at + row : tokens_at + row + count] = tokens
             tables[positions_at + row : positions_at + row + count] = range(start, start + count)
             tables[owners_at + row : owners_at + row + count] = [index] * count
+            if chunk.embeddings or chunk.bidirectional or chunk.positions is not None:
+                at = images_at + row * _IMAGE_ROW_FIELDS
+                tables[at : at + count * _IMAGE_ROW_FIELDS] = _image_rows(chunk).ravel().tolist()
             tables.extend(blocks)
             row += count
         transfer.fill_start(driver, np.array(tables, np.int32), self._memory)
@@ -62,9 +67,22 @@ def row_numbers(numbers: Sequence[int]) -> list[Chunk]:
     return [Chunk(numbers, 0, 0, (), 0, 0)]
 
 
+def _image_rows(chunk: Chunk) -> NDArray[np.int32]:
+    """As `ImageRow` in kernels/common.cuh."""
+    out = np.zeros((len(chunk.tokens), _IMAGE_ROW_FIELDS), np.int32)
+    if chunk.positions is not None:
+        out[:, :3] = chunk.positions - (chunk.start + np.arange(len(out)))[:, None]
+    if chunk.bidirectional:
+        out[:, 3] = chunk.key_ends() - (chunk.start + 1 + np.arange(len(out)))
+    for first, embeddings in chunk.embeddings:
+        out[first : first + len(embeddings), 4] = 1
+    return out
+
+
 @cache
 def _starts(bucket: Bucket) -> list[int]:
-    return list(accumulate((0, _COUNTS, _CHUNK_FIELDS * bucket.chunks, bucket.rows, bucket.rows, bucket.rows)))
+    per_row = (fields * bucket.rows for fields in (1, 1, 1, _IMAGE_ROW_FIELDS))
+    return list(accumulate((0, _COUNTS, _CHUNK_FIELDS * bucket.chunks, *per_row)))
 
 
 def _power_of_two(least: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
-from outrider.backends.native._native import staged_row_bytes
+from outrider.backends.native._native import ITEM_PACKED_WORDS, staged_row_bytes
 from outrider.backends.native.fusion import Instruction, Matmul, reads, writes
 from outrider.backends.native.storage import Stored, aligned
 from outrider.circuit import Graph, KvRing, Value, Weight, ops
@@ -19,6 +19,7 @@ class Buffers:
     values: Mapping[Value, range]  # neither the graph's output, nor constants or slices
     staged: Mapping[tuple[Value, Weight], range]  # by an op's first input: what a weight multiplies, in its form
     expert_work: Mapping[Value, list[range]]  # as `expert_work_bytes` lists it
+    packed_keys: Mapping[Value, range]  # of attention within items
     row_bytes: int
 
 
@@ -57,6 +58,7 @@ def assign_buffers(
     }
     staged: dict[tuple[Value, Weight], range] = {}
     expert_work: dict[Value, list[range]] = {}
+    packed_keys: dict[Value, range] = {}
     for index, instruction in enumerate(instructions):
         for value in writes(instruction):
             if row_bytes(value) and value is not graph.output:
@@ -64,6 +66,8 @@ def assign_buffers(
             if isinstance(value.op, ops.Experts):
                 visits = value.inputs[1].width // 2
                 expert_work[value] = [take(aligned(visits * size), index) for size in expert_work_bytes(value.op)]
+            if isinstance(value.op, ops.ItemAttention):
+                packed_keys[value] = take(ITEM_PACKED_WORDS * row_bytes(value.inputs[1]), index)
         for x, weights, per_row in _products(instruction):
             forms: dict[Hashable, range] = {}
             for weight in weights:
@@ -75,8 +79,8 @@ def assign_buffers(
                 staged[x, weight] = forms[form]
         if not is_fence or is_fence(instruction):
             live = {place: until for place, until in live.items() if until > index - bool(is_fence)}
-    places = chain(values.values(), staged.values(), *expert_work.values())
-    return Buffers(values, staged, expert_work, max((place.stop for place in places), default=0))
+    places = chain(values.values(), staged.values(), packed_keys.values(), *expert_work.values())
+    return Buffers(values, staged, expert_work, packed_keys, max((place.stop for place in places), default=0))
 
 
 def carried_into(instructions: list[Instruction]) -> list[Value]:

@@ -30,6 +30,7 @@ class NativeExecutable:
         self._carried = [writer.rows(value) for value in carried_into(tail)]
         self._output = writer.rows(lowered.graph.output)
         self._inputs = [writer.rows(value) for value in lowered.graph.values if isinstance(value.op, ops.Hidden)]
+        self.given = {x.op.name: writer.rows(x) for x in lowered.graph.values if isinstance(x.op, ops.Given)}
 
     def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Floats:
         rows = 0 if hidden else sum(len(chunk.tokens) for chunk in chunks)
@@ -44,7 +45,8 @@ class NativeExecutable:
         kept, rows, end = [], list[int](), 0
         for chunk, count in zip(chunks, counts, strict=True):
             tokens, stop = chunk.tokens[-count:], chunk.start + len(chunk.tokens)
-            kept.append(Chunk(tokens, stop - len(tokens), chunk.slot, chunk.blocks, stop - len(tokens), stop))
+            start, positions = stop - len(tokens), None if chunk.positions is None else chunk.positions[-count:]
+            kept.append(Chunk(tokens, start, chunk.slot, chunk.blocks, start, stop, (), positions, chunk.bidirectional))
             end += len(chunk.tokens)
             rows += range(end - len(tokens), end)
         # More rows than a draft's might need a ring's spill, which is filed under the rows' places.

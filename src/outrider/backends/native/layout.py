@@ -119,6 +119,8 @@ def _check_limits(value: Value) -> None:
     match value.op:
         case ops.StoreKv(cache):
             check(cache.name, cache.head_dim, "dimensions per head", MAX_HEAD_DIM)
+        case ops.ItemAttention(head_dim):
+            check("A layer", head_dim, "dimensions per head", MAX_HEAD_DIM)
         case ops.StoreLatent(latents):
             check(latents.name, latents.latent_dim, "latent dimensions", MAX_HEAD_DIM)
             check(latents.name, latents.shared_dim, "shared key dimensions", MAX_SHARED_DIM)

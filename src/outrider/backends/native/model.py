@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from outrider import host
-from outrider.backends import Arithmetic, Batch, Buffer, Bytes, StateMemory
+from outrider.backends import Arithmetic, Batch, Buffer, Bytes, EncoderWorkload, StateMemory
 from outrider.backends.host_sampling import HostSampledModel, num_logit_rows
 from outrider.backends.native._native import Device
 from outrider.backends.native.device import open_device
+from outrider.backends.native.encoder import NativeEncoder
 from outrider.backends.native.executable import NativeExecutable
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.loading import view_weights
@@ -39,6 +40,11 @@ class NativeBackend:
     ) -> "NativeModel":
         packed = load_weights(self._cache, layout, store, self._device, self.threads, on_loaded)
         return NativeModel(self._device, layout, packed, state)
+
+    def load_encoder(
+        self, workload: EncoderWorkload, store: TensorStore, on_loaded: Callable[[int], None]
+    ) -> NativeEncoder:
+        return NativeEncoder(self._device, self.threads, workload, store, on_loaded)
 
 
 class NativeModel(HostSampledModel):

@@ -73,7 +73,9 @@ class ProgramWriter:
             case ops.Embed(table):
                 if mapped and table in mapped:
                     program.fetch_tokens(slab_rows(table), mapped.slabs(table), partial(mapped.check, [table]))
-                program.embed(matrices[table], out)
+                program.embed(matrices[table], out, value is self._lowered.graph.first_embedding)
+            case ops.LookUp(table):
+                program.look_up(self._table(table), inputs[0], out)
             case ops.Token(origin):
                 program.tokens(origin, out)
             case ops.NgramEmbed(table, multipliers, sizes, end_token):
@@ -108,14 +110,28 @@ class ProgramWriter:
             case ops.RmsNorm(eps, own_group):
                 x, weight = inputs
                 program.norm(x, weight, out, own_group or weight.shape[1], eps, 1.0)
+            case ops.LayerNorm(eps):
+                program.layer_norm(inputs[0], inputs[1], _optional(inputs, 2), out, eps)
+            case ops.PlainGelu(exact):
+                program.pointwise(Function.EXACT_GELU if exact else Function.GELU, inputs[0], None, out)
+            case ops.Clamp():
+                program.clamp(inputs[0], inputs[1], inputs[2], out)
+            case ops.ItemAttention(head_dim, scale, is_causal):
+                packed = self._place(self._lowered.buffers.packed_keys[value]).view(np.float32)
+                may_round = self._operands.layout.workload.weights not in ("f32", "bf16")
+                program.item_attention(
+                    inputs[0], inputs[1], inputs[2], out, head_dim, scale, is_causal, may_round, packed
+                )
             case ops.L2Norm(group, eps, gain):
                 program.norm(inputs[0], None, out, group, eps / group, gain * group**-0.5)
             case ops.L2Clip(group, eps, threshold):
                 program.norm(inputs[0], None, out, group, eps, threshold, clips=True)
             case ops.PositionGain(beta, period, stepped):
                 program.position_gain(beta, period, stepped, out)
-            case ops.RopeAngles(frequencies, gain, shift):
-                program.rope_angles(frequencies, gain, out, shift)
+            case ops.RopeAngles(frequencies, gain, shift, axes):
+                program.rope_angles(frequencies, gain, out, shift, axes)
+            case ops.Angles(frequencies, axes):
+                program.rope_angles(frequencies, 1.0, out, 0, axes, inputs[0])
             case ops.Rope(head_dim):
                 program.rope(inputs[0], inputs[1], out, head_dim)
             case op:
@@ -150,6 +166,7 @@ class ProgramWriter:
                     sinks,
                     (relative, self._table(distances)) if distances and relative is not None else None,
                     (chosen, chosen_group) if chosen_group and chosen is not None else None,
+                    op.is_bidirectional,
                 )
             case ops.StoreLatent():
                 program.store_latent(inputs[0], inputs[1], *kept)

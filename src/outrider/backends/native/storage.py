@@ -83,12 +83,14 @@ def _place_packed(weight: Weight, precision: _Precision, start: int) -> Stored:
         Role.VOCABULARY: precision.vocabulary,
         Role.DRAFT_VOCABULARY: precision.draft_vocabulary,
         Role.ROUTER: precision.router,
+        Role.SENSITIVE: precision.router,
     }
     if weight.role in by_role:
         return _place(weight, Format[by_role[weight.role]], start)
     if packed_outputs(weight) < _NARROW_OUTPUTS:
         return _place(weight, Format[precision.narrow], start)
-    return _place(weight, Format[precision.layer], start, is_scaled=precision.scales_inputs and not weight.stack_size)
+    is_scaled = precision.scales_inputs or (weight.role is Role.UNEVEN and precision.layer == "Q8")
+    return _place(weight, Format[precision.layer], start, is_scaled=is_scaled and not weight.stack_size)
 
 
 def _place(

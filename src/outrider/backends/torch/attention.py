@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from outrider.backends.torch.batch import Group, TensorBatch
 from outrider.backends.torch.layout import SCORE_VALUES
+from outrider.circuit import ops
 
 
 class Pages(NamedTuple):
@@ -75,6 +76,7 @@ class Scoring(NamedTuple):
     chosen: Tensor | None = None
     distances: Tensor | None = None
     chosen_group: int | None = None
+    is_bidirectional: bool = False
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, group: Group, how: Scoring, keys: Tensor | None = None) -> Tensor:
@@ -91,7 +93,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, group: Group, how: Scoring, keys: Te
     outputs = []
     for rows in (slice(first, first + step) for first in range(0, q.shape[1], step)):
         back = positions[:, rows, None] - keys[:, None]  # [chunks, rows, keys]
-        is_seen = is_written[:, None] & (back >= 0) & (back < (how.window or torch.inf))
+        last_seen = group.last_seen if how.is_bidirectional else positions
+        is_seen = is_written[:, None] & (keys[:, None] <= last_seen[:, rows, None]) & (back < (how.window or torch.inf))
         if how.chosen is not None and how.chosen_group:
             is_seen &= _is_chosen(how.chosen[:, rows], positions[:, rows], k.shape[1], how.chosen_group)
         scores = torch.einsum("crhgd,ckhd->crhgk", q[:, rows], k)
@@ -103,6 +106,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, group: Group, how: Scoring, keys: Te
             scores = torch.cat([scores, how.sinks[:, rows].unflatten(2, (*q.shape[2:4], 1))], -1)
         outputs.append(torch.einsum("crhgk,ckhd->crhgd", scores.softmax(-1)[..., : k.shape[1]], v).flatten(2))
     return torch.cat(outputs, 1)
+
+
+def attend_in_items(op: ops.ItemAttention, inputs: list[Tensor]) -> Tensor:
+    """Q, K and V are [items, rows, width], as is the result."""
+    q, k, v = (x.unflatten(2, (-1, op.head_dim)).transpose(1, 2) for x in inputs)
+    out = scaled_dot_product_attention(q, k, v, is_causal=op.is_causal, scale=op.scale, enable_gqa=True)
+    return out.transpose(1, 2).flatten(2)
 
 
 def choose_keys(q: Tensor, k: Tensor, group: Group, size: int, count: int) -> Tensor:

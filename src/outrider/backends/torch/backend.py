@@ -1,14 +1,16 @@
 """A torch device, and the models on it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_128_digest
 
-from outrider.backends import Bytes, StateMemory
+from outrider.backends import Bytes, EncoderWorkload, Floats, StateMemory
 from outrider.backends.host_sampling import HostSampledModel
+from outrider.backends.items import item_chunks
 from outrider.backends.native.device import open_device
 from outrider.backends.sources import find_source, read_member, read_rows, read_small
 from outrider.backends.torch.executable import Operands, TorchExecutable
@@ -49,6 +51,33 @@ class TorchBackend:
         with allocating(self.device), np.errstate(all="ignore"):
             return TorchModel(self, layout, store, state, on_loaded)
 
+    def load_encoder(
+        self, workload: EncoderWorkload, store: TensorStore, on_loaded: Callable[[int], None]
+    ) -> "TorchEncoder":
+        with allocating(self.device), np.errstate(all="ignore"):
+            return TorchEncoder(self, TorchLayout(workload), store, on_loaded)
+
+
+class TorchEncoder:
+    """An encoder's weights as tensors, and an interpreter for each graph."""
+
+    def __init__(
+        self, backend: TorchBackend, layout: TorchLayout, store: TensorStore, on_loaded: Callable[[int], None]
+    ) -> None:
+        self._device = backend.device
+        self._weights = _read_weights(layout, store, backend.device, on_loaded)
+        operands = Operands(backend.device, self._weights, {}, {}, backend.halted, layout.group_keys)
+        self._executables = {name: TorchExecutable(*graph, operands) for name, graph in layout.workload.graphs.items()}
+
+    def run(
+        self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
+    ) -> Floats:
+        inputs = {name: torch.tensor(rows, dtype=torch.float32, device=self._device) for name, rows in given.items()}
+        return self._executables[graph].run(item_chunks(lengths, tokens), (), inputs).cpu().numpy()
+
+    def weight_digest(self, weight: Weight) -> bytes:
+        return xxh3_128_digest(_as_bytes(self._weights[weight]).data)
+
 
 class TorchModel(HostSampledModel):
     """Weights as tensors, and an interpreter for each graph."""
@@ -61,12 +90,7 @@ class TorchModel(HostSampledModel):
         state: StateMemory,
         on_loaded: Callable[[int], None],
     ) -> None:
-        sources = {weight: find_source(store, weight) for weight in layout.is_narrow}
-        self._weights = {}
-        for weight, is_narrow in layout.is_narrow.items():
-            dtype = torch.bfloat16 if is_narrow else torch.float32
-            self._weights[weight] = _read(store, sources[weight], dtype, backend.device)
-            on_loaded(self._weights[weight].nbytes)
+        self._weights = _read_weights(layout, store, backend.device, on_loaded)
         workload = layout.workload
         states = {state for graph, _ in workload.graphs.values() for state in graph.states}
         kept = {s.name: state_tensors(s, s.dtype(workload.formats), state.kept[s.name]) for s in states}
@@ -76,10 +100,25 @@ class TorchModel(HostSampledModel):
         super().__init__(executables, layout, backend.memory, backend.sampling_device)
 
     def weight_bytes(self, weight: Weight) -> Bytes:
-        return self._weights[weight].flatten().view(torch.uint8).cpu().numpy()
+        return _as_bytes(self._weights[weight])
 
     def take_seconds(self) -> dict[str, float]:
         return {}
+
+
+def _as_bytes(tensor: torch.Tensor) -> Bytes:
+    return tensor.flatten().view(torch.uint8).cpu().numpy()
+
+
+def _read_weights(
+    layout: TorchLayout, store: TensorStore, device: torch.device, on_loaded: Callable[[int], None]
+) -> dict[Weight, torch.Tensor]:
+    sources = {weight: find_source(store, weight) for weight in layout.is_narrow}
+    weights = {}
+    for weight, is_narrow in layout.is_narrow.items():
+        weights[weight] = _read(store, sources[weight], torch.bfloat16 if is_narrow else torch.float32, device)
+        on_loaded(weights[weight].nbytes)
+    return weights
 
 
 def _read(store: TensorStore, weight: Weight, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,7 @@ class Group:
     slots: Tensor  # [chunks]
     blocks: Tensor  # [chunks, blocks], padded with block 0
     positions: Tensor  # [chunks, pending + rows]: from `committed` on
+    last_seen: Tensor  # [chunks, rows]: the position of each row's last key, where attention is bidirectional
     is_new: Tensor  # [chunks]: the slot has seen no token, so its bytes mean nothing
     num_pending: int  # the logged rows before the chunk
     num_committing: int  # the rows, logged ones first, that go into the slot
@@ -40,6 +41,8 @@ class TensorBatch:
     blocks: Tensor
     offsets: Tensor  # within the block
     groups: list[Group]
+    rope_positions: Tensor  # [rows, 3]
+    embeddings: list[tuple[int, Tensor]]  # runs of rows that bring their own, each with its first row
 
 
 def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -> TensorBatch:
@@ -52,12 +55,16 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -
     tokens: list[int] = []
     positions: list[int] = []
     blocks: list[int] = []
+    rope_positions: list[Sequence[int]] = []
+    embeddings = []
     for chunk in chunks:
+        embeddings += [(len(tokens) + first, torch.tensor(rows, device=device)) for first, rows in chunk.embeddings]
         shape = len(chunk.tokens), chunk.start - chunk.committed, chunk.commit_to - chunk.committed
         shapes[shape].append((chunk, range(len(tokens), len(tokens) + len(chunk.tokens))))
         own = range(chunk.start, chunk.start + len(chunk.tokens))
         tokens += chunk.tokens
         positions += own
+        rope_positions += [[at] * 3 for at in own] if chunk.positions is None else chunk.positions.tolist()
         blocks += [chunk.blocks[position // BLOCK_TOKENS] for position in own if chunk.blocks]
     groups = []
     parts = [(shape, members) for shape, alike in shapes.items() for members in _split(alike, group_keys)]
@@ -70,12 +77,14 @@ def make_batch(chunks: Sequence[Chunk], device: torch.device, group_keys: int) -
                 slots=numbers([chunk.slot for chunk, _ in members]),
                 blocks=numbers([[*chunk.blocks, *[0] * width][:width] for chunk, _ in members]),
                 positions=committed[:, None] + torch.arange(num_pending + num_rows, device=device),
+                last_seen=numbers([[end - 1 for end in chunk.key_ends()] for chunk, _ in members]),
                 is_new=committed == 0,
                 num_pending=num_pending,
                 num_committing=num_committing,
             )
         )
-    return TensorBatch(numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS, groups)
+    per_row = numbers(tokens), numbers(positions), numbers(blocks), numbers(positions) % BLOCK_TOKENS
+    return TensorBatch(*per_row, groups, numbers(rope_positions).view(-1, 3), embeddings)
 
 
 def _split(members: list[_Member], group_keys: int) -> Iterator[list[_Member]]:

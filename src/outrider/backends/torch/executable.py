@@ -9,9 +9,16 @@ from torch import Tensor
 
 from outrider.backends import Buffer, Chunk
 from outrider.backends.torch import recurrence
-from outrider.backends.torch.attention import Scoring, attend, choose_keys, open_pages, window_positions
+from outrider.backends.torch.attention import (
+    Scoring,
+    attend,
+    attend_in_items,
+    choose_keys,
+    open_pages,
+    window_positions,
+)
 from outrider.backends.torch.batch import Group, TensorBatch, make_batch
-from outrider.backends.torch.functions import compute
+from outrider.backends.torch.functions import compute, cos_sin
 from outrider.backends.torch.memory import allocating, as_tensor
 from outrider.circuit import Graph, KvRing, Value, Weight, ops
 
@@ -40,14 +47,18 @@ class TorchExecutable:
         # By a ring's `StoreKv`, while that is live, and by group: the K and V that the group's rows see.
         self._windows: dict[Value, dict[Group, list[Tensor]]] = {}
 
-    def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Tensor:
+    def run(
+        self, chunks: Sequence[Chunk], hidden: Sequence[Buffer], given: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
         results: dict[Value, Tensor] = {}
         with torch.no_grad(), allocating(self._operands.device):
             batch = make_batch(chunks, self._operands.device, self._operands.group_keys)
             for value in self._graph.values:
                 if self._operands.halted.is_set():
                     raise RuntimeError("The device has been halted.")
-                if isinstance(value.op, ops.Hidden):
+                if given and isinstance(value.op, ops.Given):
+                    results[value] = given[value.op.name]
+                elif isinstance(value.op, ops.Hidden):
                     results[value] = torch.cat([as_tensor(part) for part in hidden])
                 else:
                     results[value] = self._compute(value, [results[operand] for operand in value.inputs], batch)
@@ -74,12 +85,17 @@ class TorchExecutable:
             case ops.ChooseKeys(keys):
                 self._pages[keys][0].write(batch, inputs[1])
                 mix, groups = self._attend, with_rows
-            case ops.Attend() | ops.AttendLatent():
+            case ops.Attend() | ops.AttendLatent() | ops.ItemAttention():
                 mix, groups = self._attend, with_rows
             case ops.CausalConv() | ops.Earlier() | ops.DeltaRule() | ops.Scan():
                 mix, groups = self._recur, batch.groups
+            case ops.RopeAngles(frequencies, gain, shift, axes):
+                return gain * cos_sin(batch.rope_positions + shift, frequencies, axes)
             case _:
-                return compute(value, inputs, self._operands.weights, batch.tokens, batch.positions)
+                out = compute(value, inputs, self._operands.weights, batch.tokens, batch.positions)
+                for first, rows in batch.embeddings if value is self._graph.first_embedding else ():
+                    out[first : first + len(rows)] = rows
+                return out
         out = inputs[0].new_empty(len(batch.tokens), value.width)
         for group in groups:
             out[group.rows] = mix(value, [x.expand(len(out), -1)[group.rows] for x in inputs], group)
@@ -89,12 +105,16 @@ class TorchExecutable:
         match value.op:
             case ops.Attend(cache, scale, first_position, window, _, distances, chosen_group) as op:
                 table = self._operands.weights[distances] if distances else None
-                how = Scoring(scale, first_position, window, *op.extras(inputs), table, chosen_group)
+                how = Scoring(
+                    scale, first_position, window, *op.extras(inputs), table, chosen_group, op.is_bidirectional
+                )
                 if isinstance(cache, KvRing):
                     k, v = self._windows[value.inputs[1]][group]
                     return attend(inputs[0], k, v, group, how, window_positions(group, cache.window))
                 k, v = (pages.read(group) for pages in self._pages[cache])
                 return attend(inputs[0], k, v, group, how)
+            case ops.ItemAttention() as within:
+                return attend_in_items(within, inputs)
             case ops.AttendLatent(latents, scale, first_position):
                 latent, shared = (pages.read(group) for pages in self._pages[latents])
                 halves = (

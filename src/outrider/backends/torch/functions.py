@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu, softplus
+from torch.nn.functional import gelu, layer_norm, silu, softplus
 
 from outrider.circuit import Value, Weight, ops
 
@@ -17,6 +17,8 @@ def compute(
             return weights[weight].view(1, -1)
         case ops.Embed(table), []:
             return weights[table][tokens].float()
+        case ops.LookUp(table), [index]:
+            return weights[table][index[:, 0].long().clamp(0, table.num_rows - 1)]
         case ops.Token(origin), []:
             return (tokens - origin).float()[:, None]
         case ops.NgramEmbed(table) as ngrams, [earlier]:
@@ -42,6 +44,12 @@ def compute(
         case ops.RmsNorm(eps, own_group), [x, scale]:
             size = own_group or scale.shape[1]
             return (_unit(x.unflatten(1, (-1, size)), eps) * scale.view(-1, size)).flatten(1)
+        case ops.LayerNorm(eps), [x, *affine]:
+            return layer_norm(x, x.shape[1:], affine[0][0], affine[1][0] if affine[1:] else None, eps)
+        case ops.PlainGelu(exact), [x]:
+            return gelu(x, approximate="none" if exact else "tanh")
+        case ops.Clamp(), [x, low, high]:
+            return x.clamp(low, high)
         case ops.L2Clip(group, eps, threshold), [x]:
             parts = x.unflatten(1, (-1, group))
             return (parts * (threshold / (parts.norm(dim=-1, keepdim=True) + eps)).clamp(max=1)).flatten(1)
@@ -89,8 +97,9 @@ def compute(
             periods = 1.0 + positions // period if stepped else ((positions + 1) / period).clamp(min=1)
             return 1 + beta * periods.log()[:, None]
         case ops.RopeAngles(frequencies, gain, shift), []:
-            angles = (positions + shift).float()[:, None] * torch.tensor(frequencies, device=positions.device)
-            return gain * torch.cat([angles.cos(), angles.sin()], 1)
+            return gain * cos_sin(positions[:, None] + shift, frequencies)
+        case ops.Angles(frequencies, axes), [places]:
+            return cos_sin(places, frequencies, axes)
         case ops.Rope(head_dim), [x, angles]:
             heads, (cos, sin) = x.unflatten(1, (-1, head_dim)), angles[:, None].chunk(2, -1)
             low, high = heads[..., : angles.shape[1]].chunk(2, -1)
@@ -98,6 +107,12 @@ def compute(
                 [low * cos - high * sin, high * cos + low * sin, heads[..., angles.shape[1] :]], -1
             ).flatten(1)
     raise NotImplementedError(f"The torch backend has no {value.op}.")
+
+
+def cos_sin(positions: Tensor, frequencies: Sequence[float], axes: Sequence[int] = ()) -> Tensor:
+    """`positions` has a column for each axis."""
+    angles = positions[:, list(axes) or [0]].float() * torch.tensor(frequencies, device=positions.device)
+    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:

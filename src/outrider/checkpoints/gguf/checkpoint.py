@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from outrider.checkpoints import files
-from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights
+from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights, ProjectorFile
 from outrider.checkpoints.gguf.header import Header, ReadBytes, read_header
 from outrider.checkpoints.gguf.metadata import Metadata
-from outrider.checkpoints.gguf.names import part_names
+from outrider.checkpoints.gguf.names import part_names, projector_files
 from outrider.checkpoints.gguf.store import GgufStore, check_types, widen
 from outrider.checkpoints.gguf.tensor import Tensor
 from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
@@ -35,7 +35,7 @@ _PROVENANCE = ("split.", "quantize.", "source_quantization", "source_fp8_tensors
 
 @dataclass(frozen=True, kw_only=True)
 class GgufCheckpoint(Checkpoint):
-    """A model in a GGUF file. Whatever else lies in its folder is no part of it."""
+    """A model in a GGUF file. Whatever else lies in its folder is no part of it, but for an mmproj file."""
 
     headers: Sequence[Header] = field(repr=False, compare=False)
     views: Views = field(repr=False, compare=False)
@@ -117,8 +117,24 @@ def open_gguf(
     generation_config = _read_sampling(metadata.section("general.sampling")) | {"eos_token_id": tokenizer.end_ids()}
     if suppressed := tokenizer.suppressed_ids():
         generation_config[BANNED_IDS] = suppressed
+    towers = [header.path for header in headers if any(tensor.name.startswith("v.") for tensor in header.tensors)]
+
+    def list_projectors(_: bool) -> list[ProjectorFile]:
+        beside = projector_files(file.name for file in path.parent.glob("[!.]*"))
+        return [ProjectorFile(file, read, fetch_weights) for file in towers] or [
+            ProjectorFile(path.with_name(name)) for name in beside
+        ]
+
     return GgufCheckpoint(
-        name, path.parent, config, generation_config, fetch_weights, headers=headers, views=views, tokenizer=tokenizer
+        name,
+        path.parent,
+        config,
+        generation_config,
+        fetch_weights,
+        headers=headers,
+        views=views,
+        tokenizer=tokenizer,
+        list_projectors=list_projectors,
     )
 
 

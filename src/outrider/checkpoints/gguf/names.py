@@ -33,6 +33,11 @@ def model_files(filenames: Iterable[str]) -> list[str]:
     return [name for name in first_parts(filenames) if not _AUXILIARY_FILE.search(name)]
 
 
+def projector_files(filenames: Iterable[str]) -> list[str]:
+    """The mmproj files, which hold vision towers."""
+    return [name for name in first_parts(filenames) if "mmproj" in name.lower()]
+
+
 def matching(tag: str, filenames: Collection[str]) -> list[str]:
     """The models that have just this tag, the likeliest first.
 

@@ -1,14 +1,16 @@
 """Opens a GGUF model of a Hugging Face repo. Only its headers are fetched until the weights are needed."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from outrider.checkpoints import files, hub
-from outrider.checkpoints.checkpoint import Checkpoint, OnDownload
+from outrider.checkpoints.checkpoint import Checkpoint, OnDownload, ProjectorFile
 from outrider.checkpoints.gguf import copies, kept_headers
 from outrider.checkpoints.gguf.checkpoint import open_gguf
-from outrider.checkpoints.gguf.names import choice_error, choose, matching, part_names
+from outrider.checkpoints.gguf.names import choice_error, choose, matching, part_names, projector_files
 from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.hub_name import LATEST, MAIN, HubName
 from outrider.checkpoints.snapshot import Snapshot
@@ -72,7 +74,7 @@ def _choose_copy(name: HubName, found: Mapping[str, Path]) -> Path | None:
 def _open_copy(name: HubName, file: Path, mappings: Mappings, *, is_evident: bool = False) -> Checkpoint:
     if not is_evident:
         _tell_choice(name, str(file))
-    return open_gguf(str(name), file, mappings)
+    return _with_projectors(open_gguf(str(name), file, mappings), name, None)
 
 
 def _tell_choice(name: HubName, file: str) -> None:
@@ -83,13 +85,6 @@ def _open_on_hub(name: HubName, listing: hub.Listing, filename: str, mappings: M
     parts, snapshot = part_names(filename), Snapshot.of(name.repo_id, listing.commit)
     if absent := [part for part in parts if part not in listing.filenames]:
         raise CheckpointError(f"The repo {name.repo_id} lacks {absent[0]}, which is part of a split model.")
-
-    def read(path: Path, offset: int, count: int) -> bytes:
-        if path.is_file():
-            return files.read_bytes(path, offset, count)
-        piece = snapshot, path.relative_to(snapshot.folder).as_posix(), offset, count
-        with hub.hub_call(name.repo_id):
-            return kept_headers.read(*piece) or hub.download_range(*piece)
 
     def fetch_weights(on_download: OnDownload | None) -> None:
         with hub.hub_call(name.repo_id):
@@ -103,4 +98,40 @@ def _open_on_hub(name: HubName, listing: hub.Listing, filename: str, mappings: M
         for part in parts:
             kept_headers.remove(snapshot, part)
 
-    return open_gguf(str(name), snapshot.folder / filename, mappings, read, fetch_weights)
+    checkpoint = open_gguf(str(name), snapshot.folder / filename, mappings, partial(_read, snapshot), fetch_weights)
+    return _with_projectors(checkpoint, name, listing)
+
+
+def _read(snapshot: Snapshot, path: Path, offset: int, count: int) -> bytes:
+    if path.is_file():
+        return files.read_bytes(path, offset, count)
+    piece = snapshot, path.relative_to(snapshot.folder).as_posix(), offset, count
+    with hub.hub_call(snapshot.repo_id):
+        return kept_headers.read(*piece) or hub.download_range(*piece)
+
+
+def _with_projectors(checkpoint: Checkpoint, name: HubName, listing: hub.Listing | None) -> Checkpoint:
+    """Adds the repo's mmproj files: those on this machine or, for a model that is yet to come, those on the Hub."""
+    list_own = checkpoint.list_projectors
+    assert list_own
+
+    def list_projectors(may_ask: bool) -> Sequence[ProjectorFile]:
+        with hub.hub_call(name.repo_id):
+            cached = copies.in_cache(name)
+        here = list_own(may_ask) or [ProjectorFile(cached[filename]) for filename in projector_files(cached)]
+        if here or not (listing or may_ask):
+            return here
+        repo = listing or hub.list_repo(name)
+        snapshot = Snapshot.of(name.repo_id, repo.commit)
+        return [
+            ProjectorFile(snapshot.folder / filename, partial(_read, snapshot), partial(_fetch, snapshot, filename))
+            for filename in projector_files(repo.filenames)
+        ]
+
+    return replace(checkpoint, list_projectors=list_projectors)
+
+
+def _fetch(snapshot: Snapshot, filename: str, on_download: OnDownload | None) -> None:
+    with hub.hub_call(snapshot.repo_id):
+        hub.download_missing(snapshot, [filename], on_download)
+    kept_headers.remove(snapshot, filename)

@@ -38,6 +38,8 @@ class GgufTokenizer:
     def vocabulary(self) -> Vocabulary:
         ggml, tokens = self._ggml, self._tokens
         model = ggml.text("model", among=(_BYTE_LEVEL, _SENTENCEPIECE, _MERGED_PIECES))
+        if model == _SENTENCEPIECE and ggml.get("pre") == _MERGED_PIECES:  # Ollama's name for that kind
+            model = _MERGED_PIECES
         is_sentencepiece = model == _SENTENCEPIECE
         for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"):
             ggml.require(key, False)

@@ -35,6 +35,8 @@ _MOE = {
 
 def map_gemma4(meta: Metadata, views: Views) -> dict[str, Any]:
     config = map_decoder(meta, views) | map_windows(meta)
+    meta.ignore("vision.", "audio.")  # Ollama keeps the towers in the same file
+    views.ignore("v.", "a.", "mm.", "model.vision_tower.")
     layers = config["num_hidden_layers"]
     if config["layer_types"][-1] != ATTENTION:
         raise meta.bad("attention.sliding_window_pattern", "false for the last layer")
@@ -48,6 +50,8 @@ def map_gemma4(meta: Metadata, views: Views) -> dict[str, Any]:
     config |= _map_experts(meta, views)
     return config | {
         "model_type": "gemma4_text",
+        # No file says it. The published models have either this or an embedding for each layer.
+        "use_bidirectional_attention": None if config["hidden_size_per_layer_input"] else "vision",
         "num_kv_shared_layers": shared,
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
@@ -108,6 +112,7 @@ def _map_experts(meta: Metadata, views: Views) -> dict[str, Any]:
         views.rename(layer, block, _MOE)
         add_stacked_experts(views, layer, block, tuple(MLP), (count, width, meta.count("embedding_length")))
         views[f"{layer}router.scale"] = views.take(f"{block}ffn_gate_inp.scale")
-        views[f"{layer}router.per_expert_scale"] = views.take(f"{block}ffn_down_exps.scale")
+        scales, ollamas = f"{block}ffn_down_exps.scale", f"{block}ffn_gate_inp.per_expert_scale"
+        views[f"{layer}router.per_expert_scale"] = views.take(ollamas if views.is_stored(ollamas) else scales)
     top_k = meta.count("expert_used_count", most=count)
     return {"enable_moe_block": True, "num_experts": count, "top_k_experts": top_k, "moe_intermediate_size": width}

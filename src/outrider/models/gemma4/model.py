@@ -12,6 +12,7 @@ from outrider.models.gemma4.settings import Layer, read_layers
 from outrider.models.layers.attention import store_kv
 from outrider.models.layers.decoder import MODEL, NESTED, Decoder, read_decoder, read_logit_cap, read_text_config
 from outrider.models.layers.feed_forward import GELU, Experts, mlp, router
+from outrider.models.layers.windows import SLIDING
 
 
 def build(outer: Config) -> Circuit:
@@ -24,12 +25,14 @@ def build_unified(outer: Config) -> Circuit:
     config, tied = read_text_config(outer, tied=True)
     config.refuse("enable_moe_block", "experts in a unified model")
     config.refuse("hidden_size_per_layer_input", "an embedding per layer in a unified model")
-    return _build(config.with_defaults(sliding_window=1024, max_position_embeddings=262144), tied)
+    config = config.with_defaults(sliding_window=1024, max_position_embeddings=262144)
+    return _build(config.with_defaults(use_bidirectional_attention="vision"), tied)
 
 
 def _build(config: Config, tied: bool) -> Circuit:
     config.text("hidden_activation", GELU[0], among=GELU)
-    if config.get("use_bidirectional_attention") == "vision":  # only an image's tokens see later ones
+    sees_ahead = config.get("use_bidirectional_attention") == "vision"  # an image's tokens do, in layers with a window
+    if sees_ahead:
         config = config.with_values(use_bidirectional_attention=False)
     d = read_decoder(config.with_defaults(num_key_value_heads=4), head_dim=256, tied=tied)
     layers, has_experts = read_layers(config, d), config.flag("enable_moe_block", False)
@@ -45,7 +48,9 @@ def _build(config: Config, tied: bool) -> Circuit:
         y = norm(x, w["input_layernorm"])
         if not layer.shares_kv:
             kv[layer.kind] = _keys_and_values(c, y, angles[layer.kind], w["self_attn"], d, layer)
-        y = _attend(c, y, kv[layer.kind], angles[layer.kind], w["self_attn"], d, layer)
+        q = _queries(c, y, angles[layer.kind], w["self_attn"], d, layer)
+        y = c.attend(q, kv[layer.kind], scale=1.0, bidirectional=sees_ahead and layer.kind == SLIDING)
+        y = c.linear(y, w["self_attn"]["o_proj"], d.hidden_size, bias=d.attention_bias)
         x = c.add(x, norm(y, w["post_attention_layernorm"]))
 
         y = mlp(c, norm(x, w["pre_feedforward_layernorm"]), w["mlp"], layer.mlp_width, activation=ops.Gelu())
@@ -84,10 +89,9 @@ def _keys_and_values(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: 
     return store_kv(c, k, c.unit_norm(v, d.eps, group=dim), dim, w, layer.window)
 
 
-def _attend(c: CircuitBuilder, x: Value, kv: Value, angles: Value, w: Weights, d: Decoder, layer: Layer) -> Value:
+def _queries(c: CircuitBuilder, x: Value, angles: Value, w: Weights, d: Decoder, layer: Layer) -> Value:
     q = c.linear(x, w["q_proj"], d.heads * layer.head_dim, bias=d.attention_bias)
-    q = c.rope(c.rms_norm(q, w["q_norm"], d.eps, group=layer.head_dim), angles, layer.head_dim)
-    return c.linear(c.attend(q, kv, scale=1.0), w["o_proj"], d.hidden_size, bias=d.attention_bias)
+    return c.rope(c.rms_norm(q, w["q_norm"], d.eps, group=layer.head_dim), angles, layer.head_dim)
 
 
 def _moe(c: CircuitBuilder, x: Value, w: Weights, d: Decoder, experts: Experts) -> Value:

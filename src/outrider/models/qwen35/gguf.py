@@ -25,7 +25,7 @@ from outrider.models.layers.gguf import (
 
 _LAYER_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
-_ROPE_SECTIONS = ("rope.dimension_sections", "rope.mrope_", "mrope_sections")  # for text, the sections act as one
+_ROPE_SECTIONS = ("rope.dimension_sections", "rope.mrope_", "mrope_sections")  # Ollama repeats the first
 _VISION_KEYS, _VISION_TENSORS = ("vision", "image_token_id"), ("v.", "mm.")  # Ollama keeps the tower in the same file
 
 
@@ -60,6 +60,8 @@ def _map_hybrid(meta: Metadata, views: Views, add_delta: _AddDelta) -> tuple[dic
     """Maps all but the feed-forward blocks. Returns the config and the layers' prefixes, the MTP head's included."""
     config = map_decoder(meta, views)
     config |= map_attention_settings(meta, views, config, partial=True)
+    if sections := meta.get(_ROPE_SECTIONS[0]):
+        config["rope_parameters"] = config["rope_parameters"] | {"mrope_section": sections}
     meta.ignore(*_ROPE_SECTIONS, *_VISION_KEYS)
     views.ignore(*_VISION_TENSORS)
     meta.require("ssm.v_head_reordered", add_delta is add_tiled_delta)

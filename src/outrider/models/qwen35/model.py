@@ -25,7 +25,7 @@ from outrider.models.layers.gated_delta import (
     separate_projections,
 )
 from outrider.models.layers.mtp import head_graph
-from outrider.models.layers.rope import read_rotary
+from outrider.models.layers.rope import read_rotary, rope_settings
 
 _Projections = Callable[[CircuitBuilder, Value, Weights, DeltaSizes], list[Value]]  # gives qkv, z, b and a
 
@@ -57,7 +57,9 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
     config.refuse("mtp_use_dedicated_embeddings", "an MTP head with an embedding of its own")
 
     c = CircuitBuilder()
-    angles = c.rope_angles(rotary.frequencies, rotary.attention_factor)
+    angles = c.rope_angles(
+        rotary.frequencies, rotary.attention_factor, axes=_read_axes(config, len(rotary.frequencies))
+    )
     attention = GatedAttention(d.heads, d.kv_heads, d.head_dim, d.eps, d.attention_bias)
 
     def feed_forward(x: Value, w: Weights, is_sparse: bool) -> Value:
@@ -82,6 +84,14 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
 
     aliases = (("model.", "model.language_model."), *d.aliases)  # as it is nested in a vision checkpoint
     return Circuit(family, rotary.max_context, forward, logits, draft, aliases)
+
+
+def _read_axes(config: Config, pairs: int) -> tuple[int, ...]:
+    """Which of an image token's time, row and column turns each pair. They take turns, until a section is used up."""
+    rope = rope_settings(config).with_defaults(mrope_section=[11, 11, 10])
+    if len(sections := rope.numbers("mrope_section")) < 3:
+        raise rope.bad("mrope_section", "three numbers")
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
 
 
 def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: DeltaSizes) -> list[Value]:

@@ -9,8 +9,8 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+export async function servedModel(key) {
+  return (await (await call("v1/models", key)).json()).data[0];
 }
 
 // Yields the choice of each chunk.

@@ -1,21 +1,23 @@
 import { Answer } from "./answer.js";
-import { modelName, streamChat } from "./api.js";
+import { servedModel, streamChat } from "./api.js";
+import { allowImages, pictures, takeImages } from "./images.js";
 
 const REDRAW_MS = 60; // the browser may share its cores with the model
 
 const byId = (id) => document.getElementById(id);
 const [turns, scroller, prompt, settings] = ["turns", "scroller", "prompt", "settings"].map(byId);
-const exchanges = []; // each has a question and an Answer
+const exchanges = []; // each has a question, its images and an Answer
 let running = null; // the AbortController of the answer in progress
 
 function request() {
   const { system, temperature, max_tokens, seed, reasoning } = settings.elements;
   const messages = system.value.trim() ? [{ role: "system", content: system.value }] : [];
   for (const exchange of exchanges) {
-    const { question, answer } = exchange;
+    const { question, images, answer } = exchange;
     const isLast = exchange === exchanges.at(-1);
     if (!isLast && !answer.text && !answer.reasoning) continue; // it failed, and may have been why
-    messages.push({ role: "user", content: question });
+    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+    messages.push({ role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question });
     if (!isLast) messages.push({ role: "assistant", content: answer.text, reasoning_content: answer.reasoning });
   }
   const numbers = [temperature, max_tokens, seed].filter((input) => input.value);
@@ -68,14 +70,24 @@ function fitPrompt() {
 }
 
 async function showModel() {
-  byId("model").textContent = await modelName(settings.elements.key.value).catch((error) => error.message);
+  try {
+    const model = await servedModel(settings.elements.key.value);
+    byId("model").textContent = model.id;
+    allowImages(model.input_modalities.includes("image"));
+  } catch (error) {
+    byId("model").textContent = error.message;
+  }
 }
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running || !prompt.value.trim()) return;
-  exchanges.push({ question: prompt.value });
-  turns.append(Object.assign(document.createElement("div"), { className: "question", textContent: prompt.value }));
+  if (running) return;
+  const [question, images] = [prompt.value, takeImages()];
+  if (!question.trim() && !images.length) return;
+  exchanges.push({ question, images });
+  if (images.length) turns.append(pictures(images));
+  const bubble = Object.assign(document.createElement("div"), { className: "question", textContent: question });
+  if (question.trim()) turns.append(bubble);
   prompt.value = "";
   fitPrompt();
   answerLast();
@@ -90,6 +102,7 @@ byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => {
   running?.abort();
   exchanges.length = 0;
+  takeImages();
   turns.replaceChildren();
   prompt.focus();
 };

@@ -22,6 +22,7 @@ from outrider.server.protocols.fields import (
     function_tool,
     only_allowed,
 )
+from outrider.server.protocols.images import ImageUrlPart, as_result_parts, plain_content
 from outrider.server.protocols.notes import as_text_parts
 from outrider.server.protocols.spellings import respell_chat
 from outrider.service import GenerationRequest
@@ -51,15 +52,17 @@ class ToolCall(Fields):
 
 
 def _with_notes(message: Json) -> Json:
-    is_history = message.get("role") in ("tool", "assistant")
-    return message | {"content": as_text_parts(message.get("content", ""))} if is_history else message
+    role, content = message.get("role"), message.get("content", "")
+    if role == "tool":
+        return message | {"content": as_result_parts(content, "image_url")}
+    return message | {"content": as_text_parts(content)} if role == "assistant" else message
 
 
 class ChatMessage(Fields):
     refused: ClassVar = {"function_call": "Use tool_calls.", "audio": ""}
     respellings: ClassVar = (_with_notes,)
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Tagged[TextPart | RefusalPart]] | None = None
+    content: str | Items[Tagged[TextPart | RefusalPart | ImageUrlPart]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -67,17 +70,17 @@ class ChatMessage(Fields):
     tool_call_id: str | None = None
     prefix: bool = False  # on the final message, the same as continue_final_message
 
-    def plain(self, index: int) -> Json:
+    def plain(self, index: int, sees_images: bool) -> Json:
         if self.content is None:
             raise RequestError(f"messages[{index}].content is required.")
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        content = plain_content(self.content, keeps_images=sees_images or self.role != "tool")
         others = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_calls": [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
             "tool_call_id": self.tool_call_id,
         }
-        return {"role": self.role, "content": text or ""} | {key: value for key, value in others.items() if value}
+        return {"role": self.role, "content": content} | {key: value for key, value in others.items() if value}
 
 
 class Function(Fields):
@@ -114,7 +117,7 @@ class ChatFields(TemplateFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self, messages: list[ChatMessage], defaults: Json) -> Conversation:
+    def conversation(self, messages: list[ChatMessage], defaults: Json, sees_images: bool) -> Conversation:
         tools = [function_tool(**vars(tool.function)) for tool in self.tools]
         choice: str | Json | None
         match self.tool_choice:
@@ -125,7 +128,7 @@ class ChatFields(TemplateFields):
             case mode:
                 choice = mode
         kwargs = self.template_kwargs(defaults, effort_kwargs(self.reasoning_effort))
-        plain = [message.plain(index) for index, message in enumerate(messages)]
+        plain = [message.plain(index, sees_images) for index, message in enumerate(messages)]
         continues = self.continue_final_message or messages[-1].prefix
         if not self.add_generation_prompt and not continues:
             raise RequestError("add_generation_prompt can be false only with continue_final_message.")
@@ -147,7 +150,7 @@ class ChatRequest(ChatFields, ChoicesRequest):
     top_logprobs: TopCount = 0
     modalities: Items[Literal["text"]] = []
 
-    def translate(self, template_defaults: Json) -> GenerationRequest:
+    def translate(self, template_defaults: Json, sees_images: bool = False) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
         params = self.params(
@@ -157,6 +160,5 @@ class ChatRequest(ChatFields, ChoicesRequest):
             json_schema=self.response_format.as_schema(),
         )
         wants_tokens = self.logprobs or self.stream_options.include_drafts
-        return GenerationRequest(
-            [self.conversation(self.messages, template_defaults)], params, self.stream, self.n, wants_tokens
-        )
+        conversation = self.conversation(self.messages, template_defaults, sees_images)
+        return GenerationRequest([conversation], params, self.stream, self.n, wants_tokens)

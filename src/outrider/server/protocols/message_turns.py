@@ -8,9 +8,11 @@ from pydantic import BeforeValidator
 from outrider.errors import RequestError
 from outrider.server.client import Json
 from outrider.server.protocols.fields import Fields, Items, Name, Tagged, function_call, function_tool
-from outrider.server.protocols.notes import as_text_part, as_text_parts, text_in
+from outrider.server.protocols.images import ImageBlock, as_result_parts, plain_content
+from outrider.server.protocols.notes import as_text_part, text_in
 
 _OWN_BLOCKS = ("thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal")
+_GAP = "\n\n"  # between text blocks
 
 
 class InputTool(Fields):
@@ -59,19 +61,23 @@ class ToolUseBlock(Fields):
     input: Json | str = {}  # a client may send back the text of a call that was cut off
 
 
+def _as_result(content: Any) -> Any:
+    return as_result_parts(content, "image")
+
+
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[str | Items[TextBlock], BeforeValidator(as_text_parts)] = ""
+    content: Annotated[str | Items[Tagged[TextBlock | ImageBlock]], BeforeValidator(_as_result)] = ""
     is_error: bool = False
 
-    def plain(self) -> Json:
-        text = joined(self.content)
-        return {
-            "role": "tool",
-            "content": f"Error: {text}" if self.is_error else text,
-            "tool_call_id": self.tool_use_id,
-        }
+    def plain(self, sees_images: bool) -> Json:
+        content = plain_content(self.content, _GAP, keeps_images=sees_images)
+        if self.is_error:
+            content = (
+                f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error: "}, *content]
+            )
+        return {"role": "tool", "content": content, "tool_call_id": self.tool_use_id}
 
 
 class ToolReference(Fields):
@@ -93,7 +99,7 @@ class ToolChangeBlock(Fields):
     tool: Tagged[ToolReference | ToolDefinition]
 
 
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
+Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
 _ROLES = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user", ToolChangeBlock: "system"}
 
 
@@ -136,15 +142,16 @@ class Turn(Fields):
     def calls(self) -> list[ToolUseBlock]:
         return [block for block in self.blocks if isinstance(block, ToolUseBlock)]
 
-    def plain(self, index: int) -> Iterator[Json]:
+    def plain(self, index: int, sees_images: bool) -> Iterator[Json]:
         """The turn as OpenAI's messages. Each tool result is a message of its own, before the user's text."""
         blocks = self.blocks
         for block in blocks:
             if (role := _ROLES.get(type(block), self.role)) != self.role:
                 raise RequestError(f"messages[{index}] has a {block.type} block, so its role must be {role}.")
-        results = [block.plain() for block in blocks if isinstance(block, ToolResultBlock)]
+        results = [block.plain(sees_images) for block in blocks if isinstance(block, ToolResultBlock)]
         yield from results
-        turn: Json = {"role": self.role, "content": joined([b for b in blocks if isinstance(b, TextBlock)])}
+        said = [block for block in blocks if isinstance(block, TextBlock | ImageBlock)]
+        turn: Json = {"role": self.role, "content": plain_content(said, _GAP)}
         if reasoning := "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)):
             turn["reasoning_content"] = reasoning
         if calls := [function_call(call.id, call.name, call.input) for call in self.calls]:
@@ -154,11 +161,11 @@ class Turn(Fields):
             yield turn
 
 
-def as_messages(turns: list[Turn]) -> Iterator[Json]:
+def as_messages(turns: list[Turn], sees_images: bool) -> Iterator[Json]:
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
         if not (turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user):
-            yield from turn.plain(index)
+            yield from turn.plain(index, sees_images)
 
 
 def offered_tools(tools: list[InputTool | ToolSearch], turns: list[Turn]) -> list[Json]:
@@ -171,4 +178,4 @@ def offered_tools(tools: list[InputTool | ToolSearch], turns: list[Turn]) -> lis
 
 
 def joined(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n\n".join(block.text for block in content)
+    return content if isinstance(content, str) else _GAP.join(block.text for block in content)

@@ -65,10 +65,10 @@ class CountRequest(TemplateFields):
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
 
-    def conversation(self, template_defaults: Json) -> Conversation:
+    def conversation(self, template_defaults: Json, sees_images: bool) -> Conversation:
         system = _BILLING_LINE.sub("", joined(self.system))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += as_messages(self.messages)
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        messages += as_messages(self.messages, sees_images)
         tools = offered_tools(self.tools, self.messages)
         implied: Json = {"enable_thinking": self.thinking.type in ("enabled", "adaptive")}
         efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
@@ -92,7 +92,7 @@ class MessageRequest(CountRequest, SamplingFields):
     output_format: OutputFormat | None = None  # the older place of output_config.format
     thread: Thread | None = None
 
-    def translate(self, template_defaults: Json) -> GenerationRequest:
+    def translate(self, template_defaults: Json, sees_images: bool = False) -> GenerationRequest:
         if self.messages[-1].calls:
             raise RequestError("messages ends with a tool_use block. Add a user turn with its tool_result.")
         output = self.output_config.format or self.output_format
@@ -102,4 +102,4 @@ class MessageRequest(CountRequest, SamplingFields):
             json_schema=output.definition if output else None,
             max_reasoning_tokens=self.thinking.budget_tokens,
         )
-        return GenerationRequest([self.conversation(template_defaults)], params, self.stream)
+        return GenerationRequest([self.conversation(template_defaults, sees_images)], params, self.stream)

@@ -21,6 +21,7 @@ def entry(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
         "created": created,
         "owned_by": "outrider",
         "max_model_len": model.max_context,  # where clients of vLLM look for it
+        "input_modalities": ["text", "image"] if model.sees_images else ["text"],
     }
 
 

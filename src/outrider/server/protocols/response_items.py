@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 from outrider.server.client import Json
 from outrider.server.protocols.chat import RefusalPart
 from outrider.server.protocols.fields import Fields, Items, Tagged, function_call
+from outrider.server.protocols.images import InputImage, Part, as_result_parts, plain_content
 from outrider.server.protocols.notes import as_text_parts, left_out
 from outrider.server.protocols.response_tools import Tool, qualified
 from outrider.text.efforts import Effort
@@ -26,12 +27,17 @@ class ItemText(Fields):
 
 Content = str | Items[Tagged[ItemText | RefusalPart]]
 AnyContent = Annotated[Content, BeforeValidator(as_text_parts)]
+SeenContent = str | Items[Tagged[ItemText | RefusalPart | InputImage]]
+
+
+def _as_result(content: Any) -> Any:
+    return as_result_parts(content, "input_image")
 
 
 class MessageItem(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: SeenContent
 
 
 class AgentMessageItem(Fields):
@@ -71,7 +77,7 @@ class CustomCallItem(Fields):
 class CallOutputItem(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: AnyContent
+    output: Annotated[SeenContent, BeforeValidator(_as_result)]
 
 
 class ToolsItem(Fields):
@@ -111,7 +117,7 @@ _Spoken = MessageItem | AgentMessageItem | ReasoningItem | CallItem | CustomCall
 Item = Annotated[Tagged[_Spoken | ToolsItem | ConfigurationItem], BeforeValidator(_typed)]
 
 
-def as_messages(items: Iterable[Item]) -> list[Json]:
+def as_messages(items: Iterable[Item], sees_images: bool) -> list[Json]:
     """Items as chat messages. An assistant's reasoning, text and calls are items here, and one turn there."""
     messages: list[Json] = []
 
@@ -126,7 +132,7 @@ def as_messages(items: Iterable[Item]) -> list[Json]:
                 turn = assistant()
                 turn["content"] = "\n\n".join(filter(None, [turn["content"], _text(item.content)]))
             case MessageItem():
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": plain_content(item.content)})
             case AgentMessageItem():
                 messages.append({"role": "user", "content": f"[From the agent {item.author}]\n{_text(item.content)}"})
             case ReasoningItem():
@@ -137,9 +143,10 @@ def as_messages(items: Iterable[Item]) -> list[Json]:
                 call = function_call(item.call_id, qualified(item.namespace, item.name), item.arguments)
                 assistant().setdefault("tool_calls", []).append(call)
             case CallOutputItem():
-                messages.append({"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id})
+                content = plain_content(item.output, keeps_images=sees_images)
+                messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
     return messages
 
 
-def _text(content: str | list[ItemText | RefusalPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _text(content: str | Iterable[Part]) -> str:
+    return str(plain_content(content, keeps_images=False))

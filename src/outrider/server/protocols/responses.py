@@ -68,16 +68,15 @@ class ResponseRequest(TemplateFields, SamplingFields):
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
     continue_final_message: bool = False
 
-    def translate(self, template_defaults: Json) -> GenerationRequest:
+    def translate(self, template_defaults: Json, sees_images: bool = False) -> GenerationRequest:
         has_logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
         params = self.params(
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if has_logprobs else None,
             json_schema=self.text.format.as_schema(),
         )
-        return GenerationRequest(
-            [self._conversation(template_defaults)], params, self.stream, wants_tokens=has_logprobs
-        )
+        conversation = self._conversation(template_defaults, sees_images)
+        return GenerationRequest([conversation], params, self.stream, wants_tokens=has_logprobs)
 
     def functions(self) -> Iterator[NamedTool]:
         """Each function or custom tool, after the name that the model sees and its namespace.
@@ -88,7 +87,7 @@ class ResponseRequest(TemplateFields, SamplingFields):
         yield from (tool for tool in named(self.tools) if tool[0] not in added)
         yield from added.values()
 
-    def _conversation(self, template_defaults: Json) -> Conversation:
+    def _conversation(self, template_defaults: Json, sees_images: bool) -> Conversation:
         functions = list(self.functions())
         tools = [tool.plain(name) for name, _, tool in functions]
         choice: str | Json
@@ -103,7 +102,7 @@ class ResponseRequest(TemplateFields, SamplingFields):
         effort = next(filter(None, reversed(efforts)), self.reasoning.effort)
         kwargs = self.template_kwargs(template_defaults, effort_kwargs(effort))
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + as_messages(self._items())
+        messages = system + as_messages(self._items(), sees_images)
         return Conversation(
             messages, tools or None, choice, self.parallel_tool_calls, kwargs, self.continue_final_message
         )

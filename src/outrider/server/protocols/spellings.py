@@ -68,6 +68,18 @@ def respell_chat(body: Json) -> Json:
     return body | {"chat_template_kwargs": {"enable_thinking": True} | kwargs}  # on, with no effort named
 
 
+def respell_truncation(body: Json) -> Json:
+    """For embeddings and reranking."""
+    body = _renamed(body, "truncate", ("truncation",), lambda value: isinstance(value, bool))
+    if body.get("truncate_prompt_tokens") == -1:  # to the context
+        body = {"truncate": True} | _without(body, "truncate_prompt_tokens")
+    if "truncate_prompt_tokens" in body:
+        raise ValueError("truncate_prompt_tokens can only be -1, which cuts a text to the context.")
+    if body.get("truncate") in ("END", "NONE"):
+        body = body | {"truncate": body["truncate"] == "END"}
+    return body
+
+
 def _reasoning_fields(setting: Any) -> Json:
     """Our fields for a switch or an object that sets the reasoning."""
     fields: Json = {}

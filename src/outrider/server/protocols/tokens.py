@@ -19,14 +19,14 @@ class TokenizeRequest(ChatFields):
     messages: Annotated[Items[ChatMessage], Field(min_length=1)] | None = None
     add_special_tokens: bool | None = None
 
-    def subject(self, template_defaults: Json) -> Conversation | str:
+    def subject(self, template_defaults: Json, sees_images: bool) -> Conversation | str:
         if self.prompt is not None and self.messages is None:
             return self.prompt
         if self.prompt is not None or self.messages is None:
             raise RequestError("Give either prompt or messages.")
         if self.add_special_tokens:
             raise RequestError("add_special_tokens cannot go with messages: the chat template adds them.")
-        return self.conversation(self.messages, template_defaults)
+        return self.conversation(self.messages, template_defaults, sees_images)
 
 
 class DetokenizeRequest(Fields):

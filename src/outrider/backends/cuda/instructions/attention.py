@@ -33,6 +33,7 @@ class _Attention(ctypes.Structure):
         ("scale", c_float),
         ("first_position", c_int32),
         ("chosen_group", c_int32),
+        ("is_bidirectional", c_int32),
     )
 
 
@@ -63,10 +64,11 @@ def attention(
     sinks: DeviceArray | None = None,
     bias: tuple[DeviceArray, DeviceArray] | None = None,
     chosen: tuple[DeviceArray, int] | None = None,
+    bidirectional: bool = False,
 ) -> None:
     """The CPU's `partials` go unused: a GPU needs more room than they have."""
     cache = kv_layer(blocks, format, 2 * head_dim, heads, window, ring)
-    op = _Attention(rows_of(q), cache=cache, scale=scale, first_position=first_position)
+    op = _Attention(rows_of(q), cache=cache, scale=scale, first_position=first_position, is_bidirectional=bidirectional)
     if bias:
         op.relative, op.distances = map(rows_of, bias)
     if chosen:

@@ -19,8 +19,8 @@ class _Table(ctypes.Structure):
     _fields_ = (("rows", Pool), ("grid", ctypes.c_void_p), ("inputs", ctypes.c_int32), ("is_rotated", ctypes.c_bool))
 
 
-def embed(builder: Builder, table: DeviceMatrix, out: DeviceArray) -> None:
-    _look_up(builder, "embed", table, 1, rows_of(out))
+def embed(builder: Builder, table: DeviceMatrix, out: DeviceArray, replaceable: bool = False) -> None:
+    _look_up(builder, "embed", table, 1, rows_of(out), int(replaceable))
 
 
 def ngram_embed(

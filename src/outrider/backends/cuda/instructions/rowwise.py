@@ -30,7 +30,13 @@ class _Rope(ctypes.Structure):
 
 
 class _RopeAngles(ctypes.Structure):
-    _fields_ = (("frequencies", c_void_p), ("pairs", c_int32), ("gain", c_float), ("shift", c_int32))
+    _fields_ = (
+        ("frequencies", c_void_p),
+        ("axes", c_void_p),
+        ("pairs", c_int32),
+        ("gain", c_float),
+        ("shift", c_int32),
+    )
 
 
 class _PositionGain(ctypes.Structure):
@@ -84,9 +90,19 @@ def rope(builder: Builder, x: DeviceArray, angles: DeviceArray, out: DeviceArray
     add_stage(builder, Stage("Rope", _Rope(rows_of(angles)), x, out, [angles], head_dim))
 
 
-def rope_angles(builder: Builder, frequencies: Sequence[float], gain: float, out: DeviceArray, shift: int = 0) -> None:
+def rope_angles(
+    builder: Builder,
+    frequencies: Sequence[float],
+    gain: float,
+    out: DeviceArray,
+    shift: int = 0,
+    axes: Sequence[int] = (),
+) -> None:
     table = builder.constant(np.array(frequencies, np.float32))
-    add_stage(builder, Stage("RopeAngles", _RopeAngles(table.address, len(frequencies), gain, shift), out=out))
+    chosen = builder.constant(np.array(axes or [0] * len(frequencies), np.int32))
+    add_stage(
+        builder, Stage("RopeAngles", _RopeAngles(table.address, chosen.address, len(frequencies), gain, shift), out=out)
+    )
 
 
 def position_gain(builder: Builder, beta: float, period: int, stepped: bool, out: DeviceArray) -> None:

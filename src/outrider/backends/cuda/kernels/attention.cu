@@ -63,7 +63,8 @@ struct Attender {
   DEVICE bool find_pages(int span) const {
     const int block = span * kSpanPages + warp_index(), query = lane_index();
     const bool is_real = query < kQueries && tile.has(query);
-    const uint32_t keys = is_real ? op.visible_keys(tile.row(query), tile.position(query), block * kBlockTokens) : 0;
+    const uint32_t keys =
+        is_real ? op.visible_keys(step, tile.row(query), tile.position(query), block * kBlockTokens) : 0;
     const bool is_seen = __any_sync(~0u, keys != 0), is_whole = __all_sync(~0u, !is_real || keys == ~0u);
     const uint8_t* page = is_seen ? BlockTable{op.cache, step.blocks, tile.chunk}.page(block, tile.kv_head) : nullptr;
     __syncthreads();  // the last span is done with
@@ -143,9 +144,7 @@ struct Attender {
     for (int pair = 2 * warp_index(); pair < tile.rows * kHeads; pair += kThreads / kLanes) {
       const int query = pair + lane_index() / kLanes, lane = lane_index() % kLanes;
       const bool is_real = query < kQueries && tile.has(query);
-      const auto sees = [&](int i) {
-        return is_real && notes.visible[query][i / 2] >> (i % 2 * kLanes + lane) & 1;
-      };
+      const auto sees = [&](int i) { return is_real && notes.visible[query][i / 2] >> (i % 2 * kLanes + lane) & 1; };
       if (op.relative.data) {
         NO_UNROLL
         for (int i = 0; i < kTerms; ++i) {
@@ -259,7 +258,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Slices, kQueries>)
   const typename Block::Tile tile(op, step, multiples);
   if (tile.rows == 0) return;
   const int first_span = op.first_key(tile.position(0)) / kSpanTokens;
-  const int end_span = (tile.position(0) + tile.rows - 1) / kSpanTokens + 1;
+  const int end_span =
+      (tile.position(0) + tile.rows - 1 + op.keys_ahead(step, tile.first_row + tile.rows - 1)) / kSpanTokens + 1;
   const int parts = min(end_span - first_span, op.partials.capacity);
   if (blockIdx.z >= parts) return;
   if (blockIdx.x == 0 && blockIdx.z == 0 && threadIdx.x < tile.rows)

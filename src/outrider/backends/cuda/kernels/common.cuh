@@ -70,7 +70,8 @@ template <int kBytes>
 DEVICE void copy_async(void* to, const void* from) {
   const uint32_t target = static_cast<uint32_t>(__cvta_generic_to_shared(to));
   const uint64_t source = __cvta_generic_to_global(from);
-  if constexpr (kBytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(kBytes) : "memory");
 }
 
@@ -145,11 +146,19 @@ struct alignas(16) Chunk {
   DEVICE int end() const { return start + rows; }
 };
 
+// What images change in a row. It is all zeros in a prompt that has none.
+struct ImageRow {
+  int rope_shifts[3];  // added to its position, on each axis
+  int keys_ahead;      // that it sees, where attention is bidirectional
+  int has_embedding;   // which the host has already written
+};
+
 // A grid is sized for its bucket. A block whose row or chunk lies beyond these counts must write nothing.
 struct Step {
   const int* counts;
   const Chunk* chunks;
   const int *tokens, *positions, *chunk_of_row;
+  const ImageRow* image_rows;
   const int* blocks;
 
   DEVICE int rows() const { return counts[0]; }

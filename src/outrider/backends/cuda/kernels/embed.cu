@@ -52,9 +52,10 @@ DEVICE void look_up_row(const Table& table, int row, float* out) {
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kThreads) embed(Step step, Table table, Rows out) {
+__global__ void __launch_bounds__(kThreads) embed(Step step, Table table, Rows out, int is_replaceable) {
   const int row = blockIdx.x;
-  if (row < step.rows()) look_up_row<Format>(table, step.tokens[row], out[row]);
+  if (row >= step.rows() || (is_replaceable && step.image_rows[row].has_embedding)) return;
+  look_up_row<Format>(table, step.tokens[row], out[row]);
 }
 
 // As `NgramEmbed` in native/instructions.h. The grid's third dimension is the heads.

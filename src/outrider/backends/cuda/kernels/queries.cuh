@@ -10,17 +10,20 @@ struct Attention {
   KvLayer cache;
   Partials partials;
   float scale;
-  int first_position, chosen_group;
+  int first_position, chosen_group, is_bidirectional;
 
   DEVICE int first_key(int position) const { return max(cache.window_start(position), first_position); }
+  DEVICE int keys_ahead(const Step& step, int row) const {
+    return is_bidirectional ? step.image_rows[row].keys_ahead : 0;
+  }
 
   // A bit for each key that the row sees, of the block that starts here.
-  DEVICE uint32_t visible_keys(int row, int position, int block_start) const {
+  DEVICE uint32_t visible_keys(const Step& step, int row, int position, int block_start) const {
     const auto bits = [&](int from, int to) {
       const auto below = [&](int key) { return (uint64_t{1} << min(max(key - block_start, 0), kBlockTokens)) - 1; };
       return static_cast<uint32_t>(below(to) & ~below(from));
     };
-    const uint32_t earlier = bits(first_key(position), position + 1);
+    const uint32_t earlier = bits(first_key(position), position + 1 + keys_ahead(step, row));
     if (!chosen.data || !earlier || (position + 1) / chosen_group <= chosen.width) return earlier;
 
     const float* groups = chosen[row];

@@ -77,9 +77,8 @@ struct GroupSum {
 
   template <class Tile, class Values>
   DEVICE void apply(const Tile& tile, float* target, const Values& x) const {
-    const float sum = tile.reduce(x, [&](const float* group) {
-      return sum_lanes(add_products(0, group, [](int) { return 1.f; }, tile.count));
-    });
+    const float sum = tile.reduce(
+        x, [&](const float* group) { return sum_lanes(add_products(0, group, [](int) { return 1.f; }, tile.count)); });
     if (threadIdx.x == 0) *target = sum;
   }
 };
@@ -126,6 +125,7 @@ struct FromPosition {
 
 struct RopeAngles : FromPosition {
   const float* frequencies;
+  const int* axes;
   int pairs;
   float gain;
   int shift;
@@ -134,8 +134,9 @@ struct RopeAngles : FromPosition {
   DEVICE void apply(const Tile& tile, int position, Values& x) const {
     tile.each([&](int i, int column) {
       const bool is_cos = tile.first + column < pairs;
-      const float frequency = frequencies[tile.first + column - (is_cos ? 0 : pairs)];
-      const auto both = outrider::elementary::cos_sin(static_cast<float>(int64_t{position} + shift) * frequency);
+      const int pair = tile.first + column - (is_cos ? 0 : pairs);
+      const int64_t own = int64_t{position} + tile.step.image_rows[tile.row].rope_shifts[axes[pair]];
+      const auto both = outrider::elementary::cos_sin(static_cast<float>(own + shift) * frequencies[pair]);
       x.at[i] = gain * (is_cos ? both.cos : both.sin);
     });
   }

@@ -1,0 +1,128 @@
+"""What a model's files say of its use: the task, the pooling, the prompts. The files are sentence-transformers'."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from outrider.checkpoints import Checkpoint
+from outrider.checkpoints.shards import stays_inside
+from outrider.errors import CheckpointError
+from outrider.models.config import Config
+
+_MODULES, _TEXT_SETTINGS, _MODEL_SETTINGS = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+# Each mode, with the flag by which older files choose it. Several are joined in this order.
+_MODES = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How texts become results, around the layers."""
+
+    task: Literal["embed", "rerank"]
+    pooling: tuple[str, ...]  # modes, whose results lie side by side
+    pools_prompt: bool = True
+    normalises: bool = False
+    has_sigmoid: bool = False  # on a score
+    max_context: int | None = None
+    lowercases: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name: what goes before a text
+    default_prompt: str = ""
+
+
+def lists_pooling(checkpoint: Checkpoint) -> bool:
+    """Whether the files that are here name a pooling step. It downloads nothing."""
+    return "Pooling" in dict(_read_modules(checkpoint))
+
+
+def read_recipe(checkpoint: Checkpoint) -> Recipe:
+    """With no files but config.json, a classifier reranks, and any other model gives the mean of its rows."""
+    config = Config(checkpoint.config, checkpoint.name)
+    is_classifier = "ForSequenceClassification" in str(config.get("architectures")) and not lists_pooling(checkpoint)
+    if not is_classifier:  # another program may have downloaded the weights without these
+        checkpoint.need_files(_MODULES, _TEXT_SETTINGS, _MODEL_SETTINGS)
+    text, model, tokenizer = (
+        _read(checkpoint, name) for name in (_TEXT_SETTINGS, _MODEL_SETTINGS, "tokenizer_config.json")
+    )
+    modules = _read_modules(checkpoint)
+    _check_modules(checkpoint, [kind for kind, _ in modules], is_classifier)
+    recipe = _read_scoring(config, model) if is_classifier else _read_pooling(checkpoint, dict(modules))
+
+    limit = text.count("max_seq_length") if text.get("max_seq_length") else tokenizer.get("model_max_length")
+    section = model.section("prompts")
+    prompts = {name: section.text(name, "") for name in section.values}
+    default = (
+        model.get("default_prompt_name") and prompts[model.text("default_prompt_name", among=(*prompts,) or ("null",))]
+    )
+    return replace(
+        recipe,
+        max_context=limit if type(limit) is int and limit > 0 else None,
+        lowercases=text.flag("do_lower_case", False),
+        prompts=prompts,
+        default_prompt=default or "",
+    )
+
+
+def _read(checkpoint: Checkpoint, filename: str) -> Config:
+    return Config(checkpoint.read_json(filename) or {}, checkpoint.name, filename)
+
+
+def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    """Each step's class and folder."""
+    try:
+        entries = json.loads(checkpoint.read_text(_MODULES) or "[]")
+        return [(entry["type"].rpartition(".")[2], entry["path"].strip("/")) for entry in entries]
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        raise CheckpointError(
+            f"The {_MODULES} of {checkpoint.name} is damaged: it must list modules, each with a type and a path."
+        ) from None
+
+
+def _check_modules(checkpoint: Checkpoint, kinds: list[str], is_classifier: bool) -> None:
+    known = ["Transformer", "Pooling", "Normalize"]
+    if kinds not in ([[], known[:1]] if is_classifier else [[], known[:2], known]):
+        raise CheckpointError(
+            f"The {_MODULES} of {checkpoint.name} lists {', '.join(kinds):.200}, but Outrider implements only "
+            "Transformer, then Pooling, and then perhaps Normalize."
+        )
+
+
+def _read_pooling(checkpoint: Checkpoint, folders: Mapping[str, str]) -> Recipe:
+    if not folders:
+        return Recipe("embed", ("mean",))
+    filename = f"{folders['Pooling']}/config.json"
+    if stays_inside(filename):
+        checkpoint.need_files(filename)
+    if not stays_inside(filename) or checkpoint.read_json(filename) is None:
+        raise CheckpointError(f"{checkpoint.name} lacks {filename!r:.80}, which says how to pool. Download it again.")
+    config = _read(checkpoint, filename)
+    modes = config.get("pooling_mode", [mode for mode, key in _MODES.items() if config.flag(key, False)] or "mean")
+    modes = modes if isinstance(modes, list) else [modes]
+    if not modes or any(mode not in list(_MODES) for mode in modes):
+        raise config.bad("pooling_mode", f"one or more of {', '.join(_MODES)}")
+    return Recipe("embed", tuple(modes), config.flag("include_prompt", True), "Normalize" in folders)
+
+
+def _read_scoring(config: Config, model: Config) -> Recipe:
+    """Each release of sentence-transformers has had another place for the activation."""
+    places = (
+        (model, "activation_fn"),
+        (config.section("sentence_transformers"), "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    )
+    owner, key = next(((owner, key) for owner, key in places if owner.get(key)), places[0])
+    activation = owner.text(key, "Sigmoid").rpartition(".")[2]
+    if activation not in ("Sigmoid", "Identity"):
+        raise owner.unsupported(key, "activations of a score other than Sigmoid and Identity")
+    return Recipe("rerank", ("cls",), has_sigmoid=activation == "Sigmoid")

@@ -1,0 +1,53 @@
+"""Runs a pooling model over whole items."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.backends import Encoder, Floats
+from outrider.models.pooling import HEAD, ROWS, PoolingCircuit
+
+
+class PoolingRunner:
+    """A loaded pooling model. Only one thread may use it at a time."""
+
+    def __init__(self, circuit: PoolingCircuit, encoder: Encoder) -> None:
+        self._circuit, self._encoder = circuit, encoder
+
+    def step(self, items: Sequence[tuple[NDArray[np.int32], int | None, int]]) -> Floats:
+        """A result for each item, not yet normalised. They are packed end to end, with no padding.
+
+        An item is its tokens, how many of them have type 0 (None is all), and how many pooling leaves out.
+        """
+        lengths = [len(tokens) for tokens, _, _ in items]
+        starts = np.cumsum([0, *lengths[:-1]])
+        positions = (np.arange(sum(lengths)) - starts.repeat(lengths))[:, None]
+        first_segments = np.repeat([first or len(tokens) for tokens, first, _ in items], lengths)[:, None]
+        given = {"position": positions.astype(np.float32), "segment": (positions >= first_segments).astype(np.float32)}
+        rows = self._encoder.run(ROWS, lengths, given, np.concatenate([tokens for tokens, _, _ in items]).tolist())
+        modes = self._circuit.recipe.pooling
+        pooled = np.empty((len(items), len(modes), rows.shape[1]), np.float32)
+        for out, start, (tokens, _, unpooled) in zip(pooled, starts.tolist(), items, strict=True):
+            for index, mode in enumerate(modes):
+                out[index] = _pool(mode, rows[start + unpooled : start + len(tokens)], unpooled)
+        results = pooled.reshape(len(items), -1)
+        if HEAD in self._circuit.graphs:
+            return self._encoder.run(HEAD, [1] * len(items), {"pooled": results}).copy()
+        return results
+
+
+def _pool(mode: str, rows: Floats, first_position: int) -> Any:
+    """NumPy adds whole rows one after another, so a sum has the same bits on every machine."""
+    match mode:
+        case "cls":
+            return rows[0]
+        case "lasttoken":
+            return rows[-1]
+        case "max":
+            return rows.max(0)
+        case "weightedmean":
+            weights = 1.0 + first_position + np.arange(len(rows))
+            return (rows * weights[:, None]).sum(0) / weights.sum()
+    return rows.sum(0, np.float64) / (len(rows) if mode == "mean" else np.sqrt(len(rows)))

@@ -1,0 +1,130 @@
+"""With images too, a request's output depends on no drafter, batch, chunk, cache or thread count."""
+
+import random
+
+import pytest
+
+from outrider import SamplingParams
+from outrider.errors import RequestError
+from outrider.text import Conversation
+from tests.images.cases import CHAT, PICTURES, user, write_checkpoint
+from tests.support.pictures import noise, saved
+from tests.support.stepping import Job, add, open_service, output_of, poison, run_jobs, watch_steps
+
+CASES = ("smolvlm", "qwen35", "gemma4-small", "gemma4-large")
+PARAMS = SamplingParams(temperature=0.8, seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
+PLAIN = {"speculate": "off", "prefix_cache": False}
+LIKE_THE_FIRST = noise(*PICTURES[0].size, seed=2)
+LONG = "a question that takes up more than a block or two of the cache, " * 2
+
+
+def run(service, *chats, arrivals=None, params=PARAMS):
+    prompts = [service.prompts.build(Conversation(chat)) for chat in chats]
+    return run_jobs(service, [Job(p, params, at) for p, at in zip(prompts, arrivals or [0] * len(chats), strict=True)])
+
+
+def alone(model, *chats, params=PARAMS):
+    with open_service(model, **PLAIN) as service:
+        return [output_of(run(service, chat, params=params)[0]) for chat in chats]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_any_schedule_gives_the_same_output(seeing, case):
+    chats = [
+        CHAT,
+        CHAT[:1],
+        [user("Look:", LIKE_THE_FIRST, "What is it?")],
+        [user(PICTURES[0], PICTURES[0], PICTURES[1])],
+        [user("Look:", PICTURES[0], LONG)],
+        [user(LONG)],
+    ]
+    params = SamplingParams(temperature=0.8, seed=1, max_tokens=40, logprobs=2, ignore_eos=True)
+    expected, rng, stats = alone(seeing(case), *chats, params=params), random.Random(0), []
+    assert len({str(output) for output in expected}) == len(chats)
+    drafters = [{"speculate": "auto"}, {"draft_model": seeing(case)}, {"speculate": "off"}]
+    for drafter, chunk in zip(drafters, (7, 33, 200), strict=True):
+        options = drafter | {"prefill_chunk": chunk, "threads": rng.choice([1, 2]), "kv_tokens": 384}
+        with open_service(seeing(case), **options, draft_tokens=None if chunk == 200 else 3) as service:
+            poison(service)
+            order = rng.choices(range(len(chats)), k=3) + rng.sample(range(len(chats)), len(chats))
+            arrivals = [rng.randrange(12) for _ in order]
+            results = run(service, *(chats[i] for i in order), arrivals=arrivals, params=params)
+        assert [output_of(result) for result in results] == [expected[i] for i in order]
+        stats += [result.stats for result in results]
+    assert all(sum(getattr(s, count) for s in stats) for count in ("preemptions", "cached_tokens", "drafted_tokens"))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_follow_up_encodes_no_image_again(seeing, case, prefix_cache):
+    with open_service(seeing(case), prefix_cache=prefix_cache) as service:
+        [first] = run(service, CHAT[:1])
+        if prefix_cache:
+            service.vision._kept.clear()  # as other images would, in time
+        [second] = run(service, CHAT)
+        assert service.vision.num_encoded == 2
+    assert (second.stats.cached_tokens > first.stats.prompt_tokens - 20) == prefix_cache
+    assert [output_of(second)] == alone(seeing(case), CHAT)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_images_share_no_state_in_memory_or_on_disk(seeing, tmp_path, case):
+    first, other = ([user(LONG, picture, LONG)] for picture in (PICTURES[0], LIKE_THE_FIRST))
+    [expected] = alone(seeing(case), other)
+    text_tokens = len(LONG) + 12  # those before the image's first
+
+    def cached_tokens(model, *chats, **options):
+        with open_service(model, cache_dir=tmp_path / "cache", **options) as service:
+            results = [run(service, chat)[0] for chat in chats]
+            assert service.vision.num_encoded == sum(r.stats.cached_tokens < text_tokens for r in results)
+        return results[-1].stats.cached_tokens, output_of(results[-1])
+
+    cached_tokens(seeing(case), first)
+    for chats in ([other], [first, other]):
+        cached, output = cached_tokens(seeing(case), *chats)
+        assert output == expected
+        assert (cached < text_tokens) == (chats == [other])
+    assert cached_tokens(write_checkpoint(tmp_path / "other", case, tower_seed=2), first)[0] < text_tokens
+    assert cached_tokens(seeing(case), first, max_image_tokens=20)[0] < text_tokens
+    with open_service(seeing(case)) as service:
+        results = [run(service, chat)[0] for chat in (first, other)]
+        tokens_only = service.prompts.build(Conversation(first)).token_ids
+        results += run_jobs(service, [Job(tokens_only, PARAMS)])
+    assert output_of(results[1]) == expected
+    assert max(result.stats.cached_tokens for result in results) < text_tokens
+
+
+def test_choices_and_rivals_encode_each_image_once(seeing, monkeypatch):
+    monkeypatch.setattr("outrider.loading.tower_plan._MOST_KEPT_BYTES", 0)
+    with open_service(seeing("qwen35"), **PLAIN, prefill_chunk=16) as service:
+        steps = watch_steps(service)
+        run(service, *([user(noise(64, 64, seed))] for seed in range(3)))
+        assert service.vision.num_encoded == 3
+    assert max(sum(bool(chunk.embeddings) for chunk in step.chunks) for step in steps) == 1
+
+
+def test_a_damaged_image_is_refused_before_the_tower_is_loaded(seeing):
+    with open_service(seeing("qwen35")) as service:
+        with pytest.raises(RequestError, match="Image 1 is damaged or cut short"):
+            add(service, Conversation([user(saved(PICTURES[0])[:-200])]), PARAMS)
+        run(service, [user(LONG)])
+        assert not service.vision.is_loaded
+
+
+def test_an_image_that_cannot_be_encoded_fails_alone(seeing, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with open_service(seeing("qwen35"), **PLAIN) as service:
+        monkeypatch.setattr(service.vision, "_encode", fail)
+        failing = add(service, Conversation(CHAT), PARAMS)
+        [result] = run(service, [user(LONG)])
+    with pytest.raises(RequestError, match="no memory to encode Image 1"):
+        failing.result()
+    assert [output_of(result)] == alone(seeing("qwen35"), [user(LONG)])
+
+
+def test_a_typed_image_token_is_text(seeing):
+    with open_service(seeing("smolvlm")) as service:
+        [plain], [typed] = (run(service, [user(text, PICTURES[0])]) for text in ("[image]", "<image>"))
+    assert typed.stats.prompt_tokens == plain.stats.prompt_tokens
