@@ -15,11 +15,14 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from outrider.loading.card import read_card
+from outrider.models import open_checkpoint
 from outrider.sampling import SamplingParams
 from outrider.server.defaults import Defaults
 from outrider.server.listener import Server, bind, url_of
 from outrider.server.options import ServerOptions
 from outrider.server.pooling_worker import open_worker
+from outrider.server.served import OneModel
 from tests.support import TINY
 
 WEATHER = {
@@ -106,8 +109,15 @@ def serving(service, template_kwargs=None, params=None, **settings):
     options = ServerOptions(port=0, drain_seconds=0, **settings)
     worker = open_worker(service)
     worker.close = lambda: None
+    one = OneModel(worker, options.served_model_name, lambda: read_card(open_checkpoint(service.name)))
+    with listening(one, options, template_kwargs, params) as clients:
+        yield clients
+
+
+@contextmanager
+def listening(models, options, template_kwargs=None, params=None):
     with bind(options) as listener:
-        server = Server(listener, worker, options, Defaults(template_kwargs or {}, params or SamplingParams()))
+        server = Server(listener, models, options, Defaults(template_kwargs or {}, params or SamplingParams()))
         clients = Clients(url_of(listener))
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()

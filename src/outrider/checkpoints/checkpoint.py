@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from outrider.checkpoints import files
 from outrider.checkpoints.quantised import MODELOPT_FILE, read_quantisation, refuse_modelopt
 from outrider.checkpoints.safetensors_store import SafetensorsStore
+from outrider.checkpoints.shards import shard_names
 from outrider.checkpoints.store import Aliases, Indices, TensorStore
 from outrider.checkpoints.text_defaults import TextDefaults
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
@@ -68,6 +69,17 @@ class Checkpoint:
     def read_text(self, filename: str) -> str | None:
         """The file's text with no BOM and with Unix line ends, or None if there is no such file."""
         return files.read_text(self.folder / filename)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """Where its weights are, or will be once they are downloaded."""
+        return [self.folder / name for name in shard_names(self.folder)]
+
+    @property
+    def float_type(self) -> str:
+        """What its files say that the weights are stored as, if they are not quantised."""
+        sections = [each for each in (self.config, self.config.get("text_config")) if isinstance(each, Mapping)]
+        return next((str(each[key]) for each in sections for key in ("dtype", "torch_dtype") if each.get(key)), "")
 
     @property
     def quantised_types(self) -> Sequence[str]:

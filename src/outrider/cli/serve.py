@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -16,13 +17,14 @@ from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load_any
 from outrider.errors import OptionError
 from outrider.loading import ModelFiles, plan_memory
+from outrider.loading.card import ModelCard, read_card
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.server.options import ServerOptions
 from outrider.service.opening import open_files
 
 if TYPE_CHECKING:
-    from outrider.server.client import EngineClient
+    from outrider.server.served import ServedModels
 
 _STDERR = 2
 
@@ -46,9 +48,9 @@ def serve(
     defaults = Defaults(parse_object("chat_template_kwargs", chat_template_kwargs) or {}, params)
     if settings.api_key is None:
         settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
-    open_client = _replicas if settings.replicas or settings.ray_address else _one_engine
-    with bind(settings) as listener, ExitStack() as log, open_client(model, options, settings, params) as client:
-        server = Server(listener, client, settings, defaults)
+    open_models = _replicas if settings.replicas or settings.ray_address else _one_engine
+    with bind(settings) as listener, ExitStack() as log, open_models(model, options, settings, params) as served:
+        server = Server(listener, served, settings, defaults)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
         for number in (signal.SIGTERM, signal.SIGINT):  # also before and after uvicorn's own turn
@@ -68,33 +70,42 @@ def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFi
     return files
 
 
+def _card_reader(files: ModelFiles | Checkpoint) -> Callable[[], ModelCard]:
+    return partial(read_card, files.checkpoint if isinstance(files, ModelFiles) else files)
+
+
 @contextmanager
 def _one_engine(
     model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
-) -> Iterator["EngineClient"]:
+) -> Iterator["ServedModels"]:
     from outrider.server.pooling_worker import open_worker
+    from outrider.server.served import OneModel
 
-    with closing(open_worker(load_any(_open(model, options, params), options))) as worker:
-        yield worker
+    files = _open(model, options, params)
+    with closing(open_worker(load_any(files, options))) as worker:
+        yield OneModel(worker, settings.served_model_name, _card_reader(files))
 
 
 @contextmanager
 def _replicas(
     model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
-) -> Iterator["EngineClient"]:
+) -> Iterator["ServedModels"]:
     if not options.is_on_cpu:  # Ray would give them no GPU, and their budgets would come from the host's memory
         raise OptionError(f"Replicas run only on the CPU, not with --device {options.device}. Start a server per GPU.")
     if not find_spec("ray"):
         raise OptionError('Replicas need Ray Serve. In the source folder, run: pip install ".[cluster]"')
     from outrider.server import local_ray
+    from outrider.server.served import OneModel
 
+    read: Callable[[], ModelCard] = ModelCard
     if settings.ray_address is None:
         if isinstance(files := _open(model, options, params), ModelFiles):
             plan_memory(files, options)  # finds most mistakes before Ray starts
+        read = _card_reader(files)
         local_ray.prepare_environment()
     from outrider.server.cluster import open_cluster
 
     with open_cluster(model, options, settings.replicas or 1, settings.ray_address) as cluster:
         for index, summary in enumerate(cluster.summaries):
             output.note(f"Replica {index}: {summary}")
-        yield cluster
+        yield OneModel(cluster, settings.served_model_name, read)

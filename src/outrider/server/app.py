@@ -1,7 +1,6 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -13,22 +12,18 @@ from starlette.middleware.cors import CORSMiddleware
 
 from outrider.checks import shown
 from outrider.server.bodies import JsonRoute
-from outrider.server.client import EngineClient, Json, ModelInfo, PoolingRequest, UnavailableError
+from outrider.server.client import Json, UnavailableError
 from outrider.server.defaults import Defaults
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
-from outrider.server.metrics import Metrics
-from outrider.server.offload import Offload
 from outrider.server.options import ServerOptions
-from outrider.server.pooling_response import PoolingResponse
 from outrider.server.protocols import chat, completions, embeddings, messages, models, rerank, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
-from outrider.server.protocols.encoding import Encoder
 from outrider.server.protocols.message_events import MessageEncoder
 from outrider.server.protocols.response_events import ResponseEncoder
 from outrider.server.refusals import RefusalMiddleware
-from outrider.server.response import Admission, GenerationResponse
-from outrider.service import GenerationRequest, Pooled
+from outrider.server.served import ServedModels
+from outrider.server.serving import Serving
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -45,24 +40,21 @@ _REFUSED: dict[int | str, Json] = {"4XX": {"description": "The request is refuse
 _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults, *, on_loopback: bool) -> FastAPI:
-    """The HTTP application over an engine."""
+def create_app(served: ServedModels, options: ServerOptions, defaults: Defaults, *, on_loopback: bool) -> FastAPI:
+    """The HTTP application over a server's models."""
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
     app.state.max_body_bytes, app.state.stall_seconds = options.max_body, options.stall_seconds
-    router, metrics = APIRouter(route_class=JsonRoute, responses=_REFUSED), Metrics()
-    model = client.model_info._replace(name=options.served_model_name or client.model_info.name)
-    app.state.max_image_bytes = options.max_image_body if model.sees_images else 0
-    admission, offload = Admission(model.max_seqs + options.max_queue), Offload()
-    shared: dict[str, Any] = {"client": client, "admission": admission, "metrics": metrics, "offload": offload}
-    _add_generation(router, model, defaults, partial(GenerationResponse, **shared))
-    _add_pooling(router, model, options, partial(PoolingResponse, **shared))
-    _add_inspection(router, client, model, defaults.template_kwargs, metrics)
+    app.state.max_image_bytes = options.max_image_body if served.may_see_images else 0
+    router, serving = APIRouter(route_class=JsonRoute, responses=_REFUSED), Serving(served, options, defaults)
+    _add_generation(router, serving)
+    _add_pooling(router, serving)
+    _add_inspection(router, serving)
     _add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
     app.add_middleware(AccessMiddleware, options=options, on_loopback=on_loopback)
     paths = {route.path for route in router.routes if isinstance(route, JsonRoute)}
-    app.add_middleware(RefusalMiddleware, metrics=metrics, paths=paths)
+    app.add_middleware(RefusalMiddleware, metrics=serving.metrics, paths=paths)
     if options.allow_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(
@@ -71,85 +63,91 @@ def create_app(client: EngineClient, options: ServerOptions, defaults: Defaults,
     return app
 
 
-def _add_generation(
-    router: APIRouter, model: ModelInfo, defaults: Defaults, respond: Callable[[GenerationRequest, Encoder], Response]
-) -> None:
-    kwargs, sees = defaults.template_kwargs, model.sees_images
+def _add_generation(router: APIRouter, serving: Serving) -> None:
+    defaults, kwargs = serving.defaults, serving.defaults.template_kwargs
 
     @router.post("/v1/chat/completions", responses=_STREAMED)
     async def create_chat_completion(body: chat.ChatRequest) -> Response:
-        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
-        return respond(request, ChatEncoder(body, model.name))
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(kwargs, model.model_info.sees_images), body.model_fields_set)
+        return serving.generate(model, request, ChatEncoder(body, model.model_info.name))
 
     @router.post("/v1/completions", responses=_STREAMED)
     async def create_completion(body: completions.CompletionRequest) -> Response:
-        return respond(
-            defaults.apply(body.translate(), body.model_fields_set), completions.CompletionEncoder(body, model.name)
-        )
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(), body.model_fields_set)
+        return serving.generate(model, request, completions.CompletionEncoder(body, model.model_info.name))
 
     @router.post("/v1/responses", responses=_STREAMED)
     async def create_response(body: responses.ResponseRequest) -> Response:
-        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
-        return respond(request, ResponseEncoder(body, model.name))
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(kwargs, model.model_info.sees_images), body.model_fields_set)
+        return serving.generate(model, request, ResponseEncoder(body, model.model_info.name))
 
     @router.post("/v1/messages", responses=_STREAMED)
     async def create_message(body: messages.MessageRequest) -> Response:
-        request = defaults.apply(body.translate(kwargs, sees), body.model_fields_set)
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(kwargs, model.model_info.sees_images), body.model_fields_set)
         body.max_tokens = request.params.max_tokens or body.max_tokens  # which tells a limit from a full context
-        return respond(request, MessageEncoder(body, model.name))
+        return serving.generate(model, request, MessageEncoder(body, model.model_info.name))
 
 
-def _add_pooling(
-    router: APIRouter,
-    model: ModelInfo,
-    options: ServerOptions,
-    respond: Callable[[PoolingRequest, Callable[[Pooled], Json]], Response],
-) -> None:
+def _add_pooling(router: APIRouter, serving: Serving) -> None:
+    async def respond(body: embeddings.EmbeddingRequest | rerank.RankingRequest) -> Response:
+        model = await serving.models.get(body.model)
+        request = body.translate(truncates=serving.options.truncate)
+        return serving.pool(model, request, partial(body.answer, model=model.model_info.name))
+
     @router.post("/v1/embeddings")
     async def create_embeddings(body: embeddings.EmbeddingRequest) -> Response:
-        return respond(body.translate(truncates=options.truncate), partial(body.answer, model=model.name))
+        return await respond(body)
 
     @router.post("/v1/rerank")
     @router.post("/v2/rerank", include_in_schema=False)  # where Cohere's newer client posts
     async def rerank_documents(body: rerank.RankingRequest) -> Response:
-        return respond(body.translate(truncates=options.truncate), partial(body.answer, model=model.name))
+        return await respond(body)
 
 
-def _add_inspection(router: APIRouter, client: EngineClient, model: ModelInfo, kwargs: Json, metrics: Metrics) -> None:
-    started_at = int(time.time())
+def _add_inspection(router: APIRouter, serving: Serving) -> None:
+    served, kwargs, started_at = serving.models, serving.defaults.template_kwargs, int(time.time())
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> Json:
-        return models.listing(model, started_at, for_anthropic=is_anthropic(request.scope))
+        infos = [model.model_info for model in await served.listed()]
+        return models.listing(infos, started_at, for_anthropic=is_anthropic(request.scope))
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str, request: Request) -> Json:
-        return models.entry(model, started_at, for_anthropic=is_anthropic(request.scope))
+        model = await served.get(name)
+        return models.entry(model.model_info, started_at, for_anthropic=is_anthropic(request.scope))
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.CountRequest) -> Json:
-        return {"input_tokens": len(await client.tokenize(body.conversation(kwargs, model.sees_images)))}
+        model = await served.get(body.model)
+        return {"input_tokens": len(await model.tokenize(body.conversation(kwargs, model.model_info.sees_images)))}
 
     @router.post("/tokenize")
     async def tokenize(body: tokens.TokenizeRequest) -> Json:
-        subject = body.subject(kwargs, model.sees_images)
-        token_ids = await client.tokenize(subject, body.add_special_tokens is not False)
-        return {"count": len(token_ids), "max_model_len": model.max_context, "tokens": token_ids}
+        model = await served.get(body.model)
+        subject = body.subject(kwargs, model.model_info.sees_images)
+        token_ids = await model.tokenize(subject, body.add_special_tokens is not False)
+        return {"count": len(token_ids), "max_model_len": model.model_info.max_context, "tokens": token_ids}
 
     @router.post("/detokenize")
     async def detokenize(body: tokens.DetokenizeRequest) -> Json:
-        return {"prompt": await client.detokenize(body.tokens)}
+        model = await served.get(body.model)
+        return {"prompt": await model.detokenize(body.tokens)}
 
     @router.head("/health")
     @router.get("/health")
     async def health() -> Json:
-        if not client.is_ready:
+        if not served.is_ready:
             raise UnavailableError("No engine is ready.")
         return {"status": "ok"}
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def read_metrics() -> Response:
-        return Response(metrics.render(await client.loads()), media_type=CONTENT_TYPE_LATEST)
+        return Response(serving.metrics.render(await served.loads()), media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_page(router: APIRouter) -> None:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple, Protocol
 
 from outrider.errors import OutriderError
+from outrider.loading.memory_plan import MemoryPlan
 from outrider.service import Delta, GenerationRequest, Pooled
 from outrider.text import Conversation
 
@@ -48,6 +49,13 @@ class ModelInfo(NamedTuple):
     max_context: int
     max_seqs: int
     sees_images: bool = False
+    memory_bytes: int = 0  # the most that it takes of the host's
+    gpu_bytes: int = 0
+
+    @classmethod
+    def of(cls, name: str, plan: MemoryPlan) -> "ModelInfo":
+        capacity, sees_images = plan.capacity, not isinstance(plan.vision, str)
+        return cls(name, capacity.max_context, capacity.max_seqs, sees_images, plan.total_bytes, plan.gpu_bytes)
 
 
 class EngineLoad(NamedTuple):
@@ -63,17 +71,11 @@ class EngineLoad(NamedTuple):
     cancelled_tokens: int = 0  # since it started
 
 
-class EngineClient(Protocol):
-    """The server's handle on its engines: a `Worker` in this process, or a `Cluster` of replicas."""
-
-    model_info: ModelInfo
+class ModelClient(Protocol):
+    """What a request can ask of a model."""
 
     @property
-    def is_ready(self) -> bool: ...
-
-    def close(self) -> None:
-        """Fails the requests that still run, and flushes the disk cache."""
-        ...
+    def model_info(self) -> ModelInfo: ...
 
     def run(self, request: GenerationRequest) -> AsyncGenerator[Started | list[Delta], None]:
         """Runs a request: `Started`, and then its deltas. Closing the generator cancels it."""
@@ -86,6 +88,17 @@ class EngineClient(Protocol):
     async def tokenize(self, prompt: Conversation | str, add_special_tokens: bool = True) -> list[int]: ...
 
     async def detokenize(self, token_ids: list[int]) -> str: ...
+
+
+class EngineClient(ModelClient, Protocol):
+    """The server's handle on a loaded model's engines: a `Worker` in this process, or a `Cluster` of replicas."""
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    def close(self) -> None:
+        """Fails the requests that still run, and flushes the disk cache."""
+        ...
 
     async def loads(self) -> dict[int, EngineLoad]:
         """The load of each replica that is up."""

@@ -95,6 +95,7 @@ class Cluster:
             min(model.max_context for model in models),
             sum(model.max_seqs for model in models),
             all(model.sees_images for model in models),
+            sum(model.memory_bytes for model in models),
         )
         self._handles, self._streams = handles, [handle.options(stream=True) for handle in handles]
         self._router = Router(len(handles), slack=models[0].max_seqs)

@@ -12,9 +12,9 @@ import uvicorn
 
 from outrider.errors import OptionError
 from outrider.server.app import create_app
-from outrider.server.client import EngineClient
 from outrider.server.defaults import Defaults
 from outrider.server.options import ServerOptions, is_loopback
+from outrider.server.served import ServedModels
 from outrider.server.stalls import StallWatch
 
 _LAST_WORDS_SECONDS = 2  # for streams to say why they end
@@ -48,15 +48,15 @@ class Server(uvicorn.Server):
     """
 
     def __init__(
-        self, listener: socket.socket, client: EngineClient, options: ServerOptions, defaults: Defaults
+        self, listener: socket.socket, models: ServedModels, options: ServerOptions, defaults: Defaults
     ) -> None:
-        app = create_app(client, options, defaults, on_loopback=is_private(listener))
+        app = create_app(models, options, defaults, on_loopback=is_private(listener))
         # An idle connection outlives the 5 seconds for which clients reuse one, or the two would race.
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75)
         )
         self.was_interrupted = False
-        self._listener, self._client, self._drain_seconds = listener, client, options.drain_seconds
+        self._listener, self._models, self._drain_seconds = listener, models, options.drain_seconds
         self._stalls = StallWatch(options.stall_seconds)
         try:
             listener.listen(self.config.backlog)
@@ -85,7 +85,7 @@ class Server(uvicorn.Server):
         draining, since = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
         while not draining.done() and time.monotonic() - since < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
-        await asyncio.to_thread(self._client.close)
+        await asyncio.to_thread(self._models.close)
         await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):  # their clients neither read nor write
             connection.transport.abort()

@@ -40,7 +40,7 @@ class Metrics:
         about = "Requests to a model, and all that are refused; 499 is a hang-up."
         self._requests = Counter("outrider_requests", about, ["route", "status"], registry=registry)
         self._cancelled = Counter("outrider_cancelled_tokens", "Output of unfinished sequences.", registry=registry)
-        self._cancelled_by_replica: dict[int, int] = {}
+        self._cancelled_by_replica: dict[int | str, int] = {}
         self._generated = Counter("outrider_generated_tokens", "Output of finished sequences.", registry=registry)
         self._stats = {name: Counter(f"outrider_{name}", text, registry=registry) for name, text in _STATS.items()}
         self._loads = {
@@ -69,7 +69,7 @@ class Metrics:
         if num_tokens > 1:
             self._per_token.observe(stats.decode_seconds / (num_tokens - 1))
 
-    def render(self, loads: Mapping[int, EngineLoad]) -> bytes:
+    def render(self, loads: Mapping[int | str, EngineLoad]) -> bytes:
         self._replicas.set(len(loads))
         for replica, load in loads.items():
             counted = self._cancelled_by_replica.get(replica, 0)

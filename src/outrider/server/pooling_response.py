@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider.server.client import EngineClient, Json, PoolingRequest
+from outrider.server.client import Json, ModelClient, PoolingRequest
 from outrider.server.failures import Failure
 from outrider.server.metrics import Metrics
 from outrider.server.offload import Offload
@@ -24,7 +24,7 @@ class PoolingResponse(Response):
         self,
         request: PoolingRequest,
         answer: Callable[[Pooled], Json],
-        client: EngineClient,
+        client: ModelClient,
         admission: Admission,
         metrics: Metrics,
         offload: Offload,

@@ -22,7 +22,7 @@ class PoolingWorker:
     """An `EngineClient` in this process, which writes no text."""
 
     def __init__(self, service: PoolingService) -> None:
-        self.model_info = ModelInfo(service.name, service.max_context, MOST_RUNNING)
+        self.model_info = ModelInfo(service.name, service.max_context, MOST_RUNNING, False, service.plan.total_bytes)
         self._service, self._pooler = service, Pooler(service)
 
     @property

@@ -12,7 +12,7 @@ from fastapi import HTTPException, Response
 from starlette.types import Receive, Scope, Send
 
 from outrider.results import Result
-from outrider.server.client import EngineClient, Started
+from outrider.server.client import ModelClient, Started
 from outrider.server.failures import Failure
 from outrider.server.metrics import Metrics
 from outrider.server.offload import Offload
@@ -58,7 +58,7 @@ class GenerationResponse(Response):
         self,
         request: GenerationRequest,
         encoder: Encoder,
-        client: EngineClient,
+        client: ModelClient,
         admission: Admission,
         metrics: Metrics,
         offload: Offload,

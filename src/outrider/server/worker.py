@@ -28,8 +28,7 @@ class Worker:
     """An `EngineClient` in this process."""
 
     def __init__(self, service: Service) -> None:
-        capacity = service.plan.capacity
-        self.model_info = ModelInfo(service.name, capacity.max_context, capacity.max_seqs, service.prompts.sees_images)
+        self.model_info = ModelInfo.of(service.name, service.plan)
         self.is_ready = True
         self._service = service
         self._threads = ThreadPoolExecutor(4, "outrider-text")

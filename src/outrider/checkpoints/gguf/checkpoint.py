@@ -63,6 +63,15 @@ class GgufCheckpoint(Checkpoint):
         return None
 
     @property
+    def weight_files(self) -> list[Path]:
+        return [header.path for header in self.headers]
+
+    @property
+    def float_type(self) -> str:
+        tensors = (tensor for header in self.headers for tensor in header.tensors)
+        return str(max(tensors, key=lambda tensor: tensor.end - tensor.start).type.name)
+
+    @property
     def quantised_types(self) -> Sequence[str]:
         types = (tensor.type.name for header in self.headers for tensor in header.tensors)
         return [kind for kind in types if kind not in FLOAT_TYPES]

@@ -25,8 +25,9 @@ def entry(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
     }
 
 
-def listing(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
-    data = [entry(model, created, for_anthropic=for_anthropic)]
+def listing(models: list[ModelInfo], created: int, *, for_anthropic: bool) -> Json:
+    data = [entry(model, created, for_anthropic=for_anthropic) for model in models]
     if for_anthropic:
-        return {"data": data, "has_more": False, "first_id": model.name, "last_id": model.name}
+        first, last = (models[0].name, models[-1].name) if models else (None, None)
+        return {"data": data, "has_more": False, "first_id": first, "last_id": last}
     return {"object": "list", "data": data}
