@@ -189,7 +189,7 @@ class Service:
             request.outputs,
             reader=ReplyReader(tokenizer, prompt, params.stop, params.seed) if tokenizer else None,
             constraint=constrain(grammars, prompt, params) if grammars else None,
-            end_tokens=() if params.ignore_eos else self.prompts.end_tokens,
+            end_tokens=() if params.ignore_eos else self.prompts.end_tokens | prompt.end_tokens,
             boundaries=prompt.boundaries if self.plan.capacity.cache_blocks else (),
             images=images,
             choice=choice,

@@ -4,6 +4,7 @@ from outrider.text.chat_template import ChatTemplate
 from outrider.text.conversation import Conversation
 from outrider.text.end_tokens import end_token_ids
 from outrider.text.images import ImageSyntax
+from outrider.text.infill import Infill, SourceFile
 from outrider.text.prompt import Prompt
 from outrider.text.prompt_builder import PromptBuilder, PromptSource
 from outrider.text.tokenizer import Tokenizer
@@ -12,9 +13,11 @@ __all__ = [
     "ChatTemplate",
     "Conversation",
     "ImageSyntax",
+    "Infill",
     "Prompt",
     "PromptBuilder",
     "PromptSource",
+    "SourceFile",
     "Tokenizer",
     "end_token_ids",
 ]

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from outrider.text.overflow import TooManyTokens
@@ -19,12 +20,13 @@ class ControlTokens:
     `escape` puts a mark inside each that a user typed, the template passes it on, and `encode` cuts the text there.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, also: Iterable[str] = ()) -> None:
+        """`also` are control tokens that nothing else shows to be such."""
         self.added = {tokenizer.decode([token]): token for token in tokenizer.added_token_ids}
         self.tokenizer = tokenizer
         self._mark = f"x{secrets.token_hex(12)}"  # no filter of a template rewrites it, and no user can type it
         self._anchor = self._encode(_ANCHOR)
-        controls = {*tokenizer.special_tokens, *filter(_CONTROL_SHAPE.fullmatch, self.added)} - {*_THINK_TAGS}
+        controls = {*tokenizer.special_tokens, *also, *filter(_CONTROL_SHAPE.fullmatch, self.added)} - {*_THINK_TAGS}
         # A template may supply the last character itself, as in <function=NAME>.
         heads = [rf"{re.escape(t[:-1])}(?={re.escape(t[-1])}|\s*\Z)" for t in sorted(controls, key=len) if t[:-1]]
         self._heads = re.compile("|".join(heads) or "(?!)")
@@ -40,7 +42,7 @@ class ControlTokens:
                 return [self.escape(item) for item in value]
         return value
 
-    def encode(self, text: str, most_tokens: int | None = None) -> list[int]:
+    def encode(self, text: str, most_tokens: int | None = None, *, continues: bool = False) -> list[int]:
         """The token ids of a rendered chat. It raises `TooManyTokens` if it stops short, past `most_tokens`."""
         token_ids: list[int] = []
         for index, piece in enumerate(text.split(self._mark)):
@@ -48,7 +50,7 @@ class ControlTokens:
             if room is not None and room < -_MOST_EXCESS_TOKENS:
                 raise TooManyTokens(len(token_ids) - 1)
             try:
-                token_ids += self.encode_continuation(piece, room) if index else self._encode(piece, room)
+                token_ids += self.encode_continuation(piece, room) if index or continues else self._encode(piece, room)
             except TooManyTokens as error:
                 raise TooManyTokens(len(token_ids) + error.count) from None
         return token_ids

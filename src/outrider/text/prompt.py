@@ -29,6 +29,10 @@ class Prompt:
     reply: ReplySpec | None = None  # None for a raw prompt, whose output is all text
     find_boundaries: Callable[[], tuple[int, ...]] = field(default=tuple, compare=False, repr=False)
     images: tuple[Image, ...] = ()  # in the order of their tokens
+    # For a gap in code.
+    end_tokens: frozenset[int] = frozenset()  # besides the model's
+    least_indent: int = 0
+    is_trimmed: bool = False
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:

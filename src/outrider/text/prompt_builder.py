@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from outrider.text.conversation import Conversation
 from outrider.text.end_tokens import end_token_ids
 from outrider.text.grammar import Grammars
 from outrider.text.images import ImageSyntax, count_images
+from outrider.text.infill import FimFormat, Infill
 from outrider.text.prompt import Prompt
 from outrider.text.tokenizer import Tokenizer
 
-PromptSource = Conversation | str | Sequence[int]
+PromptSource = Conversation | Infill | str | Sequence[int]
 
 
 class PromptBuilder:
@@ -44,7 +46,15 @@ class PromptBuilder:
         self.end_tokens = end_token_ids(checkpoint, self.tokenizer, self.template)
         self.grammars = Grammars(self.controls, vocab_size, self.end_tokens) if self.controls else None
         self.vocab_size = vocab_size
-        self._model = checkpoint.name
+        self._model, self._checkpoint = checkpoint.name, checkpoint
+
+    @cached_property
+    def fim(self) -> FimFormat | None:
+        """None if the model cannot fill a gap in code."""
+        if self.tokenizer is None:
+            return None
+        settings = self._checkpoint.read_json("tokenizer_config.json") or {}
+        return FimFormat.find(self.tokenizer, settings, self.vocab_size)
 
     @property
     def sees_images(self) -> bool:
@@ -56,12 +66,19 @@ class PromptBuilder:
         return self.tokenizer
 
     def build(self, source: PromptSource | Prompt, most_tokens: int | None = None) -> Prompt:
-        """The prompt for a conversation, a text or token ids. One that is already built stays as it is.
+        """The prompt for a conversation, a gap in code, a text or token ids. One that is already built stays as it is.
 
         It raises `TooManyTokens` if it gives up on a huge text, past `most_tokens`.
         """
         if isinstance(source, Prompt):
             return source
+        if isinstance(source, Infill):
+            if self.fim is None:
+                raise RequestError(
+                    f"{self._model} cannot fill in code before a suffix: its tokenizer has no fill-in-the-middle "
+                    "tokens. Use a model that was trained with them, such as Qwen2.5-Coder."
+                )
+            return self.fim.prompt(source, most_tokens)
         if not isinstance(source, Conversation):
             return Prompt(self.from_raw(source, most_tokens))
         self.need_tokenizer()

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from outrider.text.formats.message_format import MessageFormat
+from outrider.text.indent_stop import IndentStop
 from outrider.text.message_parser import MessageParser
 from outrider.text.prompt import Prompt, ReplySpec
 from outrider.text.reply_parser import ReplyParser, ReplyPart
@@ -41,7 +42,7 @@ class ReplyReader:
         self._call_start = 0  # in `call_parts`, of the last call
         self.tool_calls: list[dict[str, Any]] = []
         self.reasoning_tokens = 0  # the tags included
-        self.stops = StopStrings(stop)
+        self.stops = IndentStop(stop, prompt.least_indent) if prompt.least_indent else StopStrings(stop)
         self.parser = parser_for(spec) if spec else None
         self.think_token = spec.think_token if spec else None  # until the first token
         self.has_ended = False

@@ -10,6 +10,14 @@ from outrider.checkpoints.vocabulary import Vocabulary
 
 _SENTENCEPIECE, _BYTE_LEVEL, _MERGED_PIECES = "llama", "gpt2", "gemma4"  # values of tokenizer.ggml.model
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# The tokens for filling in the middle, by their keys. Older files have the role's own name as the key.
+_FIM_ROLES = {
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_rep": "fim_repo",
+    "fim_sep": "fim_file",
+}
 _ADDED = (TokenType.CONTROL.value, TokenType.UNKNOWN.value, TokenType.USER_DEFINED.value)
 
 
@@ -33,6 +41,9 @@ class GgufTokenizer:
         keys = [key for key in self._metadata.names if key.partition(".")[0] == "chat_template"]
         templates = {key.partition(".")[2] or "default": self._metadata.text(key) for key in keys}
         ids = {role: self._id(name) if self.exists else None for role, name in _ROLES.items()}
+        for key, role in _FIM_ROLES.items() if self.exists else ():
+            if (token := self._id(key, self._id(role))) is not None:
+                ids[f"{role}_token"] = token
         return {"chat_template": templates} | {role: None if i is None else self._tokens[i] for role, i in ids.items()}
 
     def vocabulary(self) -> Vocabulary:
