@@ -190,4 +190,6 @@ def logits_of(service, messages):
 def embeddings_of(service, picture):
     """What the text model's layers get for a picture."""
     [image] = service.vision.place(service.prompts.build(Conversation([user(picture)]))).images
-    return image.embed() * (WIDTH**0.5 if service.plan.circuit.family == "Gemma 4" else 1)
+    while image.embeddings.rows is None:
+        image.embeddings.encode()
+    return image.embeddings.rows * (WIDTH**0.5 if service.plan.circuit.family == "Gemma 4" else 1)

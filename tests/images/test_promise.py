@@ -103,6 +103,38 @@ def test_choices_and_rivals_encode_each_image_once(seeing, monkeypatch):
     assert max(sum(bool(chunk.embeddings) for chunk in step.chunks) for step in steps) == 1
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_chat_goes_on_while_an_image_is_encoded(seeing, case):
+    with open_service(seeing(case), **PLAIN) as service:
+        steps = watch_steps(service)
+        results = run(service, [user("Hi")], CHAT[:1])
+    turns = 1 + 2 * (3 if case == "smolvlm" else 1)  # a pause after each layer of each tile
+    assert [bool(step.chunks[-1].embeddings) for step in steps].index(True) == turns
+    assert all(step.chunks[0].slot == steps[0].chunks[0].slot for step in steps[:turns])
+    assert list(map(output_of, results)) == alone(seeing(case), [user("Hi")], CHAT[:1])
+
+
+def test_a_cancelled_image_frees_the_tower_and_spoils_no_other(seeing):
+    other = [user("Look:", LIKE_THE_FIRST, "What is it?")]
+    with open_service(seeing("smolvlm")) as service:
+        cancelled = add(service, Conversation(CHAT[:1]), PARAMS)
+        for _ in range(4):
+            service.engine.step()
+        cancelled.cancel()
+        results = run(service, other)
+        assert service.vision.num_encoded == 1
+        results += run(service, CHAT[:1])
+    assert list(map(output_of, results)) == alone(seeing("smolvlm"), other, CHAT[:1])
+
+
+def test_an_older_prompt_does_not_take_the_tower_in_the_middle_of_an_image(seeing):
+    with open_service(seeing("smolvlm"), **PLAIN, prefill_chunk=40) as service:
+        begun, turns = [], service.vision._turns
+        service.vision._turns = lambda image: begun.append(image.width) or turns(image)
+        run(service, [user(LONG, PICTURES[1])], CHAT[:1])
+    assert begun == [picture.width for picture in PICTURES]
+
+
 def test_a_damaged_image_is_refused_before_the_tower_is_loaded(seeing):
     with open_service(seeing("qwen35")) as service:
         with pytest.raises(RequestError, match="Image 1 is damaged or cut short"):
@@ -113,10 +145,11 @@ def test_a_damaged_image_is_refused_before_the_tower_is_loaded(seeing):
 
 def test_an_image_that_cannot_be_encoded_fails_alone(seeing, monkeypatch):
     def fail(*_):
+        yield
         raise MemoryError
 
     with open_service(seeing("qwen35"), **PLAIN) as service:
-        monkeypatch.setattr(service.vision, "_encode", fail)
+        monkeypatch.setattr(service.vision, "_turns", fail)
         failing = add(service, Conversation(CHAT), PARAMS)
         [result] = run(service, [user(LONG)])
     with pytest.raises(RequestError, match="no memory to encode Image 1"):

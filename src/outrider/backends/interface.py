@@ -1,6 +1,6 @@
 """All that the layers above may assume of a backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -133,6 +133,10 @@ class Encoder(Protocol):
 
         The output is on the host, and is good until that graph runs again. An item's rows depend on no other item.
         """
+        ...
+
+    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
+        """As `run` for one item, but it may pause between layers. Meanwhile other models may run, but not this one."""
         ...
 
     def weight_digest(self, weight: Weight) -> bytes:

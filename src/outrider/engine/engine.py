@@ -49,15 +49,13 @@ class Engine:
             self._report(sequence)
 
     def step(self) -> None:
+        self._encode_image()
         began = time.perf_counter()
         batch = self.scheduler.schedule()
         if not batch:
             return
         self._propose([sequence for sequence, _ in batch], began)
-        cut = self._cut_chunks(batch)
-        if not cut:
-            return
-        sequences, chunks = list(cut), list(cut.values())
+        sequences, chunks = [sequence for sequence, _ in batch], [sequence.chunk(size) for sequence, size in batch]
         wanted = [sequence.wanted(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
         needs_hidden = self.speculator.reads_hidden or any(sequence.request.outputs.hidden for sequence in sequences)
         outputs = self.runner.step(Batch(chunks, wanted, needs_all_hidden=needs_hidden))
@@ -77,16 +75,18 @@ class Engine:
         for sequence in sequences:
             self._report(sequence)
 
-    def _cut_chunks(self, batch: list[tuple[Sequence, int]]) -> dict[Sequence, Chunk]:
-        """Each sequence's chunk. One whose image cannot be encoded fails alone."""
-        chunks = {}
-        for sequence, num_tokens in batch:
-            try:
-                chunks[sequence] = sequence.chunk(num_tokens)
-            except RequestError as error:
-                sequence.error = error.with_traceback(None)
-                self._report(sequence)
-        return chunks
+    def _encode_image(self) -> None:
+        """Gives the tower one turn, if a sequence waits for it. One whose image cannot be encoded fails alone."""
+        sequence = self.scheduler.viewer
+        image = sequence.next_image if sequence and not sequence.is_cancelled else None
+        if not sequence or not image or image.embeddings.rows is not None:
+            return
+        sequence.first_step_at = sequence.first_step_at or time.perf_counter()
+        try:
+            image.embeddings.encode()
+        except RequestError as error:
+            sequence.error = error.with_traceback(None)
+            self._report(sequence)
 
     def _commit(self, kept: dict[Sequence, AcceptedRows]) -> None:
         """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""

@@ -1,14 +1,27 @@
 """The images of a prompt, as the engine sees them: runs of rows that bring their own embeddings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outrider.backends import Chunk, Floats
+
+
+class Embeddings(Protocol):
+    """An image's embeddings. They are made in turns, between which the engine serves other requests."""
+
+    @property
+    def rows(self) -> Floats | None:
+        """A row for each of the image's tokens, if they are ready. They stay so until another image is encoded."""
+        ...
+
+    def encode(self) -> None:
+        """Does the next turn's work. It drops what was done for another image that is not ready."""
+        ...
 
 
 class PlacedImage(NamedTuple):
@@ -17,7 +30,7 @@ class PlacedImage(NamedTuple):
     runs: tuple[range, ...]  # the positions of each tile's tokens
     columns: int  # of a tile's grid of tokens
     key: int  # stands for its first token in the prefix cache. It is above every token id, and no other image has it
-    embed: Callable[[], Floats]  # a row for each position of the runs. It is called only for rows that are not cached
+    embeddings: Embeddings  # are asked for only if some of its rows are not cached
 
     @property
     def span(self) -> range:
@@ -40,22 +53,29 @@ class PromptImages:
             keys[image.span.start] = image.key
         return keys
 
-    def next_span(self, position: int) -> range | None:
-        """That of the first image with rows from this position on."""
-        return next((image.span for image in self.images if image.span.stop > position), None)
+    def ahead(self, position: int) -> Iterator[PlacedImage]:
+        """The images with rows from this position on."""
+        return (image for image in self.images if image.span.stop > position)
+
+    def round_down(self, start: int, num_tokens: int, *, takes_encoded: bool) -> int:
+        """A chunk's size, lowered to end before the first image, or before the first that is not yet encoded."""
+        stops = (image.span.start for image in self.ahead(start) if not takes_encoded or image.embeddings.rows is None)
+        return min(num_tokens, max(next(stops, start + num_tokens) - start, 0))
 
     def round_up(self, start: int, num_tokens: int) -> int:
         """A chunk's size, raised to the end of an image whose tokens must share a step."""
-        image = self.next_span(start + num_tokens) if self.is_bidirectional and num_tokens else None
-        return image.stop - start if image and image.start < start + num_tokens else num_tokens
+        image = next(self.ahead(start + num_tokens), None) if self.is_bidirectional and num_tokens else None
+        return image.span.stop - start if image and image.span.start < start + num_tokens else num_tokens
 
     def fill(self, chunk: Chunk) -> Chunk:
-        """The chunk with what its rows need of the images. It encodes those that it meets."""
+        """The chunk with what its rows need of the images, which must be encoded."""
         start, end = chunk.start, chunk.start + len(chunk.tokens)
         tokens, embeddings = list(chunk.tokens), []
         spans: list[range] = []
         for image, run, rows, first in self._overlaps(start, end):
-            embeddings.append((rows.start - start, image.embed()[first : first + len(rows)]))
+            encoded = image.embeddings.rows
+            assert encoded is not None
+            embeddings.append((rows.start - start, encoded[first : first + len(rows)]))
             spans += [run] * self.is_bidirectional
             if self.filler_token is not None:
                 tokens[rows.start - start : rows.stop - start] = [self.filler_token] * len(rows)

@@ -5,6 +5,7 @@ from itertools import islice
 
 from outrider.cache import Hit
 from outrider.engine.caching import Caching
+from outrider.engine.images import PlacedImage
 from outrider.engine.sequence import Sequence
 from outrider.runner import Capacity
 from outrider.state.allocator import Allocator
@@ -29,10 +30,20 @@ class Scheduler:
         self._capacity, self._caching = capacity, caching
         self._block_size_tokens = block_size_tokens
         self.long_chunk = capacity.prefill_chunk  # the most tokens that a long prompt feeds in a step
+        self._viewer: tuple[Sequence, PlacedImage] | None = None
 
     @property
     def num_free_blocks(self) -> int:
         return self._capacity.kv_blocks - len(self._users)
+
+    @property
+    def viewer(self) -> Sequence | None:
+        """The one sequence whose images may be encoded and fed. It is so until it is past the one it was chosen for.
+
+        So no encoding is begun twice, only one image's embeddings need be kept, and only one chunk grows to an image's
+        end.
+        """
+        return self._viewer[0] if self._viewer and self._viewer[0].next_image is self._viewer[1] else None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -76,29 +87,28 @@ class Scheduler:
             unfed[sequence.caller] += sequence.num_unfed
         left, long_left = self._capacity.prefill_chunk, self._long_tokens(unfed)
         kept, long_kept = left // 2, long_left // 2
-        chunks, viewer = {}, self._choose_viewer(prefills)
+        chunks, viewer = {}, self.viewer or self._choose_viewer(prefills)
         for sequence in sorted(prefills, key=lambda sequence: unfed[sequence.caller]):
             if sequence is prefills[0]:
                 kept = long_kept = 0
             is_long = unfed[sequence.caller] > self.long_chunk
             size = min(sequence.num_unfed, left - kept, long_left - long_kept if is_long else left)
-            if sequence is not viewer and (image := sequence.next_image):
-                size = min(size, max(image.start - sequence.num_fed, 0))
+            if images := sequence.request.images:
+                size = images.round_down(sequence.num_fed, size, takes_encoded=sequence is viewer)
             size = self._caching.cut(sequence, size) if self._caching else size
-            images = sequence.request.images
             chunks[sequence] = images.round_up(sequence.num_fed, size) if images else size
             left -= size
             long_left -= size * is_long
         return chunks
 
     def _choose_viewer(self, prefills: list[Sequence]) -> Sequence | None:
-        """The one sequence that may feed images in this step: one that is inside an image, or else the oldest near one.
-
-        So only one image's embeddings need be kept, and only one chunk grows to an image's end.
-        """
-        distances = {each: image.start - each.num_fed for each in prefills if (image := each.next_image)}
+        """A sequence that is inside an image, or else the oldest near one."""
+        images = {each: image for each in prefills if (image := each.next_image)}
+        distances = {each: image.span.start - each.num_fed for each, image in images.items()}
         near = (sequence for sequence, distance in distances.items() if distance < self._capacity.prefill_chunk)
-        return min(near, key=lambda sequence: distances[sequence] >= 0, default=None)
+        chosen = min(near, key=lambda sequence: distances[sequence] >= 0, default=None)
+        self._viewer = (chosen, images[chosen]) if chosen else None
+        return chosen
 
     def _long_tokens(self, unfed: Counter[object]) -> int:
         """How many tokens the step takes from callers whose prompts need several steps.
@@ -169,6 +179,8 @@ class Scheduler:
         if self._caching and not sequence.error:
             self._caching.retire(sequence)
         self.running.remove(sequence)
+        if self._viewer and self._viewer[0] is sequence:
+            self._viewer = None
         self.slots.release([sequence.slot])
         self._shrink(sequence, 0)
         sequence.slot, sequence.draft_state, sequence.num_fed, sequence.num_committed = None, None, 0, 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from outrider.backends import Chunk, Floats, Logits, Sample, Sampler, Wanted
+from outrider.engine.images import PlacedImage
 from outrider.engine.request import Request
 from outrider.errors import RequestError
 from outrider.results import Stats
@@ -57,9 +58,9 @@ class Sequence:
         return self.request.images.keys(self.tokens) if self.request.images else self.tokens
 
     @property
-    def next_image(self) -> range | None:
-        """The positions of the first image that it has not been fed all of."""
-        return self.request.images.next_span(self.num_fed) if self.request.images else None
+    def next_image(self) -> PlacedImage | None:
+        """The first image that it has not been fed all of."""
+        return next(self.request.images.ahead(self.num_fed), None) if self.request.images else None
 
     @property
     def drafts(self) -> list[int]:

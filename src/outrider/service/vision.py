@@ -3,7 +3,8 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from functools import partial
+from collections.abc import Generator
+from dataclasses import dataclass
 
 import numpy as np
 import PIL
@@ -26,8 +27,8 @@ _MOST_CHECKED = 4096
 class Vision:
     """A tower, which is loaded for the first image.
 
-    `place` runs on callers' threads. The engine's thread encodes an image when it meets rows that are not in the prefix
-    cache, and the latest embeddings are kept for other prompts.
+    `place` runs on callers' threads. The engine's thread encodes an image, a layer in each step, when it meets rows
+    that are not in the prefix cache. The latest embeddings are kept for other prompts.
     """
 
     def __init__(self, plan: TowerPlan, forward: Graph, backend: Backend, tokenizer: Tokenizer | None) -> None:
@@ -37,6 +38,7 @@ class Vision:
         self._loaded: tuple[Encoder, bytes] | None = None
         self._checked: OrderedDict[bytes, None] = OrderedDict()  # the digests of the images that are known to decode
         self._kept: OrderedDict[bytes, Floats] = OrderedDict()  # by digest, the last used last
+        self._begun: tuple[bytes, Generator[None, None, Floats]] | None = None  # a digest, and its remaining turns
         self.num_encoded = 0
 
     @property
@@ -45,7 +47,7 @@ class Vision:
 
     def close(self) -> None:
         """Frees the tower and the backend's threads. The engine's thread must have ended."""
-        self._loaded = self._backend = None
+        self._loaded = self._backend = self._begun = None
         self._kept.clear()
 
     def place(self, prompt: Prompt) -> PromptImages:
@@ -60,14 +62,34 @@ class Vision:
             )
         for image in prompt.images:
             self._check(image)
-        encoder, fingerprint = self._load()
+        fingerprint = self._load()
         placed = []
         for image, tiles in zip(prompt.images, grids, strict=True):
             key = int.from_bytes(b"\1" + hashlib.sha256(fingerprint + image.digest).digest())
-            embed = partial(self._embed, encoder, image)
-            placed.append(PlacedImage(tuple(runs[: len(tiles)]), tiles[0].columns, key, embed))
+            placed.append(PlacedImage(tuple(runs[: len(tiles)]), tiles[0].columns, key, _Embeddings(self, image)))
             del runs[: len(tiles)]
         return PromptImages(tuple(placed), tower.has_grid_positions, tower.is_bidirectional, tower.filler_token)
+
+    def find_kept(self, image: Image) -> Floats | None:
+        if image.digest in self._kept:
+            self._kept.move_to_end(image.digest)
+        return self._kept.get(image.digest)
+
+    def encode(self, image: Image) -> None:
+        """Does one turn of an image's encoding. After the last, its embeddings are kept."""
+        begun, self._begun = self._begun, None
+        if begun is None or begun[0] != image.digest:
+            begun = image.digest, self._turns(image)
+        try:
+            next(begun[1])
+            self._begun = begun
+        except StopIteration as done:
+            self._kept[image.digest] = done.value
+            self.num_encoded += 1
+            while len(self._kept) > 1 and sum(kept.nbytes for kept in self._kept.values()) > self._plan.kept_bytes:
+                self._kept.popitem(last=False)
+        except MemoryError:
+            raise RequestError(f"There is no memory to encode {image.name}. Lower max_image_tokens.") from None
 
     def _find_runs(self, token_ids: list[int]) -> list[range]:
         assert self._tokenizer
@@ -86,8 +108,8 @@ class Vision:
             if len(self._checked) > _MOST_CHECKED:
                 self._checked.popitem(last=False)
 
-    def _load(self) -> tuple[Encoder, bytes]:
-        """The tower, and a hash of all that decides an embedding's bits besides the image."""
+    def _load(self) -> bytes:
+        """Loads the tower. Returns a hash of all that decides an embedding's bits besides the image."""
         with self._lock:
             plan, backend, loaded = self._plan, self._backend, self._loaded
             if backend is None:
@@ -99,25 +121,29 @@ class Vision:
                 settings = f"{_VERSION} {PIL.__version__} {plan.processor} {plan.files.tower.filler_token}"
                 fingerprint = tower_fingerprint(encoder, graphs, self._forward, backend.arithmetic)
                 self._loaded = loaded = encoder, fingerprint + settings.encode()
-            return loaded
+            return loaded[1]
 
-    def _embed(self, encoder: Encoder, image: Image) -> Floats:
-        if image.digest not in self._kept:
-            try:
-                self._kept[image.digest] = self._encode(encoder, image)
-            except MemoryError:
-                raise RequestError(f"There is no memory to encode {image.name}. Lower max_image_tokens.") from None
-            while sum(kept.nbytes for kept in self._kept.values()) > self._plan.kept_bytes:
-                self._kept.popitem(last=False)
-        self._kept.move_to_end(image.digest)
-        return self._kept[image.digest]
-
-    def _encode(self, encoder: Encoder, image: Image) -> Floats:
-        processor, width = self._plan.processor, self._plan.files.tower.projector.output.width
-        grids = processor.grids(image)
+    def _turns(self, image: Image) -> Generator[None, None, Floats]:
+        assert self._loaded
+        (encoder, _), processor = self._loaded, self._plan.processor
+        grids, width = processor.grids(image), self._plan.files.tower.projector.output.width
         embeddings = np.empty((len(grids), grids[0].tokens, width), np.float32)
         for tile, rows in zip(processor.tiles(image), embeddings, strict=True):
-            features = encoder.run(ENCODER, [len(rows) * processor.merge**2], processor.inputs(tile))
+            features = yield from encoder.run_in_turns(ENCODER, len(rows) * processor.merge**2, processor.inputs(tile))
             rows[:] = encoder.run(PROJECTOR, [len(rows)], {FEATURES: features.reshape(len(rows), -1)})
-        self.num_encoded += 1
         return embeddings.reshape(-1, width)
+
+
+@dataclass(frozen=True)
+class _Embeddings:
+    """One image, as the engine asks the tower for it."""
+
+    vision: Vision
+    image: Image
+
+    @property
+    def rows(self) -> Floats | None:
+        return self.vision.find_kept(self.image)
+
+    def encode(self) -> None:
+        self.vision.encode(self.image)

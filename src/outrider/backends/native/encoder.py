@@ -1,6 +1,6 @@
 """An encoder's weights, scratch memory and programs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 from outrider.backends import EncoderWorkload, Floats
 from outrider.backends.items import item_chunks
@@ -36,10 +36,16 @@ class NativeEncoder:
     def run(
         self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
     ) -> Floats:
-        program, rows = self._programs[graph], sum(lengths)
-        for name, place in program.given.items():
-            place[:rows] = given[name]
-        return program.run(item_chunks(lengths, tokens), ())
+        return self._fill(graph, sum(lengths), given).run(item_chunks(lengths, tokens), ())
+
+    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
+        return self._fill(graph, length, given).run_by_layers(item_chunks([length], None))
 
     def weight_digest(self, weight: Weight) -> bytes:
         return self._packed.digest(weight)
+
+    def _fill(self, graph: str, rows: int, given: Mapping[str, Floats]) -> NativeExecutable:
+        program = self._programs[graph]
+        for name, place in program.given.items():
+            place[:rows] = given[name]
+        return program

@@ -1,7 +1,7 @@
 """One graph as a native program."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import cast
 
 from outrider.backends import Buffer, Chunk, Floats
@@ -22,10 +22,13 @@ class NativeExecutable:
         writer = ProgramWriter(self._program, lowered, operands)
         tail = lowered.instructions  # those after the last that writes state
         self._tail_start = 0
+        self._layer_ends: list[int] = []  # of an encoder
         for index, instruction in enumerate(lowered.instructions):
             writer.add(instruction)
             if isinstance(instruction, Value) and isinstance(instruction.op, ops.StateWriter):
                 tail, self._tail_start = lowered.instructions[index + 1 :], len(writer.labels)
+            if isinstance(instruction, Value) and isinstance(instruction.op, ops.ItemAttention):
+                self._layer_ends.append(len(writer.labels))
         self._labels = writer.labels
         self._carried = [writer.rows(value) for value in carried_into(tail)]
         self._output = writer.rows(lowered.graph.output)
@@ -38,6 +41,16 @@ class NativeExecutable:
             self._inputs[0][rows : rows + len(part)] = cast(Floats, part)
             rows += len(part)
         self._program.run(chunks, rows)
+        return self._output[:rows]
+
+    def run_by_layers(self, chunks: Sequence[Chunk]) -> Generator[None, None, Floats]:
+        """As `run` for an encoder, with a pause after each attention."""
+        rows, first = sum(len(chunk.tokens) for chunk in chunks), 0
+        for end in self._layer_ends:
+            self._program.run(chunks, rows, first, end)
+            first = end
+            yield
+        self._program.run(chunks, rows, first)
         return self._output[:rows]
 
     def run_for_last_rows(self, chunks: Sequence[Chunk], counts: Sequence[int]) -> Floats:

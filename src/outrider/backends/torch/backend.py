@@ -1,7 +1,7 @@
 """A torch device, and the models on it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,10 @@ class TorchEncoder:
     ) -> Floats:
         inputs = {name: torch.tensor(rows, dtype=torch.float32, device=self._device) for name, rows in given.items()}
         return self._executables[graph].run(item_chunks(lengths, tokens), (), inputs).cpu().numpy()
+
+    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
+        yield  # only between items
+        return self.run(graph, [length], given)
 
     def weight_digest(self, weight: Weight) -> bytes:
         return xxh3_128_digest(_as_bytes(self._weights[weight]).data)
