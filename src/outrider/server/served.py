@@ -86,7 +86,7 @@ class OneModel:
         return [LoadedModel(self, math.inf)]
 
     async def loads(self) -> dict[int | str, EngineLoad]:
-        return {**await self._client.loads()}
+        return dict((await self._client.loads()).items())
 
     def close(self) -> None:
         self._client.close()
