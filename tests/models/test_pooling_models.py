@@ -33,14 +33,15 @@ def unit(vectors):
 
 
 @pytest.mark.parametrize(
-    ("kind", "modes"), [("bert", list(POOLS)), ("bert", ["cls"]), ("xlm-roberta", ["mean"]), ("qwen3", ["lasttoken"])]
+    ("kind", "modes"),
+    [("bert", [*POOLS]), ("bert", ["cls"]), ("xlm-roberta", ["mean"]), ("qwen3", ["lasttoken"]), ("qwen3", [*POOLS])],
 )
 def test_embeddings_of_random_weights(tmp_path, kind, modes):
     model, texts = write_embedder(tmp_path, kind, pooling={"pooling_mode": modes}), [*TEXTS, "cut " * 50]
     rows = outputs(AutoModel, model, [(text,) for text in texts], 150)
     expected = unit(np.array([np.concatenate([POOLS[mode](own) for mode in modes]) for own in rows]))
     for backend in ("native", "torch"):
-        with LLM(model, weights="f32", threads=1, backend=backend) as llm:
+        with LLM(model, weights="f32", kv_cache_dtype="f32", threads=1, backend=backend) as llm:
             np.testing.assert_allclose(llm.embed(texts, truncate=True), expected, rtol=0, atol=1e-5)
 
 

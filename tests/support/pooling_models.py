@@ -6,7 +6,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from outrider.models import build_pooling_circuit, open_checkpoint
+from outrider.models import open_checkpoint
+from outrider.models.pooling import build_pooling_circuit
 from tests.support.random_model import _draw, write_random_model
 
 TEXTS = ["A cat sits on the mat.", "", " naïve café — 東京 🙂\n", "Why is the sky blue? " * 6, "x"]
@@ -26,14 +27,8 @@ _FRAMES = {
 }
 
 
-def write_embedder(folder, kind="bert", *, pooling=None, normalise=True, **settings):
-    """`pooling` is that module's config, and `settings` are the model's own, such as its prompts."""
+def write_embedder(folder, kind="bert", **recipe):
     folder.mkdir(parents=True, exist_ok=True)
-    steps = ["Transformer", "Pooling", "Normalize"][: 2 + normalise]
-    modules = [
-        {"idx": i, "name": str(i), "path": f"{i}_{step}" * bool(i), "type": f"sentence_transformers.models.{step}"}
-        for i, step in enumerate(steps)
-    ]
     if kind == "qwen3":
         write_judge(folder, tie_word_embeddings=True)
         tensors = load_file(folder / "model.safetensors")
@@ -42,6 +37,16 @@ def write_embedder(folder, kind="bert", *, pooling=None, normalise=True, **setti
         )
     else:
         _write_encoder(folder, kind, "Model", prefix="")
+    return write_modules(folder, **recipe)
+
+
+def write_modules(folder, *, pooling=None, normalise=True, **settings):
+    """`pooling` is that module's config, and `settings` are the model's own, such as its prompts."""
+    steps = ["Transformer", "Pooling", "Normalize"][: 2 + normalise]
+    modules = [
+        {"idx": i, "name": str(i), "path": f"{i}_{step}" * bool(i), "type": f"sentence_transformers.models.{step}"}
+        for i, step in enumerate(steps)
+    ]
     width = json.loads((folder / "config.json").read_text())["hidden_size"]
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width, **(pooling or {})})

@@ -95,7 +95,7 @@ class Caching:
         assert sequence.draft_state
         resume_points = [position for position in sequence.snapshot_positions if position <= end]
         sequence.snapshot_positions, sequence.num_stored = sequence.snapshot_positions[len(resume_points) :], end
-        if not sequence.is_finite:
+        if not sequence.is_finite or not sequence.request.outputs.uses_cache:
             return
         if self.cache.has_snapshots and sequence.num_committed < end:
             self._runner.step(Batch([Chunk((), end, sequence.slot, sequence.blocks, sequence.num_committed, end)]))
@@ -105,8 +105,9 @@ class Caching:
         self.cache.store(Prefix(sequence.salt, sequence.keys[:end], sequence.blocks), sequence.slot, resume_points)
 
     def _limit(self, sequence: Sequence) -> int:
-        return sequence.first_logit_position + self._rerun
+        return sequence.first_logit_position + self._rerun if sequence.request.outputs.uses_cache else 0
 
 
 def _shared(a: Sequence, b: Sequence) -> int:
-    return common_length(a.keys, b.keys) if a.salt == b.salt else 0
+    may_share = a.salt == b.salt and a.request.outputs.uses_cache and b.request.outputs.uses_cache
+    return common_length(a.keys, b.keys) if may_share else 0

@@ -17,6 +17,7 @@ class Outputs:
 
     logit_rows: int = 0  # the logits of this many of the prompt's last rows, in place of tokens
     hidden: bool = False  # the hidden state of each token that is computed, and not taken from the cache
+    uses_cache: bool = True  # if not, it takes nothing from the prefix cache, and leaves nothing there
 
 
 class HiddenRows(NamedTuple):

@@ -11,8 +11,7 @@ from outrider.host import usable_cores
 from outrider.loading.fit import memory_budget
 from outrider.loading.load import counter, open_backend
 from outrider.loading.progress import Progress
-from outrider.models import build_pooling_circuit
-from outrider.models.pooling import PoolingCircuit
+from outrider.models.pooling import PoolingCircuit, build_pooling_circuit
 from outrider.options import EngineOptions
 from outrider.runner.pooling import PoolingRunner
 from outrider.sizes import format_size

@@ -14,7 +14,7 @@ from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
 from outrider.models.family import Family, ModelType
-from outrider.models.pooling import PoolingCircuit, is_encoder, pool_decoder, pool_encoder
+from outrider.models.pooling import as_base_model, is_encoder
 from outrider.sampling import BANNED_IDS
 
 FAMILIES: list[Family] = [
@@ -65,12 +65,7 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
         )
     if _OTHER_HEAD.search(str(config.get("architectures"))):
         raise config.unsupported("architectures", "models that score or label text")
-    return _MODEL_TYPES[model_type].build(config)
-
-
-def build_pooling_circuit(checkpoint: Checkpoint) -> PoolingCircuit:
-    """The circuit of a model that embeds or reranks."""
-    return pool_encoder(checkpoint) if is_encoder(checkpoint) else pool_decoder(checkpoint, build_circuit(checkpoint))
+    return as_base_model(checkpoint, _MODEL_TYPES[model_type].build(config))
 
 
 def load_circuit(model: str | os.PathLike[str], *, revision: str | None = None) -> Circuit:

@@ -28,14 +28,20 @@ class PoolingRunner:
         given = {"position": positions.astype(np.float32), "segment": (positions >= first_segments).astype(np.float32)}
         rows = self._encoder.run(ROWS, lengths, given, np.concatenate([tokens for tokens, _, _ in items]).tolist())
         modes = self._circuit.recipe.pooling
-        pooled = np.empty((len(items), len(modes), rows.shape[1]), np.float32)
-        for out, start, (tokens, _, unpooled) in zip(pooled, starts.tolist(), items, strict=True):
-            for index, mode in enumerate(modes):
-                out[index] = _pool(mode, rows[start + unpooled : start + len(tokens)], unpooled)
-        results = pooled.reshape(len(items), -1)
+        results = np.stack(
+            [
+                pool(modes, rows[start + unpooled : start + len(tokens)], unpooled)
+                for start, (tokens, _, unpooled) in zip(starts.tolist(), items, strict=True)
+            ]
+        )
         if HEAD in self._circuit.graphs:
             return self._encoder.run(HEAD, [1] * len(items), {"pooled": results}).copy()
         return results
+
+
+def pool(modes: Sequence[str], rows: Floats, first_position: int) -> Floats:
+    """An item's rows as one, with the result of each mode side by side."""
+    return np.concatenate([_pool(mode, rows, first_position) for mode in modes], dtype=np.float32)
 
 
 def _pool(mode: str, rows: Floats, first_position: int) -> Any:

@@ -1,6 +1,7 @@
 """Reranking with a model that writes text, as Qwen3-Reranker does: by how much likelier it is to say yes than no."""
 
 import math
+from contextlib import closing
 from decimal import Decimal
 from threading import Event
 
@@ -11,17 +12,15 @@ from outrider.engine import Outputs
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.service.generation import Generation
-from outrider.service.pooled import Pooled, check_wanted
-from outrider.service.pooling import OnProgress
+from outrider.service.pooled import OnProgress, Pooled
+from outrider.service.prefills import prefill
 from outrider.service.service import Service
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.items import Item, check_fit, check_pairs, naming
 
-_DOCUMENTS_AT_ONCE = 16  # each holds a row of logits
-
 
 class Judge:
-    """A generating model with a `PoolingService`'s methods. Documents share the query's state in the prefix cache."""
+    """A generating model with an `Embedder`'s methods. Documents share the query's state in the prefix cache."""
 
     task = "rerank"
 
@@ -50,30 +49,19 @@ class Judge:
                 f"{self.name} cannot rerank: {self._prompt.yes} and {self._prompt.no} are not one token each."
             )
         [[yes], [no]], items, scores = answers, self._items(query, documents, truncate), list[float]()
-        for first in range(0, len(items), _DOCUMENTS_AT_ONCE):
-            check_wanted(cancelled)
-            some = items[first : first + _DOCUMENTS_AT_ONCE]
-            generations = [
-                Generation(item.tokens.tolist(), SamplingParams(seed=0), Outputs(logit_rows=1)) for item in some
-            ]
-            try:
-                self._service.start(generations)
-                for generation in generations:
-                    generation.result()
-                    assert generation.logits is not None
-                    scores.append(_sigmoid(float(generation.logits[0, yes] - generation.logits[0, no])))
-            finally:
-                for generation in generations:
-                    generation.cancel()
-            if on_progress:
-                on_progress(len(scores), len(items))
+        with closing(prefill(self._service, items, _for_logits, cancelled)) as ended:
+            for generation in ended:
+                assert generation.logits is not None
+                scores.append(_sigmoid(float(generation.logits[0, yes] - generation.logits[0, no])))
+                if on_progress:
+                    on_progress(len(scores), len(items))
         return Pooled.of(items, np.array(scores, np.float32))
 
     def _items(self, query: object, documents: object, truncate: bool) -> list[Item]:
         question, texts = check_pairs(query, documents)
-        prompt, closing = self._prompt, self._controls.encode(self._prompt.closing)
+        prompt, ending = self._prompt, self._controls.encode(self._prompt.closing)
         opening = self._controls.encode(prompt.opening + self._escaped(question) + prompt.between)
-        room, items = self.max_context - len(opening) - len(closing), []
+        room, items = self.max_context - len(opening) - len(ending), []
         if room < 1:
             raise RequestError(
                 f"The query leaves no room for a document in the context of {self.max_context:,} tokens."
@@ -83,7 +71,7 @@ class Judge:
             with naming("documents", index):
                 count = self.max_context - room + len(tokens)
                 check_fit(count, self.max_context, truncate=truncate, subject="With the query, it")
-            items.append(Item(np.array([*opening, *tokens[:room], *closing], np.int32), len(tokens) > room))
+            items.append(Item(np.array([*opening, *tokens[:room], *ending], np.int32), len(tokens) > room))
         return items
 
     def _escaped(self, text: str) -> str:
@@ -96,6 +84,10 @@ def cannot_pool(service: Service) -> RequestError:
         f"{service.name} writes text, and its files do not say how to embed or rerank with it. Use a model such as "
         "sentence-transformers/all-MiniLM-L6-v2 for embeddings, or cross-encoder/ms-marco-MiniLM-L6-v2 to rerank."
     )
+
+
+def _for_logits(item: Item) -> Generation:
+    return Generation(item.tokens.tolist(), SamplingParams(seed=0), Outputs(logit_rows=1))
 
 
 def _sigmoid(x: float) -> float:

@@ -1,6 +1,6 @@
-"""What embedding and reranking give, and what both of their services check."""
+"""What embedding and reranking give, and what all that do either share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import Event
 from typing import Self
@@ -10,6 +10,8 @@ import numpy as np
 from outrider.backends import Floats
 from outrider.errors import CheckpointError, RequestError
 from outrider.text.items import Item
+
+OnProgress = Callable[[int, int], None]  # takes the items done, and all of them
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,15 @@ class Pooled:
 def check_wanted(cancelled: Event | None) -> None:
     if cancelled and cancelled.is_set():
         raise RequestError("The request was cancelled.")
+
+
+def batches(items: list[Item], most_rows: int, most_items: int | None = None) -> Iterator[list[Item]]:
+    """Runs of items within both limits. One that has more rows is alone."""
+    first = rows = 0
+    for index, item in enumerate(items):
+        if rows and (rows + len(item.tokens) > most_rows or index - first == most_items):
+            yield items[first:index]
+            first, rows = index, 0
+        rows += len(item.tokens)
+    if rows:
+        yield items[first:]

@@ -1,27 +1,30 @@
-"""Pooling models, which turn a whole text into one vector or one score, and write no text."""
+"""Models that turn a whole text into one vector or one score: encoders, and decoders whose files say how."""
 
 from outrider.checkpoints import Checkpoint
-from outrider.circuit import Circuit
 from outrider.models.config import Config
-from outrider.models.pooling import bert, decoder
+from outrider.models.pooling import bert
 from outrider.models.pooling.circuit import HEAD, ROWS, PoolingCircuit
-from outrider.models.pooling.recipe import Recipe, lists_pooling, read_recipe
+from outrider.models.pooling.decoder import as_base_model, is_pooled, lacks_lm_head, read_decoder_recipe
+from outrider.models.pooling.recipe import Recipe, read_recipe
 
-__all__ = ["HEAD", "ROWS", "PoolingCircuit", "Recipe", "is_encoder", "is_pooling_model", "pool_decoder", "pool_encoder"]
+__all__ = [
+    "HEAD",
+    "ROWS",
+    "PoolingCircuit",
+    "Recipe",
+    "as_base_model",
+    "build_pooling_circuit",
+    "is_encoder",
+    "is_pooled",
+    "lacks_lm_head",
+    "read_decoder_recipe",
+]
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.get("model_type") in bert.MODEL_TYPES
 
 
-def is_pooling_model(checkpoint: Checkpoint) -> bool:
-    """Whether it is an encoder, or a decoder whose files say how to pool it."""
-    return is_encoder(checkpoint) or lists_pooling(checkpoint)
-
-
-def pool_encoder(checkpoint: Checkpoint) -> PoolingCircuit:
+def build_pooling_circuit(checkpoint: Checkpoint) -> PoolingCircuit:
+    """An encoder's circuit."""
     return bert.build(Config(checkpoint.config, checkpoint.name), read_recipe(checkpoint))
-
-
-def pool_decoder(checkpoint: Checkpoint, circuit: Circuit) -> PoolingCircuit:
-    return decoder.build(checkpoint.name, circuit, read_recipe(checkpoint))

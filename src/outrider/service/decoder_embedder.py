@@ -1,0 +1,87 @@
+"""Embeddings from a model that also writes text, such as Qwen3-Embedding: its engine's hidden states, pooled."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from threading import Event
+
+import numpy as np
+
+from outrider.backends import Floats
+from outrider.engine import HiddenRows, Outputs
+from outrider.errors import CheckpointError, RequestError
+from outrider.loading import ModelFiles, Progress
+from outrider.models.pooling import Recipe, lacks_lm_head, read_decoder_recipe
+from outrider.options import EngineOptions
+from outrider.runner.pooling import pool
+from outrider.sampling import SamplingParams
+from outrider.service.embedder import Embedder
+from outrider.service.generation import Generation
+from outrider.service.prefills import prefill
+from outrider.service.request import GenerationRequest
+from outrider.service.service import Service
+from outrider.text.items import Item
+
+
+class EmbeddingService(Service):
+    """A generating model whose files say how to pool it. One engine and one copy of the weights do both."""
+
+    def __init__(self, files: ModelFiles, options: EngineOptions, progress: Progress) -> None:
+        self._recipe: Recipe | str
+        try:
+            self._recipe = read_decoder_recipe(files.checkpoint)
+        except CheckpointError as error:  # it can still write text
+            self._recipe = str(error)
+        super().__init__(files, options, progress)
+        self._lacks_lm_head = lacks_lm_head(files.checkpoint, files.circuit)
+
+    def embedder(self) -> Embedder:
+        """It is not kept, as a cycle would hold the weights until a collection."""
+        if isinstance(self._recipe, str):
+            raise RequestError(f"{self.name} cannot embed. {self._recipe}")
+        return _DecoderEmbedder(self, self._recipe)
+
+    def prepare(self, request: GenerationRequest, abandoned: Event | None = None) -> list[Generation]:
+        self._need_lm_head()
+        return super().prepare(request, abandoned)
+
+    def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
+        self._need_lm_head()
+        return super().logits(prompt, num_rows, salt)
+
+    def _need_lm_head(self) -> None:
+        if self._lacks_lm_head:
+            raise RequestError(f"{self.name} is a model to embed with, and has no LM head, so it cannot write text.")
+
+
+class _DecoderEmbedder(Embedder):
+    def __init__(self, service: Service, recipe: Recipe) -> None:
+        plan, self._service = service.plan, service
+        context = plan.capacity.max_context
+        super().__init__(
+            service.name,
+            recipe,
+            service.prompts.need_tokenizer(),
+            vocab_size=plan.circuit.vocab_size,
+            max_context=min(plan.options.max_context or recipe.max_context or context, context),
+            width=len(recipe.pooling) * plan.circuit.width,
+        )
+
+    def _results(self, items: list[Item], cancelled: Event | None) -> Iterator[Floats]:
+        modes, width = self._recipe.pooling, self._service.plan.circuit.width
+        with closing(prefill(self._service, items, lambda item: _Pooling(item, modes, width), cancelled)) as ended:
+            for generation in ended:
+                yield pool(modes, generation.rows, generation.first)[None]
+
+
+class _Pooling(Generation):
+    """A prompt's pass, which keeps the hidden states that are pooled: those from position `first` on."""
+
+    def __init__(self, item: Item, modes: Sequence[str], width: int) -> None:
+        outputs = Outputs(logit_rows=1, hidden=True, uses_cache=False)
+        super().__init__(item.tokens.tolist(), SamplingParams(seed=0), outputs)
+        self.first = len(item.tokens) - 1 if set(modes) == {"lasttoken"} else item.unpooled
+        self.rows = np.empty((len(item.tokens) - self.first, width), np.float32)
+
+    def add_hidden(self, rows: HiddenRows) -> None:
+        kept = rows.hidden[max(self.first - rows.start, 0) :]
+        self.rows[max(rows.start - self.first, 0) :][: len(kept)] = kept
