@@ -11,8 +11,8 @@ import xxhash
 
 from outrider.checkpoints import Checkpoint
 from outrider.errors import CheckpointError
-from outrider.models import build_circuit, build_pooling_circuit
-from outrider.models.pooling import is_encoder, is_pooling_model
+from outrider.models import build_circuit
+from outrider.models.pooling import build_pooling_circuit, is_encoder, is_pooled
 from outrider.models.towers import find_tower
 from outrider.text.chat_template import ChatTemplate
 from outrider.text.formats import find_format
@@ -45,8 +45,8 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     if not is_encoder(checkpoint):
         circuit = build_circuit(checkpoint)
         family, graphs, width, context = circuit.family, circuit.graphs, circuit.width, circuit.max_context
-        capabilities += _text_capabilities(checkpoint, width)
-    if is_pooling_model(checkpoint):
+        capabilities += ["embedding"] if is_pooled(checkpoint) else _text_capabilities(checkpoint, width)
+    else:
         pooling = build_pooling_circuit(checkpoint)
         family, graphs, width = pooling.family, dict(pooling.graphs), pooling.width
         context = min(pooling.recipe.max_context or pooling.longest_context, pooling.longest_context)
