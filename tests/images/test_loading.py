@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 
 from outrider import LLM, SamplingParams
@@ -86,6 +87,11 @@ def test_the_limit_on_an_image(seeing):
         plan(seeing("smolvlm"), max_image_tokens=15)
 
 
+def test_a_photo_is_scaled_down_to_fit_a_short_context(published):
+    limits = [plan(published, memory="1TiB", max_context=n).vision.processor.max_tokens for n in (8192, 32_768)]
+    assert limits == ([280, 280] if "Gemma" in ModelFiles(published).circuit.family else [4096, 16_384])
+
+
 def test_why_a_model_sees_nothing(seeing, model):
     for files, options, reason in [
         (seeing("qwen35"), {"vision": False}, "vision is off"),
@@ -121,6 +127,49 @@ def test_the_mmproj_file_that_fits_and_is_named_most_alike_is_taken(model):
         shutil.copy(OWN, model.with_name(name))
         assert tower_file(model) == str(model.with_name(name))
     assert answer(model) == answer(model.parent) == answer(model, vision=OWN)
+
+
+def test_an_mmproj_file_that_names_another_size_is_not_taken(model):
+    model = model.rename(model.with_name("Smol-1.7B-Q8_0.gguf"))
+    other = shutil.copy(OWN, model.with_name("mmproj-Smol-7B-f16.gguf"))
+    assert "no mmproj file of its own" in plan(model).vision
+    assert tower_file(model, vision=other) == str(other)
+    for name in ("mmproj-F16.gguf", "mmproj-smol-1.7b-f32.gguf"):
+        shutil.copy(OWN, model.with_name(name))
+        assert tower_file(model) == str(model.with_name(name))
+
+
+def test_a_failed_download_of_an_mmproj_file_stops_only_images(hub, llama, caplog):
+    hub.files = {"m-Q8_0.gguf": llama, "mmproj-f16.gguf": OWN.read_bytes()}
+    # Its header comes, and then the Hub refuses it.
+    hub.is_rate_limited = lambda *_: hub.refusals.update({"mmproj-f16.gguf": (403, None)} if hub.downloads else {})
+    with LLM(f"{REPO}:Q8_0", **SMALL) as llm:
+        assert llm.generate("Hi", PARAMS)[0].token_ids
+        with pytest.raises(RequestError, match="could not be downloaded"):
+            llm.chat(CHAT, PARAMS)
+    assert "could not be downloaded" in caplog.text
+    with pytest.raises(CheckpointError):
+        answer(f"{REPO}:Q8_0", vision="on")
+    hub.is_rate_limited, hub.refusals, hub.commit = lambda *_: False, {}, "1" * 40  # the repo has moved on since
+    assert answer(f"{REPO}:Q8_0", vision="on") == answer(f"{REPO}:Q8_0")
+
+
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_a_model_that_is_here_sees_with_no_request(hub, seeing, has_settings):
+    hub.files = {file.name: file.read_bytes() for file in seeing("qwen35").iterdir()}
+    for name in hub.files:  # as another program would, or an earlier version
+        if has_settings or "processor" not in name:
+            huggingface_hub.hf_hub_download(REPO, name)
+    hub.requests.clear()
+    assert plan(REPO).vision.processor.mean == ((0.4, 0.5, 0.6) if has_settings else (0.5, 0.5, 0.5))
+    assert not hub.requests
+    assert answer(REPO, vision="on") == answer(seeing("qwen35"))
+
+
+def test_the_processors_settings_come_with_the_weights(hub, seeing):
+    hub.files = {file.name: file.read_bytes() for file in seeing("qwen35").iterdir()}
+    LLM(REPO, **SMALL, vision="off").close()
+    assert answer(REPO) == answer(seeing("qwen35"))
 
 
 def test_a_repos_mmproj_file_comes_with_its_model(hub, llama, model):

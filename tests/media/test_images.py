@@ -4,6 +4,7 @@ import base64
 import io
 import pickle
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from outrider.errors import RequestError
 from outrider.media import limits, read_data_url, read_image
-from tests.support.pictures import blank_png, data_url, noise, saved
+from tests.support.pictures import blank_png, chunk, data_url, noise, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
 COLOURS = np.array([[[255, 0, 0], [0, 128, 0]], [[0, 0, 255], [255, 255, 255]]], np.uint8).repeat(32, 0).repeat(48, 1)
@@ -87,6 +88,30 @@ def test_a_photo_is_turned_by_its_tag(kind, orientation):
 
 def test_a_damaged_tag_is_ignored():
     assert np.array_equal(pixels(saved(NOISE, exif=b"Exif\0\0nonsense")), NOISE)
+
+
+def test_a_pngs_tag_may_follow_its_pixels():
+    exif, data = Image.Exif(), saved(NOISE)
+    exif[0x112] = 6
+    data = data[:-12] + chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")) + data[-12:]
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert np.array_equal(pixels(source), np.rot90(NOISE, -1))
+
+
+@pytest.mark.parametrize("place", [33, -12])  # after the header, and before the end
+def test_a_pngs_large_or_damaged_notes_do_no_harm(place):
+    data, large = saved(NOISE), b"name\0\0" + zlib.compress(bytes(2 << 20))
+    for note in (chunk(b"zTXt", large), chunk(b"iCCP", large), chunk(b"tEXt", b"name\0text")[:-4] + bytes(4)):
+        assert np.array_equal(pixels(data[:place] + note + data[place:] + b"more"), NOISE)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+def test_a_phones_photo_with_more_pictures_and_a_film(kind):
+    exif = Image.Exif()
+    exif[0x112] = 6
+    data = saved(NOISE, kind, exif=exif, **{"save_all": True, "append_images": [noise(8, 8)]} if kind == "MPO" else {})
+    film = b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(1 << 20)
+    assert np.array_equal(pixels(data + film), np.rot90(Image.open(io.BytesIO(saved(NOISE, "JPEG"))), -1))
 
 
 def test_every_source(tmp_path):

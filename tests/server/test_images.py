@@ -92,7 +92,8 @@ def test_both_sdks_get_the_same_right_answer(seeing, data, media_type, question,
 
 
 def test_an_image_in_a_tool_s_result_is_seen(seeing):
-    bodies = {route: after_a_call(route, parts(route, CIRCLE, text=COLOUR)) for route in REQUESTS}
+    # Agents take the media type from a file's name.
+    bodies = {route: after_a_call(route, parts(route, CIRCLE, "image/jpeg", COLOUR)) for route in REQUESTS}
     conversations = [translated(route, body).prompts[0].messages for route, body in bodies.items()]
     assert conversations[0][-1] == conversations[1][-1] == conversations[2][-1]
     [block] = seeing.anthropic.messages.create(model="any", **bodies[MESSAGES] | {"max_tokens": 99}).content
@@ -152,10 +153,11 @@ def test_a_bad_image_is_refused_under_a_cap_on_memory():
                 (PNG[: len(PNG) // 2], "image/png", "Image 1 is damaged or cut short"),
                 (WORD[:2000], "image/jpeg", "Image 1 is damaged or cut short"),
                 (PNG, "application/pdf", "media type 'application/pdf'"),
-                (PNG, "image/gif", "its data is image/png"),
                 (gigapixel, "image/png", "32,768 x 32,768 pixels"),
             ]:
                 for make in (asking, after_a_call):
                     body = make(route, parts(route, data, media_type)) | {"stream": True}
                     assert cause in refusal(server.http.post(route, json=body))
+            mislabelled = asking(route, parts(route, PNG, "image/gif"))
+            assert "its data is image/png" in refusal(server.http.post(route, json=mislabelled))
         server.http.post(CHAT, json=asking(CHAT, "Hi")).raise_for_status()

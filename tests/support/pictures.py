@@ -41,12 +41,13 @@ def data_url(data, media_type="image/png"):
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
+def chunk(kind, data):
+    """A part of a PNG file."""
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
 def blank_png(width, height):
     """A whole and valid file of a bit a pixel, made without holding the pixels."""
-
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
     packer, row = zlib.compressobj(1), bytes(1 + -(-width // 8))
     rows = b"".join(packer.compress(row) for _ in range(height)) + packer.flush()
     header = struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)

@@ -26,7 +26,7 @@ from outrider.checkpoints.gguf.names import model_files
 from outrider.checkpoints.hub_name import MAIN, HubName
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
-from outrider.checkpoints.snapshot import POOLING_FILES, SMALL_FILES, Snapshot
+from outrider.checkpoints.snapshot import POOLING_FILES, PROCESSOR_FILES, SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
 
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -191,7 +191,7 @@ def list_repo(name: HubName, *, may_wait: bool = True) -> Listing:
 
 def _download_small_files(snapshot: Snapshot, repo_files: Collection[str]) -> None:
     # Not by snapshot_download, which needs a listing that some mirrors lack.
-    for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *POOLING_FILES, *SMALL_FILES):
+    for name in (*fnmatch.filter(sorted(repo_files), _TEMPLATES), *POOLING_FILES, *PROCESSOR_FILES, *SMALL_FILES):
         if name in repo_files and not snapshot.has(name):
             _download(snapshot, name, None)
     snapshot.record_absences(repo_files)

@@ -33,6 +33,7 @@ SMALL_FILES = (
 )
 # They come with the small files, but a snapshot without them is complete: most models have none.
 POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
 from outrider.loading.stored import warn_of_widening
-from outrider.loading.tower_fit import fit_tower
+from outrider.loading.tower_fit import download_tower, fit_tower
 from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
@@ -61,8 +61,6 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
     with ExitStack() as stores:
         with progress.bar("Downloading", in_bytes=True) as on_download:
             store = stores.enter_context(files.open_tensors(on_download))
-            if not isinstance(plan.vision, str):  # now, as no request may start a download
-                plan.vision.files.download(on_download)
             if head := drafting.head:
                 head.check_target(Target.of(files.name, drafting.circuit, store))
                 store = StoreWithHead(store, stores.enter_context(head.open_tensors(drafting.circuit)))
@@ -78,6 +76,8 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
             plan = _fit(files, drafting, options)
         if plan.target.circuit.draft and not has_head_tensors(drafting.circuit, store):
             plan = _fit(files, drafting.without_head(), options)
+        with progress.bar("Downloading", in_bytes=True) as on_download:
+            plan = download_tower(files, plan, on_download)
         with progress.bar("Loading", in_bytes=True) as update:
             target, own = _read_weights(backend, plan, store, own_stores, update)
     return Loaded(plan, backend, _assemble(files, plan, target, own))

@@ -1,9 +1,11 @@
 """Finds room for a vision tower. By default it costs a model no context, no speed and no resident weight."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
 from outrider.backends import BLOCK_TOKENS
+from outrider.checkpoints.checkpoint import OnDownload
 from outrider.errors import CheckpointError, OptionError
 from outrider.loading.fit import fit_memory
 from outrider.loading.memory_plan import MemoryPlan
@@ -11,6 +13,7 @@ from outrider.loading.model_files import ModelFiles
 from outrider.loading.tower_plan import TowerPlan
 from outrider.models.layers.tower import Processor
 from outrider.models.towers import NoTower, TowerFiles
+from outrider.options import EngineOptions
 from outrider.sizes import format_size
 from outrider.speculation.drafter import DrafterSpec
 
@@ -23,7 +26,7 @@ def fit_tower(files: ModelFiles, plan: MemoryPlan, drafters: tuple[DrafterSpec, 
     options = plan.options
     if options.vision == "off":
         return replace(plan, vision="vision is off")
-    wanted = "vision" if options.vision else "max_image_tokens" if options.max_image_tokens else None
+    wanted = _asking_option(options)
     try:
         found = files.find_tower(options.vision)
         towers = [TowerPlan(found, each, options, plan.capacity.max_context) for each in _processors(found, plan)]
@@ -52,17 +55,42 @@ def fit_tower(files: ModelFiles, plan: MemoryPlan, drafters: tuple[DrafterSpec, 
     return fitted
 
 
+def download_tower(files: ModelFiles, plan: MemoryPlan, on_download: OnDownload) -> MemoryPlan:
+    """Fetches the plan's tower now, as no request may start a download. By default, the model also runs without."""
+    if isinstance(plan.vision, str):
+        return plan
+    try:
+        plan.vision.files.download(on_download)
+    except CheckpointError as error:
+        if _asking_option(plan.options):
+            raise
+        reason = "its mmproj file could not be downloaded. Turn vision on to try again"
+        logging.getLogger(__name__).warning("%s cannot see images: %s. %s", files.name, reason, error)
+        files.use_images(reason)
+        return replace(plan, vision=reason)
+    return plan
+
+
+def _asking_option(options: EngineOptions) -> str | None:
+    """The option by which the user has asked for images."""
+    return "vision" if options.vision else "max_image_tokens" if options.max_image_tokens else None
+
+
 def _processors(found: TowerFiles, plan: MemoryPlan) -> Iterator[Processor]:
-    """The one for the limit that is given. By default the model's own, and then those for smaller images."""
+    """The one for the limit that is given. By default the model's own, and then those for smaller images.
+
+    A default limit is below the context, so that a large photo is scaled down and not refused.
+    """
     processor, limit = found.tower.processor, plan.options.max_image_tokens
     if limit:
         processor = processor.limited(limit)
         if processor.max_tokens > limit:
             raise OptionError(f"max_image_tokens is {limit}, but this model's images take {processor.max_tokens}.")
-    yield processor
     while not limit and processor.max_tile_tokens >= 2 * _LEAST_TOKENS:
+        if processor.max_tokens < plan.capacity.max_context:
+            yield processor
         processor = processor.limited(processor.max_tokens // 2)
-        yield processor
+    yield processor
 
 
 def _with_tower(plan: MemoryPlan, tower: TowerPlan) -> MemoryPlan:

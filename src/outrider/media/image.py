@@ -13,7 +13,7 @@ import PIL.Image
 from PIL.Image import Resampling, Transpose
 
 from outrider.errors import RequestError
-from outrider.media import limits
+from outrider.media import limits, png
 from outrider.media.pixels import SIDEWAYS, as_rgb, find_turn
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's names. No other decoder sees a user's bytes
@@ -45,6 +45,7 @@ class Image:
             raise RequestError(f"{name} is not a PNG, JPEG, WebP or GIF file. Convert it to one of those.")
         if kind == "JPEG" and _SCAN.subn(b"", data, limits.MOST_SCANS + 1)[1] > limits.MOST_SCANS:
             raise RequestError(f"{name} is a JPEG of more than {limits.MOST_SCANS} scans. Save it again.")
+        data = png.without_notes(data) if kind == "PNG" else data
         with _naming_faults(name):
             picture = _open(kind, data)
         limits.check_size(name, *picture.size)
@@ -56,9 +57,10 @@ class Image:
     def of_picture(cls, name: str, picture: PIL.Image.Image) -> Self:
         """A copy of a caller's picture, which may change or be closed afterwards."""
         limits.check_size(name, *picture.size)
-        file, turn = io.BytesIO(), find_turn(picture)
+        file = io.BytesIO()
         with _naming_faults(name):
-            picture = as_rgb(picture) if turn is None else as_rgb(picture).transpose(turn)
+            rgb, turn = as_rgb(picture), find_turn(picture)  # in this order, as a PNG's tag may follow its pixels
+            picture = rgb if turn is None else rgb.transpose(turn)
             picture.save(file, "PPM")
         data = file.getvalue()
         return cls(name, "PPM", *picture.size, hashlib.sha256(data).digest(), None, data)

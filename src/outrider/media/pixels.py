@@ -20,7 +20,7 @@ SIDEWAYS = (Transpose.TRANSPOSE, Transpose.ROTATE_270, Transpose.TRANSVERSE, Tra
 def find_turn(picture: PIL.Image.Image) -> Transpose | None:
     """What makes a picture upright, by its header. A damaged tag is ignored, as viewers ignore it."""
     try:
-        # A PNG's own method would decode it, to look for a tag after the pixels.
+        # A PNG's own method would decode it.
         return _TURNS.get(PIL.Image.Image.getexif(picture).get(Base.Orientation, 1))
     except Exception:
         return None

@@ -42,8 +42,11 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def read_data_url(name: str, url: str) -> Image:
-    """The image in a data URL. It opens no file and no connection, whatever the URL."""
+def read_data_url(name: str, url: str, *, may_be_mislabelled: bool = False) -> Image:
+    """The image in a data URL. It opens no file and no connection, whatever the URL.
+
+    With `may_be_mislabelled`, its media type may be that of another format that is taken.
+    """
     if not (head := _DATA_URL.match(url)):
         raise RequestError(
             f"{name} must be a data URL, such as data:image/png;base64,iVBOR..., not {shown(url[:48])}. "
@@ -55,7 +58,7 @@ def read_data_url(name: str, url: str) -> Image:
             f"{name} has the media type {shown(media_type)}, not image/png, image/jpeg, image/webp or image/gif."
         )
     image = Image.of_file(name, _from_base64(name, url[head.end() :]))
-    if _MEDIA_TYPES.get(media_type, image.format) != image.format:
+    if _MEDIA_TYPES.get(media_type, image.format) != image.format and not may_be_mislabelled:
         raise RequestError(f"{name} has the media type {media_type}, but its data is image/{image.format.lower()}.")
     return image
 

@@ -15,6 +15,7 @@ from outrider.models.config import Config
 from outrider.models.family import TowerType
 from outrider.models.layers.tower import Tower
 
+_SIZE = re.compile(r"(?<![a-z\d.])e?\d+(?:\.\d+)?[bm](?![a-z\d])")  # in a file's name: 256m, 0.8b or e4b
 _PRECISIONS = ("f16", "bf16", "f32")  # of mmproj files, the best for their size first
 
 
@@ -56,12 +57,15 @@ def find_tower(checkpoint: Checkpoint, text_width: int, file: Path | None, *, ma
         return _choose(checkpoint, kinds, checkpoint.list_projectors(may_download), text_width)
     if not checkpoint.config.get("vision_config"):
         raise NoTower("it has no vision tower")
-    tower = kinds[0].build(Config(checkpoint.config, checkpoint.name), _read_processor(checkpoint), text_width)
+    settings = _read_processor(checkpoint, may_download=may_download)
+    tower = kinds[0].build(Config(checkpoint.config, checkpoint.name), settings, text_width)
     return TowerFiles(tower, checkpoint, is_gguf=False)
 
 
-def _read_processor(checkpoint: Checkpoint) -> Config:
-    checkpoint.need_files("processor_config.json", "preprocessor_config.json")
+def _read_processor(checkpoint: Checkpoint, *, may_download: bool) -> Config:
+    """A model that is here opens with no request. Without these files, it gets its family's published settings."""
+    if may_download or not checkpoint.weight_files or not all(file.exists() for file in checkpoint.weight_files):
+        checkpoint.need_files("processor_config.json", "preprocessor_config.json")
     combined = Config(checkpoint.read_json("processor_config.json") or {}, checkpoint.name, "processor_config.json")
     if combined.get("image_processor"):
         return combined.section("image_processor")
@@ -71,8 +75,12 @@ def _read_processor(checkpoint: Checkpoint) -> Config:
 def _choose(
     checkpoint: Checkpoint, kinds: Sequence[TowerType], files: Sequence[ProjectorFile], text_width: int
 ) -> TowerFiles:
-    """Of the files that fit the model, the one whose name is most like its own. A folder may hold several models."""
-    own_words = _words(checkpoint.name) - {*_PRECISIONS}
+    """Of the files that fit the model, the one whose name is most like its own.
+
+    A folder may hold several models, and two sizes may be equally wide, so a file that names another size is left out.
+    """
+    own_words, own_sizes = _words(checkpoint.name) - {*_PRECISIONS}, _sizes(checkpoint.name)
+    files = [file for file in files if not (own_sizes and (sizes := _sizes(file.path.name))) or sizes & own_sizes]
 
     def rank(file: ProjectorFile) -> tuple[int, list[bool]]:
         words = _words(file.path.name)
@@ -86,7 +94,11 @@ def _choose(
             faults.append(error)
     if faults:
         raise faults[0]
-    raise NoTower("no mmproj file lies beside it. If it has one, name that as vision, or for a repo, turn vision on")
+    raise NoTower("no mmproj file of its own lies beside it. Name one as vision, or for a repo, turn vision on")
+
+
+def _sizes(name: str) -> set[str]:
+    return set(_SIZE.findall(os.path.basename(name).lower()))  # noqa: PTH119
 
 
 def _words(name: str) -> set[str]:

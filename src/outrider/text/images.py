@@ -41,16 +41,18 @@ def with_marks(messages: Messages) -> tuple[Messages, list[Image]]:
     limits.check_count(count_images(messages))
     images: list[Image] = []
 
-    def as_text(part: Mapping[str, Any]) -> str:
+    def as_text(part: Mapping[str, Any], role: str) -> str:
         if part["type"] == "text":
             return str(part["text"])
         name = f"Image {len(images) + 1}"
-        is_url = part["type"] == "image_url"
-        images.append(read_data_url(name, part["image_url"]) if is_url else read_image(name, part["image"]))
+        if part["type"] == "image_url":  # an agent labels a file by its name, and cannot mend its history
+            images.append(read_data_url(name, part["image_url"], may_be_mislabelled=role != "user"))
+        else:
+            images.append(read_image(name, part["image"]))
         return _mark(len(images) - 1)
 
     marked = [
-        message | {"content": "".join(map(as_text, content))}
+        message | {"content": "".join(as_text(part, message["role"]) for part in content)}
         if isinstance(content := message.get("content"), list)
         else message
         for message in messages
