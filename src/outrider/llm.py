@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from threading import Event
 from typing import Any, Self
 
 import numpy as np
@@ -14,13 +15,16 @@ from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.results import Piece, Result
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, GenerationRequest, Service, need_generation, need_pooling, open_service
+from outrider.service import Delta, Generation, GenerationRequest, Service, need_generation, need_pooling, open_service
 from outrider.text import Conversation, PromptSource, Tokenizer
 from outrider.text.prompt_builder import check_ids, is_token_id
 
 Prompt = str | Sequence[int]
 Objects = Sequence[Mapping[str, Any]]
 ToolChoice = str | Mapping[str, Any] | None
+EachParams = SamplingParams | Sequence[SamplingParams] | None  # for all of a batch, or for each
+Distribution = list[tuple[int, float]]
+_How = tuple[Objects | None, ToolChoice, bool, Mapping[str, Any] | None, bool]  # the keywords of `chat`
 
 
 class LLM:
@@ -46,24 +50,12 @@ class LLM:
         """Writes out the disk cache, and frees the model's memory. Requests that are still running fail."""
         self._loaded.close()
 
-    def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
-    ) -> list[Result]:
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: EachParams = None) -> list[Result]:
         """Completes raw prompts, and gives a result for each, in order.
 
         A lone text, or a lone list of token ids, is one prompt. Every prompt is checked before any runs.
         """
-        batch = _as_batch(prompts)
-        each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise RequestError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
-        generations = []
-        for index, (prompt, own_params) in enumerate(zip(batch, each, strict=True)):
-            try:
-                generations.append(self._prepare(prompt, own_params))
-            except RequestError as error:
-                raise RequestError(f"prompts[{index}]: {error}" if len(batch) > 1 else str(error)) from None
-        return self._run(generations)
+        return self._run(self._prepare_prompts(prompts, params))
 
     def chat(
         self,
@@ -81,7 +73,25 @@ class LLM:
         With `continue_final_message`, the result is the rest of the final message, which is the assistant's.
         """
         how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
-        return self._run([self._prepare(Conversation.checked(messages, *how), params)])[0]
+        return self._run([self._prepare_chat(messages, params, how)])[0]
+
+    def chat_batch(
+        self,
+        conversations: Objects | Sequence[Objects],
+        params: EachParams = None,
+        *,
+        tools: Objects | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Result]:
+        """The assistant's next turn in each conversation, in order. The keywords are `chat`'s, and apply to all.
+
+        A lone list of messages is one conversation. Every conversation is checked before any runs.
+        """
+        how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
+        return self._run(self._prepare_chats(conversations, params, how))
 
     def stream(
         self,
@@ -98,15 +108,8 @@ class LLM:
 
         It starts with the first piece asked for, and dropping it cancels it.
         """
-        source: Any = prompt
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
-            source = Conversation.checked(prompt, *how)
-        elif continue_final_message:
-            raise RequestError("continue_final_message needs a conversation, not a raw prompt.")
-        elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
-            raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
-        return self._pieces(self._prepare(source, params, streams=True))
+        how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
+        return self._pieces(self._prepare_stream(prompt, params, how))
 
     def embed(
         self,
@@ -135,16 +138,15 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits of a prompt, as [tokens, vocab]. Row i scores the token after token i."""
-        token_ids = self._service.raw_token_ids(prompt)
-        return self._service.logits(token_ids, len(token_ids))
+        return self._logits(self._prepare_logits(prompt))
 
-    def verify_batch(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[list[tuple[int, float]]]:
+    def verify_batch(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[Distribution]:
         """The plain softmax after the prefix and after each draft, as a `speculation.TargetModel` gives it."""
-        return self._distributions(prefix, draft_tokens, every_position=True)
+        return self._distributions(self._logits(self._prepare_drafts(prefix, draft_tokens, every_position=True)))
 
-    def draft_distribution(self, prefix: Prompt, draft_tokens: Sequence[int]) -> list[tuple[int, float]]:
+    def draft_distribution(self, prefix: Prompt, draft_tokens: Sequence[int]) -> Distribution:
         """The plain softmax after the prefix and all the drafts, as a `speculation.DraftModel` gives it."""
-        return self._distributions(prefix, draft_tokens, every_position=False)[0]
+        return self._distributions(self._logits(self._prepare_drafts(prefix, draft_tokens, every_position=False)))[0]
 
     def export_prefix(self, token_ids: Prompt, *, cache_salt: str | None = None) -> bytes:
         """The state from which a prompt that begins with these tokens resumes. It is computed if it is not cached."""
@@ -171,31 +173,61 @@ class LLM:
     def _tokenizer(self) -> Tokenizer:
         return self._loaded.prompts.need_tokenizer() if isinstance(self._loaded, Service) else self._loaded.tokenizer
 
-    def _distributions(
-        self, prefix: Prompt, draft_tokens: Sequence[int], *, every_position: bool
-    ) -> list[list[tuple[int, float]]]:
-        prompts = self._service.prompts
-        drafts = prompts.check_ids(draft_tokens, "draft_tokens must be a list of token ids")
-        logits = self._service.logits(self._service.raw_token_ids(prefix) + drafts, 1 + len(drafts) * every_position)
-        logits = logits[:, : prompts.tokenizer.size if prompts.tokenizer else None]
+    # The first half of each call, which checks and tokenizes, and waits for nothing. `AsyncLLM` uses these too.
+
+    def _prepare(
+        self, prompt: PromptSource, params: Any, abandoned: Event | None = None, *, streams: bool = False
+    ) -> Generation:
+        request = GenerationRequest([prompt], SamplingParams() if params is None else params, streams)
+        return self._service.prepare(request, abandoned)[0]
+
+    def _prepare_chat(self, messages: Objects, params: Any, how: _How, abandoned: Event | None = None) -> Generation:
+        return self._prepare(Conversation.checked(messages, *how), params, abandoned)
+
+    def _prepare_prompts(self, prompts: object, params: EachParams, abandoned: Event | None = None) -> list[Generation]:
+        batch = _as_batch(prompts, is_token_id)
+        return _each("prompts", batch, params, lambda prompt, own: self._prepare(prompt, own, abandoned))
+
+    def _prepare_chats(
+        self, conversations: object, params: EachParams, how: _How, abandoned: Event | None = None
+    ) -> list[Generation]:
+        batch = _as_batch(conversations, lambda first: isinstance(first, Mapping))
+        return _each("conversations", batch, params, lambda chat, own: self._prepare_chat(chat, own, how, abandoned))
+
+    def _prepare_stream(self, prompt: Any, params: SamplingParams | None, how: _How) -> Generation:
+        tools, tool_choice, _, chat_template_kwargs, continue_final_message = how
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = Conversation.checked(prompt, *how)
+        elif continue_final_message:
+            raise RequestError("continue_final_message needs a conversation, not a raw prompt.")
+        elif tools is not None or tool_choice is not None or chat_template_kwargs is not None:
+            raise RequestError("tool_choice, tools and chat_template_kwargs need a conversation, not a raw prompt.")
+        return self._prepare(prompt, params, streams=True)
+
+    def _prepare_logits(self, prompt: Prompt) -> Generation:
+        token_ids = self._service.raw_token_ids(prompt)
+        return self._service.prepare_logits(token_ids, len(token_ids))
+
+    def _prepare_drafts(self, prefix: Prompt, draft_tokens: Sequence[int], *, every_position: bool) -> Generation:
+        service = self._service
+        drafts = service.prompts.check_ids(draft_tokens, "draft_tokens must be a list of token ids")
+        return service.prepare_logits(service.raw_token_ids(prefix) + drafts, 1 + len(drafts) * every_position)
+
+    def _distributions(self, logits: NDArray[np.float32]) -> list[Distribution]:
+        tokenizer = self._service.prompts.tokenizer
+        logits = logits[:, : tokenizer.size if tokenizer else None]
         weights = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
         return [list(enumerate((row / row.sum()).tolist())) for row in weights]
 
-    def _prepare(self, prompt: PromptSource, params: Any, *, streams: bool = False) -> Generation:
-        request = GenerationRequest([prompt], SamplingParams() if params is None else params, streams)
-        return self._service.prepare(request)[0]
+    def _logits(self, generation: Generation) -> NDArray[np.float32]:
+        self._run([generation])
+        assert generation.logits is not None
+        return generation.logits
 
     def _pieces(self, generation: Generation) -> Iterator[Piece]:
         try:
             self._service.start([generation])
-            for delta in generation.deltas():
-                yield Piece(
-                    text=delta.text,
-                    reasoning=delta.reasoning,
-                    tool_calls=delta.tool_calls,
-                    token_ids=delta.token_ids,
-                    result=delta.result,
-                )
+            yield from map(as_piece, generation.deltas())
         finally:
             generation.cancel()
 
@@ -213,9 +245,34 @@ class LLM:
         return results
 
 
-def _as_batch(prompts: object) -> Sequence[Any]:
-    if isinstance(prompts, np.ndarray):
-        prompts = prompts.tolist()
-    if not isinstance(prompts, list | tuple) or (prompts and is_token_id(prompts[0])):
-        return [prompts]
-    return prompts
+def as_piece(delta: Delta) -> Piece:
+    return Piece(
+        text=delta.text,
+        reasoning=delta.reasoning,
+        tool_calls=delta.tool_calls,
+        token_ids=delta.token_ids,
+        result=delta.result,
+    )
+
+
+def _as_batch(items: object, is_part_of_one: Callable[[object], bool]) -> Sequence[Any]:
+    if isinstance(items, np.ndarray):
+        items = items.tolist()
+    if not isinstance(items, list | tuple) or (items and is_part_of_one(items[0])):
+        return [items]
+    return items
+
+
+def _each(
+    name: str, batch: Sequence[Any], params: EachParams, prepare: Callable[[Any, Any], Generation]
+) -> list[Generation]:
+    each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
+    if len(each) != len(batch):
+        raise RequestError(f"There are {len(batch)} {name} and {len(each)} SamplingParams. Give one, or one each.")
+    generations = []
+    for index, (item, own_params) in enumerate(zip(batch, each, strict=True)):
+        try:
+            generations.append(prepare(item, own_params))
+        except RequestError as error:
+            raise RequestError(f"{name}[{index}]: {error}" if len(batch) > 1 else str(error)) from None
+    return generations

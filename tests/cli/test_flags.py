@@ -7,6 +7,7 @@ import typer
 
 from outrider.checks import Options, flag, option
 from outrider.cli.flags import flag_name, with_flags
+from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 
@@ -58,6 +59,29 @@ def test_sampling_flags():
 @pytest.mark.parametrize("text", ["8GiB", "8g", str(8 << 30)])
 def test_memory_takes_units(text):
     assert parse(EngineOptions, "--memory", text).memory == 8 << 30
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_may_be_a_file(tmp_path, encoding):
+    path = tmp_path / "a=b.json"
+    path.write_text('\r\n{\r\n  "const": "Zürich"\r\n}', encoding)
+    for text in (str(path), f"@{path}", '{"const": "Zürich"}', "const=Zürich"):
+        assert parse(SamplingParams, "--json-schema", text).json_schema == {"const": "Zürich"}
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), ("{", "Invalid JSON"), ("[]", "does not have")])
+def test_a_bad_schema_file_is_named(tmp_path, content, cause):
+    if content:
+        (tmp_path / "schema.json").write_text(content)
+    with pytest.raises(OptionError, match=f"--json-schema must be a JSON object.*{cause}"):
+        parse(SamplingParams, "--json-schema", str(tmp_path / "schema.json"))
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["cache", "prune"]])
+def test_help_gives_a_switch_no_value(cli, command):
+    out = cli(*command, "--help").out
+    assert "--help" in out
+    assert "bool" not in out.lower()
 
 
 def test_help_lists_every_field(cli):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -12,8 +13,8 @@ import typer
 from rich.markup import escape
 
 from outrider.checks import Options, refuse
-from outrider.cli.reading import argument_text, parse_json
-from outrider.errors import OptionError, RequestError
+from outrider.cli.reading import argument_text, open_input, parse_json, read_text
+from outrider.errors import OptionError, OutriderError, RequestError
 
 Model = Annotated[
     str,
@@ -61,6 +62,16 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def hide_switch_types(command: Any, parent: Any = None) -> None:
+    """Takes `<bool>` out of the help of a command and of those under it, as a switch takes no value."""
+    context = command.context_class(command, parent, **command.context_settings)
+    for parameter in command.get_params(context):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        hide_switch_types(inner, context)
+
+
 def parse_object(name: str, text: str | None) -> dict[str, Any] | None:
     if text is None:
         return None
@@ -105,6 +116,8 @@ def _parameters(group: type[Options]) -> Iterator[inspect.Parameter]:
 
 
 def _form(field: dataclasses.Field[Any]) -> _Form:
+    if field.name == "json_schema":
+        return _SCHEMA
     names = _type_names(field.type)
     if names & {"Mapping", "dict"}:
         return _MAPPING
@@ -147,9 +160,29 @@ def _mapping(name: str, texts: list[str]) -> dict[str, Any]:
     return merged
 
 
+def _schema(name: str, texts: list[str]) -> dict[str, Any]:
+    """As `_mapping`, but a text may name a file, with or without curl's @."""
+
+    def read(text: str) -> str:
+        if text.lstrip().startswith("{") or ("=" in text and text[0] != "@" and not os.path.lexists(text)):
+            return text
+        path = text.removeprefix("@")
+        try:
+            with open_input("./-" if path == "-" else path) as file:  # standard input is for prompts
+                value = parse_json(content := read_text(file, "It"))
+        except OutriderError as error:
+            raise OptionError(f"{flag_name(name)} must be a JSON object, or a file that has one. {error}") from None
+        if not isinstance(value, dict):
+            raise OptionError(f"{flag_name(name)} must be a JSON object, which {path!r:.80} does not have.")
+        return content
+
+    return _mapping(name, [read(text) for text in texts])
+
+
 _SWITCH = _Form(bool | None, None, lambda name, is_on: is_on)
 _NUMBER = _Form(str | None, "N", _number)
 _TEXT = _Form(str | None, "TEXT", argument_text)
 _PATH = _Form(str | None, "PATH", lambda name, path: path)  # a file's name need not be valid text
 _TEXTS = _Form(list[str] | None, "TEXT", lambda name, texts: [argument_text(name, t) for t in texts], " May repeat.")
 _MAPPING = _Form(list[str] | None, "JSON", _mapping, " A JSON object, or KEY=VALUE. May repeat.")
+_SCHEMA = _Form(list[str] | None, "JSON", _schema, " A JSON object, or a file that has one.")

@@ -135,11 +135,15 @@ class Service:
         with self.plan.tokenizing() as most_tokens:
             return self.prompts.from_raw(prompt, most_tokens)
 
-    def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
-        """The logits of the prompt's last `num_rows` tokens."""
+    def prepare_logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Generation:
+        """The first half of `logits`: a generation that has them once it has ended."""
         self.plan.check_length(prompt, room_for_output=0)
         params = SamplingParams(seed=0, cache_salt=salt)
-        generation = Generation(prompt, params, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,))
+        return Generation(prompt, params, Outputs(logit_rows=num_rows), boundaries=(len(prompt) - num_rows,))
+
+    def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
+        """The logits of the prompt's last `num_rows` tokens."""
+        generation = self.prepare_logits(prompt, num_rows, salt)
         try:
             self.start([generation])
             generation.result()
