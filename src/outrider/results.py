@@ -32,6 +32,8 @@ class Result:
     logprobs: list[float] | None  # per token id, before bias, penalties and temperature
     top_logprobs: list[list[tuple[int, float]]] | None
     stats: Stats
+    prompt_logprobs: list[float | None] | None = None  # per prompt token; nothing predicts the first
+    prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,9 @@ class SamplingParams(Options, kind="sampling option"):
     What is left unset comes from generation_config.json or the model's family, else temperature 0.7 and no filter.
     """
 
-    max_tokens: int | None = option(None, whole_number(1), "By default, until the context is full.")
+    max_tokens: int | None = option(
+        None, whole_number(0), "By default, until the context is full. With prompt_logprobs it may be 0."
+    )
     temperature: float | None = option(None, number(0, 1e6), "0 is greedy.")
     top_k: int | None = option(None, whole_number(0, _MOST), "Keep the k likeliest tokens; 0 keeps all.")
     top_p: float | None = option(
@@ -73,6 +75,9 @@ class SamplingParams(Options, kind="sampling option"):
     logprobs: int | None = option(
         None, whole_number(0, _MOST), "Report each token's logprob, and those of this many likeliest tokens."
     )
+    prompt_logprobs: int | None = option(
+        None, whole_number(0, _MOST), "The same for each token of the prompt, given the tokens before it."
+    )
     json_schema: Mapping[str, Any] | None = option(None, _schema, "The answer is JSON that fits this schema.")
     regex: str | None = option(None, _pattern, "The whole answer matches this regular expression.")
     max_reasoning_tokens: int | None = option(None, whole_number(0), "Close the think block after this many tokens.")
@@ -82,6 +87,8 @@ class SamplingParams(Options, kind="sampling option"):
         super().__post_init__()
         if self.json_schema is not None and self.regex is not None:
             raise OptionError("Give json_schema or regex, not both.")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise OptionError("max_tokens must be at least 1, not 0, unless prompt_logprobs is given.")
 
 
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:

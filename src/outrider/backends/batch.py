@@ -90,7 +90,19 @@ class Logits(NamedTuple):
     out: Floats  # on the host
 
 
-Wanted = Sample | Guess | Logits | None
+class Score(NamedTuple):
+    """Asks for the logprobs of given tokens, as a `Sample` that picked them would report. It changes no penalty.
+
+    Each token follows one of the chunk's last rows, or with `then`, one of those just before the rows that that takes.
+    """
+
+    sampler: Sampler
+    tokens: Sequence[int]
+    top: int  # how many of each row's likeliest tokens to list
+    then: Sample | None = None
+
+
+Wanted = Sample | Guess | Logits | Score | None
 
 
 class Batch(NamedTuple):
@@ -124,6 +136,7 @@ class ChunkOutput(NamedTuple):
     hidden: Buffer  # [rows, width], good until that graph runs again
     picks: Sequence[Pick]
     is_finite: bool  # the hidden state of its last row, or with a `Sample`, of the last that was picked from
+    scores: Sequence[Logprobs] = ()  # for a `Score`
 
 
 StepOutput = list[ChunkOutput]

@@ -29,6 +29,7 @@ from outrider.backends import (
     Pick,
     Sample,
     Sampler,
+    Score,
     StepOutput,
     Wanted,
     Workload,
@@ -51,6 +52,10 @@ class Executable(Protocol):
 class _HostSampler(NamedTuple):
     native: _native.Sampler
     scratch: Bytes  # shared by all samplers of a model
+
+    def logprobs(self, logits: Floats, token: int, num_top: int) -> Logprobs:
+        total, top = self.native.log_sum_exp(logits), self.native.likeliest(logits, num_top, self.scratch)
+        return Logprobs(float(logits[token]) - total, [(rival, float(logits[rival]) - total) for rival in top])
 
 
 def sampler_bytes(workload: Workload) -> int:
@@ -141,7 +146,11 @@ class HostSampledModel(ABC):
             yield from self._memory.read(executable.run((), (some,)))
 
     def _output(self, hidden: Buffer, logits: Iterator[Floats], end_position: int, wanted: Wanted) -> ChunkOutput:
-        picks, last_row = [], -1
+        picks, scores, last_row = [], [], -1
+        if isinstance(wanted, Score):
+            sampler = cast(_HostSampler, wanted.sampler)
+            scores = [sampler.logprobs(next(logits), token, wanted.top) for token in wanted.tokens]
+            wanted = wanted.then
         if isinstance(wanted, Sample):
             picks = self._sample(wanted, logits, end_position - len(wanted.drafts))
             last_row = max(len(picks) - 1, 0) - len(wanted.drafts) - 1
@@ -150,10 +159,11 @@ class HostSampledModel(ABC):
         elif wanted:
             for row, values in enumerate(logits):
                 wanted.out[row] = values
-        return ChunkOutput(hidden, picks, 0 in hidden.shape or math.isfinite(self._memory.read(hidden[last_row])[0]))
+        is_finite = 0 in hidden.shape or math.isfinite(self._memory.read(hidden[last_row])[0])
+        return ChunkOutput(hidden, picks, is_finite, scores)
 
     def _sample(self, wanted: Sample, logits: Iterator[Floats], first_position: int) -> list[Pick]:
-        sampler, scratch = cast(_HostSampler, wanted.sampler)
+        sampler, scratch = own = cast(_HostSampler, wanted.sampler)
         picks: list[Pick] = []
         for draft, mask, row in zip((*wanted.drafts, None), wanted.masks or repeat(None), logits, strict=False):
             began = time.perf_counter()
@@ -162,11 +172,7 @@ class HostSampledModel(ABC):
             if token < 0:
                 break
             sampler.observe(token)
-            logprobs = None
-            if wanted.logprobs is not None:
-                total, top = sampler.log_sum_exp(row), sampler.likeliest(row, wanted.logprobs, scratch)
-                logprobs = Logprobs(float(row[token]) - total, [(rival, float(row[rival]) - total) for rival in top])
-            picks.append(Pick(token, logprobs))
+            picks.append(Pick(token, None if wanted.logprobs is None else own.logprobs(row, token, wanted.logprobs)))
             if token != draft:
                 break
         return picks
@@ -182,6 +188,8 @@ class HostSampledModel(ABC):
 def num_logit_rows(wanted: Wanted) -> int:
     if isinstance(wanted, Sample):
         return 1 + len(wanted.drafts)
+    if isinstance(wanted, Score):
+        return len(wanted.tokens) + num_logit_rows(wanted.then)
     if isinstance(wanted, Logits):
         return len(wanted.out)
     return 1 if wanted else 0

@@ -1,30 +1,35 @@
 """What a sequence takes from the prefix cache, and what it leaves there."""
 
+from bisect import insort
 from collections.abc import Iterable
 
 from outrider.backends import BLOCK_TOKENS, Batch, Chunk
 from outrider.cache import Hit, PrefixCache
 from outrider.cache.admission import LONGEST_GAP_TOKENS, NEAR_TOKENS, add_snapshot_position, choose_snapshot_positions
 from outrider.cache.disk import Prefix
+from outrider.engine.scoring import ScoreCache, choose_scoring_positions
 from outrider.engine.sequence import Sequence
 from outrider.prefixes import common_length
 from outrider.runner import Runner
 from outrider.speculation.speculator import Speculator
 
 _WORTH_WAITING_TOKENS = 32
+_WORTH_WAITING_SCORES = 6  # a scored row also runs the LM head, and a question may be short
 
 
 class Caching:
     """The scheduler's and the engine's side of the prefix cache: resumes sequences, and takes their snapshots."""
 
     def __init__(self, cache: PrefixCache, runner: Runner, speculator: Speculator) -> None:
-        self.cache = cache
+        self.cache, self.scores = cache, ScoreCache(cache.index.budget_blocks * BLOCK_TOKENS)
         self._runner, self._speculator = runner, speculator
         # With no snapshot to keep a hit's last hidden state, that row is run again for a drafter that needs it.
         self._rerun = int(any(drafter.needs_last_hidden for drafter in speculator.drafters) and not cache.has_snapshots)
 
     def find(self, sequence: Sequence) -> tuple[Hit, list[int]]:
         """A sequence's hit, and those of its blocks that it can share, because it will never write to them."""
+        if sequence.scores:
+            self.scores.recall(sequence.scores)
         hit = self.cache.index.find(sequence.salt, sequence.keys, self._limit(sequence))
         table = self.cache.index.tree.block_table(hit.node) if hit.node else []
         return hit, table[: max(hit.length - self._rerun, 0) // BLOCK_TOKENS]
@@ -32,9 +37,13 @@ class Caching:
     def follows(self, sequence: Sequence, hit: Hit, running: Iterable[Sequence]) -> bool:
         """Whether to wait for a sequence that is about to compute its prefix. That one is told to keep it."""
         for leader in (other for other in running if other.num_unfed > 1):
-            length = min(_shared(leader, sequence), sequence.first_logit_position, len(leader.tokens) - 1)
-            if length > max(hit.length + _WORTH_WAITING_TOKENS, leader.num_fed):
-                add_snapshot_position(leader.snapshot_positions, length)
+            length = min(_resumable(leader, sequence), len(leader.tokens) - 1)
+            is_promised = sequence.scores and length in leader.snapshot_positions
+            if length > max(hit.length + (0 if is_promised else _worth_waiting(sequence)), leader.num_fed):
+                if not sequence.scores:
+                    add_snapshot_position(leader.snapshot_positions, length)
+                elif not is_promised:
+                    insort(leader.snapshot_positions, length)
                 return True
         return False
 
@@ -52,11 +61,14 @@ class Caching:
         sequence.num_fed = sequence.num_committed = length = max(length - self._rerun, 0)
         if not sequence.preemptions:
             sequence.cached_tokens = length
-        followers = [n for other in waiting if (n := _shared(sequence, other)) > length + _WORTH_WAITING_TOKENS]
-        branches = [max(hit.num_shared, shared_on_disk), *followers]
-        sequence.snapshot_positions = choose_snapshot_positions(
-            len(tokens), length, sequence.request.boundaries, branches
-        )
+        boundaries: Iterable[int] = sequence.request.boundaries
+        if sequence.scores:
+            followers = [n for other in waiting if (n := _resumable(sequence, other)) > length + _worth_waiting(other)]
+            boundaries, branches = choose_scoring_positions(sequence.scores, length, boundaries, followers), []
+        else:
+            followers = [n for other in waiting if (n := _shared(sequence, other)) > length + _WORTH_WAITING_TOKENS]
+            branches = [max(hit.num_shared, shared_on_disk), *followers]
+        sequence.snapshot_positions = choose_snapshot_positions(len(tokens), length, boundaries, branches)
 
     def cut(self, sequence: Sequence, num_tokens: int) -> int:
         """How many of these tokens its next chunk may have.
@@ -111,3 +123,15 @@ class Caching:
 def _shared(a: Sequence, b: Sequence) -> int:
     may_share = a.salt == b.salt and a.request.outputs.uses_cache and b.request.outputs.uses_cache
     return common_length(a.keys, b.keys) if may_share else 0
+
+
+def _resumable(leader: Sequence, follower: Sequence) -> int:
+    """Where the follower could resume, once the leader has run its prompt."""
+    shared = _shared(leader, follower)
+    if leader.scores and follower.scores and leader.scores.top == follower.scores.top:
+        return max(shared - 1, 0)  # the last row that they share scores the follower's own next token
+    return min(shared, follower.first_logit_position)
+
+
+def _worth_waiting(sequence: Sequence) -> int:
+    return _WORTH_WAITING_SCORES if sequence.scores else _WORTH_WAITING_TOKENS

@@ -1,5 +1,6 @@
 """One step: schedule, propose, run, accept. Plain decoding is the same step with no drafts."""
 
+import math
 import time
 from itertools import zip_longest
 
@@ -10,6 +11,7 @@ from outrider.cache import PrefixCache
 from outrider.engine.caching import Caching
 from outrider.engine.request import HiddenRows, Request
 from outrider.engine.scheduler import Scheduler
+from outrider.engine.scoring import PromptScores
 from outrider.engine.sequence import Sequence
 from outrider.errors import RequestError
 from outrider.runner import Runner
@@ -119,10 +121,13 @@ class Engine:
         """
         drafts, sequence.is_finite = sequence.drafts, output.is_finite
         sequence.num_fed, sequence.num_committed = chunk.start + len(chunk.tokens) - len(drafts), chunk.commit_to
-        if sequence.num_unfed:
+        if sequence.scores:
+            self._accept_scores(sequence, sequence.scores, output)
+        if sequence.num_unfed or sequence.error:
             return
         if sequence.logits is not None:
             sequence.request.listener.add_logits(sequence.logits)
+        if sequence.logits is not None or not sequence.request.wants_tokens:
             sequence.finish_reason = "length"
             return
         num_accepted = 0
@@ -140,6 +145,20 @@ class Engine:
                 break
         sequence.num_fed = len(sequence.tokens) - 1
         sequence.count_drafts(len(drafts), num_accepted)
+
+    def _accept_scores(self, sequence: Sequence, scores: PromptScores, output: ChunkOutput) -> None:
+        if any(math.isnan(entry.chosen) for entry in output.scores):
+            sequence.error = RequestError(
+                "The prompt cannot be scored: its logits are not finite. "
+                "The weights may be damaged, or K or V may have overflowed (try kv_cache_dtype f32)."
+            )
+            return
+        scores.entries += output.scores
+        if self._caching:
+            self._caching.scores.remember(scores)
+        if not sequence.num_unfed:
+            sequence.request.listener.add_prompt_logprobs(scores.entries)
+            sequence.scores = None
 
     def _report(self, sequence: Sequence) -> None:
         if not sequence.error and not sequence.finish_reason:

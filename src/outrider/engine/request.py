@@ -18,6 +18,7 @@ class Outputs:
     logit_rows: int = 0  # the logits of this many of the prompt's last rows, in place of tokens
     hidden: bool = False  # the hidden state of each token that is computed, and not taken from the cache
     uses_cache: bool = True  # if not, it takes nothing from the prefix cache, and leaves nothing there
+    tokens: bool = True  # without them it ends with its prompt, as with max_tokens 0
 
 
 class HiddenRows(NamedTuple):
@@ -38,6 +39,10 @@ class Listener(Protocol):
 
     def add(self, token: int, logprobs: Logprobs | None, *, is_end: bool, was_drafted: bool) -> bool:
         """Takes the next token. True ends the output there."""
+        ...
+
+    def add_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
+        """Takes those of each prompt token but the first, once and before any token, if the params ask for them."""
         ...
 
     def add_logits(self, logits: Floats) -> None:
@@ -69,3 +74,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # offsets in the prompt at which later prompts are likely to branch off
     constraint: Constraint | None = None
     images: PromptImages | None = None
+
+    @property
+    def wants_tokens(self) -> bool:
+        return self.outputs.tokens and self.params.max_tokens != 0

@@ -1,11 +1,13 @@
 """A request on its way through the engine."""
 
+from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from outrider.backends import Chunk, Floats, Logits, Sample, Sampler, Wanted
+from outrider.backends import Chunk, Floats, Logits, Sample, Sampler, Score, Wanted
 from outrider.engine.images import PlacedImage
 from outrider.engine.request import Request
+from outrider.engine.scoring import PromptScores
 from outrider.errors import RequestError
 from outrider.results import Stats
 from outrider.speculation.constraint import Constraint
@@ -22,6 +24,7 @@ class Sequence:
     max_length: int  # it ends at this many tokens
     logits: Floats | None = None  # of the prompt's last rows, if they are wanted in place of tokens
     caller: object = None  # the same for those that were submitted together, which get one share of a step
+    scores: PromptScores | None = None  # the prompt's logprobs, if they are wanted, until they are handed on
 
     slot: int | None = None  # None while it waits
     blocks: list[int] = field(default_factory=list)
@@ -43,6 +46,10 @@ class Sequence:
     accepted_by_depth: list[int] = field(default_factory=list)
     first_step_at: float | None = None
     first_token_at: float | None = None
+
+    def __post_init__(self) -> None:
+        if (top := self.request.params.prompt_logprobs) is not None:
+            self.scores = PromptScores(self.keys.copy(), top, self.salt)
 
     @property
     def num_unfed(self) -> int:
@@ -76,6 +83,8 @@ class Sequence:
 
     @property
     def first_logit_position(self) -> int:
+        if self.scores:
+            return len(self.scores.entries)
         return len(self.tokens) - (1 if self.logits is None else len(self.logits))
 
     def chunk(self, num_tokens: int) -> Chunk:
@@ -93,7 +102,13 @@ class Sequence:
             return None
         if self.logits is not None:
             return Logits(self.logits[max(chunk.start - first, 0) : end - first])
-        drafts, constraint = chunk.tokens[first + 1 - chunk.start :], self.request.constraint
+        if self.scores:
+            then = self._sample(()) if end == len(self.tokens) else None
+            return Score(self.sampler, self.tokens[first + 1 : end + 1], self.scores.top, then)
+        return self._sample(chunk.tokens[first + 1 - chunk.start :])
+
+    def _sample(self, drafts: abc.Sequence[int]) -> Sample:
+        constraint = self.request.constraint
         masks = self._masks(constraint, drafts) if constraint else None
         return Sample(self.sampler, drafts, masks, self.request.params.logprobs)
 

@@ -3,6 +3,7 @@
 `LLM`, the command line and the server only translate to and from those two.
 """
 
+from outrider.engine import Outputs
 from outrider.service.delta import Delta, Token
 from outrider.service.generation import Generation
 from outrider.service.opening import need_generation, need_pooling, open_service
@@ -17,6 +18,7 @@ __all__ = [
     "Delta",
     "Generation",
     "GenerationRequest",
+    "Outputs",
     "Pooled",
     "PoolingService",
     "Service",

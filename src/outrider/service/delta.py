@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from outrider.results import Result
+from outrider.service.echo import Echo
 from outrider.text.reply import CallPart
 
 
@@ -28,9 +29,11 @@ class Delta:
     call_parts: list[CallPart]  # one for each call that has grown. Unless the request streams, only whole calls.
     token_ids: list[int]
     tokens: list[Token]  # empty unless the request wants them
+    echo: Echo | None = None  # only in the first delta, if the request wants it
     # Only the last delta has these.
     result: Result | None = None
-    stop_string: str | None = None  # the one that ended the text
+    stop_string: str | None = None  # the one that ended the text. It is empty if an `Infill`'s indent did
+    is_prompt_trimmed: bool = False  # an `Infill` lost code to fit the context
     reasoning_tokens: int = 0  # in the whole output, the tags included
 
     def in_order(self) -> Iterator[CallPart | str]:

@@ -11,6 +11,7 @@ from outrider.errors import RequestError
 from outrider.results import Result, Stats
 from outrider.sampling import SamplingParams
 from outrider.service.delta import Delta, Token
+from outrider.service.echo import Echo
 from outrider.text.constraint import AnyConstraint
 from outrider.text.reply import ReplyReader, join_parts
 from outrider.text.token_bytes import TokenBytes
@@ -39,6 +40,8 @@ class Generation:
         choice: int = 0,
         streams: bool = False,
         token_bytes: TokenBytes | None = None,  # with it, deltas have `tokens`
+        spell_prompt: Callable[[list[Logprobs]], Echo] | None = None,  # with it, the first has `echo`
+        is_prompt_trimmed: bool = False,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.cancelled = False
@@ -47,6 +50,8 @@ class Generation:
         self._params, self._outputs, self._reader, self._constraint = params, outputs, reader, constraint
         self._end_tokens, self._boundaries, self._images = end_tokens, boundaries, images
         self._choice, self._streams, self._token_bytes = choice, streams, token_bytes
+        self._spell_prompt, self._is_prompt_trimmed = spell_prompt, is_prompt_trimmed
+        self._prompt_logprobs: list[Logprobs] = []
         self._token_ids: list[int] = []
         self._drafted: list[bool] = []
         self._logprobs: list[Logprobs] = []
@@ -82,8 +87,9 @@ class Generation:
 
     @property
     def num_ready_tokens(self) -> int:
-        """How many tokens the next delta would have."""
-        return self.num_tokens - self._taken[0] if self._streams or self.has_ended else 0
+        """How many tokens the next delta would have, those of its echo included."""
+        echoed = len(self.prompt_ids) if self._spell_prompt else 0
+        return self.num_tokens - self._taken[0] + echoed if self._streams or self.has_ended else 0
 
     def result(self) -> Result:
         """Waits for the end. Raises what made the generation fail."""
@@ -131,6 +137,7 @@ class Generation:
         tokens, reasoning, text, calls, parts = map(slice, self._taken, lengths)
         self._taken = lengths
         reader = self._reader if result else None
+        spell_prompt, self._spell_prompt = self._spell_prompt, None
         return Delta(
             choice=self._choice,
             reasoning="".join(self._reasoning[reasoning]),
@@ -139,7 +146,9 @@ class Generation:
             call_parts=[p for p in join_parts(self._call_parts[parts]) if self._streams or p.status == "called"],
             token_ids=self._token_ids[tokens],
             tokens=self._spell(tokens, self._token_bytes) if self._token_bytes else [],
+            echo=spell_prompt(self._prompt_logprobs) if spell_prompt else None,
             result=result,
+            is_prompt_trimmed=self._is_prompt_trimmed and result is not None,
             stop_string=reader.stops.found if reader else None,
             reasoning_tokens=reader.reasoning_tokens if reader else 0,
         )
@@ -167,6 +176,9 @@ class Generation:
         self._reader.push(token)
         return self._reader.has_ended
 
+    def add_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
+        self._prompt_logprobs = logprobs
+
     def add_logits(self, logits: Floats) -> None:
         self.logits = logits
 
@@ -183,7 +195,7 @@ class Generation:
         if self._reader:
             self._reader.finish(is_cut=reason == "length")
             reason = "stop" if self._reader.stops.found else reason
-        has_logprobs = self._params.logprobs is not None
+        has_logprobs, is_scored = self._params.logprobs is not None, self._params.prompt_logprobs is not None
         assert self._params.seed is not None
         result = Result(
             token_ids=self._token_ids,
@@ -195,6 +207,8 @@ class Generation:
             logprobs=[entry.chosen for entry in self._logprobs] if has_logprobs else None,
             top_logprobs=[entry.top for entry in self._logprobs] if has_logprobs else None,
             stats=stats,
+            prompt_logprobs=[None, *(entry.chosen for entry in self._prompt_logprobs)] if is_scored else None,
+            prompt_top_logprobs=[None, *(entry.top for entry in self._prompt_logprobs)] if is_scored else None,
         )
         self._end(result)
 

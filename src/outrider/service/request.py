@@ -21,6 +21,7 @@ class GenerationRequest:
     n: int = 1  # a prompt's choice i is sampled with the seed + i
     wants_tokens: bool = False  # fills in `Delta.tokens`
     outputs: Outputs = Outputs()  # hidden states or logits, which stay on the `Generation`
+    wants_echo: bool = False  # fills in `Delta.echo`
 
     @property
     def num_choices(self) -> int:

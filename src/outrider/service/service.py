@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from threading import Event
 from typing import Self
 
@@ -15,6 +16,7 @@ from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams, complete, read_defaults
+from outrider.service.echo import find_cue, spell_prompt
 from outrider.service.generation import Generation
 from outrider.service.request import GenerationRequest
 from outrider.service.vision import Vision
@@ -114,14 +116,16 @@ class Service:
         for source in request.prompts:
             with self.plan.tokenizing() as most_tokens:
                 prompt = self.prompts.build(source, most_tokens)
-            self.plan.check_length(prompt.token_ids, room_for_output=1)
+            self.plan.check_length(
+                prompt.token_ids, room_for_output=request.outputs.tokens and request.params.max_tokens != 0
+            )
             self.prompts.check_params(request.params)
             images = self._place_images(prompt)
             for params in each_params:
                 if abandoned and abandoned.is_set():
                     raise RequestError("The request was cancelled.")
                 generations.append(self._generation(request, len(generations), prompt, images, params))
-        if request.params.temperature is None and (notice := self._sampling_notice):
+        if request.params.temperature is None and request.params.max_tokens != 0 and (notice := self._sampling_notice):
             self._sampling_notice = None
             logging.getLogger(__name__).warning("%s", notice)
         return generations
@@ -187,6 +191,13 @@ class Service:
             raise RequestError("max_reasoning_tokens needs a conversation: a raw prompt has no reasoning.")
         assert params.seed is not None
         tokenizer, grammars = self.prompts.tokenizer, self.prompts.grammars
+        boundaries = prompt.boundaries if self.plan.capacity.cache_blocks else ()
+        if tokenizer and params.prompt_logprobs is not None:
+            boundaries += find_cue(tokenizer, prompt.token_ids)
+        source, echo = request.prompts[choice // request.n], None
+        if request.wants_echo:
+            text = source if isinstance(source, str) else None
+            echo = partial(spell_prompt, self.prompts.need_tokenizer(), text, prompt.token_ids)
         return Generation(
             prompt.token_ids,
             params,
@@ -194,11 +205,13 @@ class Service:
             reader=ReplyReader(tokenizer, prompt, params.stop, params.seed) if tokenizer else None,
             constraint=constrain(grammars, prompt, params) if grammars else None,
             end_tokens=() if params.ignore_eos else self.prompts.end_tokens | prompt.end_tokens,
-            boundaries=prompt.boundaries if self.plan.capacity.cache_blocks else (),
+            boundaries=boundaries,
             images=images,
             choice=choice,
             streams=request.streams,
             token_bytes=self.prompts.need_tokenizer().token_bytes if request.wants_tokens else None,
+            spell_prompt=echo,
+            is_prompt_trimmed=prompt.is_trimmed,
         )
 
 

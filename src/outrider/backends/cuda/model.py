@@ -20,9 +20,11 @@ from outrider.backends import (
     DraftBuffers,
     Guess,
     Logits,
+    Logprobs,
     Pick,
     Sample,
     Sampler,
+    Score,
     StateMemory,
     StepOutput,
 )
@@ -106,7 +108,8 @@ class CudaModel:
         graph, logits = self._executables[batch.graph], self._executables[batch.logits_graph]
         bucket: Bucket | None = graph.begin(batch.chunks, batch.hidden)
         ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
-        wanted: Sequence[Any] = batch.wanted or [None] * len(ends)
+        scored = {index: each for index, each in enumerate(batch.wanted) if isinstance(each, Score)}
+        wanted: Sequence[Any] = [w.then if isinstance(w, Score) else w for w in batch.wanted] or [None] * len(ends)
         rows = [range(end - num_logit_rows(each), end) for end, each in zip(ends, wanted, strict=True)]
         picks: dict[int, list[Pick]] = {}
 
@@ -139,6 +142,13 @@ class CudaModel:
                 some = own[first : first + logits.max_rows]
                 run(some, _Ending.NOTHING)
                 transfer.copy(self._driver, logits.output[: len(some)], each.out[first : first + len(some)])
+        scores: dict[int, list[Logprobs]] = {index: [] for index in scored}
+        for index, score in scored.items():
+            own = range(rows[index].start - len(score.tokens), rows[index].start)
+            for first in range(0, len(own), logits.max_rows):
+                run(own[first : first + logits.max_rows], _Ending.NOTHING)
+                part = score._replace(tokens=score.tokens[first : first + logits.max_rows])
+                scores[index] += self._sampling.score(part, logits.output)
         if bucket:
             self._run(_Pass(graph, bucket))
 
@@ -148,7 +158,7 @@ class CudaModel:
             own_picks = picks.get(index, [])
             last = rows[index][max(len(own_picks) - 1, 0)] if isinstance(each, Sample) else end - 1
             hidden = graph.output[end - len(chunk.tokens) : end]
-            outputs.append(ChunkOutput(hidden, own_picks, not chunk.tokens or is_finite[last]))
+            outputs.append(ChunkOutput(hidden, own_picks, not chunk.tokens or is_finite[last], scores.get(index, ())))
         return outputs
 
     def bind_chain(self, fixed: DraftBuffers, logits_graph: str) -> Chain | None:

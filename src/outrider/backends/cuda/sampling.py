@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from outrider.backends import Guess, Logprobs, Pick, Sample, Sampler
+from outrider.backends import Guess, Logprobs, Pick, Sample, Sampler, Score
+from outrider.backends.cuda import transfer
 from outrider.backends.cuda.arrays import DeviceArray
 from outrider.backends.cuda.builder import Builder
 from outrider.backends.cuda.driver import Driver
@@ -109,6 +110,13 @@ class Sampling:
                 return self._with_logprobs(pickings, logits)
             results = self._run(jobs, logits)
 
+    def score(self, wanted: Score, logits: DeviceArray) -> list[Logprobs]:
+        """For tokens that follow the first rows of `logits`, which a graph has made."""
+        size, asked = cast(CudaSampler, wanted.sampler).num_tokens, {}
+        for row, token in enumerate(wanted.tokens):
+            asked[row] = transfer.download(self._driver, logits[row, token : token + 1]).item(), wanted.top, size
+        return list(self._logprobs(asked, logits).values())
+
     def write_guesses(self, requests: Sequence[tuple[Guess, int]], scored: int) -> None:
         """`scored` is the width of their logits."""
         if len({id(wanted.ids) for wanted, _ in requests if wanted.ids is not None}) > 1:
@@ -140,22 +148,31 @@ class Sampling:
         return self._jobs.read(max(jobs) + 1)
 
     def _with_logprobs(self, pickings: list[_Picking], logits: DeviceArray) -> list[list[Pick]]:
-        normalisers, rankings = {}, {}
-        for picking in pickings:
-            count, size = picking.wanted.logprobs, picking.sampler.num_tokens
-            for row in range(picking.first_row, picking.first_row + len(picking.picked)) if count is not None else ():
-                normalisers[row] = Job(Goal.NORMALISER, common=logits.shape[1])
-                if count:
-                    rankings[row] = Job(Goal.LIKELIEST, common=size, top_k=min(count, size))
-        totals, ranked = self._run(normalisers, logits), self._run(rankings, logits)
+        asked = {
+            row: (logit, each.wanted.logprobs, each.sampler.num_tokens)
+            for each in pickings
+            if each.wanted.logprobs is not None
+            for row, (_, logit) in enumerate(each.picked, each.first_row)
+        }
+        found = self._logprobs(asked, logits)
+        return [
+            [Pick(token, found.get(row)) for row, (token, _) in enumerate(each.picked, each.first_row)]
+            for each in pickings
+        ]
 
-        def pick(row: int, token: int, logit: float) -> Pick:
-            if row not in normalisers:
-                return Pick(token)
-            total, rivals = totals[row].values[0], self._jobs.read_best(row, ranked[row]) if row in rankings else []
-            return Pick(token, Logprobs(logit - total, [(rival, score - total) for rival, score in rivals]))
-
-        return [[pick(row, *picked) for row, picked in enumerate(each.picked, each.first_row)] for each in pickings]
+    def _logprobs(self, asked: dict[int, tuple[float, int, int]], logits: DeviceArray) -> dict[int, Logprobs]:
+        """By row. `asked` has a token's logit, a count of likeliest tokens, and how many ids those are among."""
+        normalisers = {row: Job(Goal.NORMALISER, common=logits.shape[1]) for row in asked}
+        rankings = {
+            row: Job(Goal.LIKELIEST, common=size, top_k=min(count, size))
+            for row, (_, count, size) in asked.items()
+            if count
+        }
+        totals, ranked, found = self._run(normalisers, logits), self._run(rankings, logits), {}
+        for row, (logit, count, _) in asked.items():
+            total, rivals = totals[row].values[0], self._jobs.read_best(row, ranked[row]) if count else []
+            found[row] = Logprobs(logit - total, [(rival, score - total) for rival, score in rivals])
+        return found
 
     def _guess_job(self, wanted: Guess, position: int, scored: int) -> Job:
         """A chain cannot wait for room for its tables. It does without them, which can only make its drafts worse."""

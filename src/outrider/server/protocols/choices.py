@@ -16,9 +16,8 @@ FOREIGN_FIELDS = {
     ),
     "stop_token_ids": "Use stop.",
     "min_tokens": "Use ignore_eos.",
-    "prompt_logprobs": "",
     "use_beam_search": "",
-    "echo": "",
+    **dict.fromkeys(("echo", "prompt_logprobs"), "Use /v1/completions."),
 }
 
 

@@ -11,18 +11,24 @@ from outrider.server.protocols.choice_events import ChoicesEncoder, finish_field
 from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesRequest
 from outrider.server.protocols.encoding import finite
 from outrider.server.protocols.fields import MOST_CHOICES, Items, TopCount
-from outrider.service import Delta, GenerationRequest
-from outrider.text import PromptSource
+from outrider.service import Delta, GenerationRequest, Outputs
+from outrider.service.echo import Echo, PromptToken, count_characters
+from outrider.text import Infill, PromptSource
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; a base model may never end
+_OURS = ("echo", "prompt_logprobs")  # the other routes refuse these
 
 
 class CompletionRequest(ChoicesRequest):
     """The body of /v1/completions."""
 
-    refused: ClassVar = FOREIGN_FIELDS | {"suffix": ""}
+    refused: ClassVar = {name: advice for name, advice in FOREIGN_FIELDS.items() if name not in _OURS}
     prompt: str | Annotated[Items[int], Field(min_length=1)] | Items[str] | Items[Items[int]]
+    suffix: str = ""
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: TopCount | None = None
+    echo: bool = False
+    prompt_logprobs: TopCount | None = None  # vLLM's
     best_of: int | None = None
 
     def translate(self) -> GenerationRequest:
@@ -33,19 +39,39 @@ class CompletionRequest(ChoicesRequest):
             raise RequestError(f"prompt has {len(prompts)} items and n is {self.n}: over {MOST_CHOICES} choices.")
         if self.best_of not in (None, 1, self.n):
             raise RequestError("best_of is not supported. Use n.")
+        wants_echo = self.echo or self.prompt_logprobs is not None
+        if self.max_tokens == 0 and not wants_echo:
+            raise RequestError("max_tokens must be at least 1, not 0, unless echo or prompt_logprobs is given.")
+        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         params = self.params(
             max_tokens=self.max_tokens or _DEFAULT_MAX_TOKENS,
             stop=self.stop,
             logprobs=self.logprobs,
+            prompt_logprobs=max(counts, default=None),
             json_schema=self.response_format.as_schema(),
         )
-        return GenerationRequest(prompts, params, self.stream, self.n, wants_tokens=self.logprobs is not None)
+        return GenerationRequest(
+            [self._infill(prompt) for prompt in prompts] if self.suffix else prompts,
+            params,
+            self.stream,
+            self.n,
+            wants_tokens=self.logprobs is not None,
+            outputs=Outputs(tokens=self.max_tokens != 0),
+            wants_echo=wants_echo,
+        )
 
     def _prompts(self) -> list[PromptSource]:
         if isinstance(self.prompt, str):
             return [self.prompt]
         token_ids = [item for item in self.prompt if isinstance(item, int)]
         return [token_ids] if token_ids else [item for item in self.prompt if not isinstance(item, int)]
+
+    def _infill(self, prefix: PromptSource) -> Infill:
+        if not isinstance(prefix, str):
+            raise RequestError("With suffix, prompt must be text, not token ids.")
+        if self.echo:
+            raise RequestError("Give echo or suffix, not both.")
+        return Infill(prefix, self.suffix)
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -56,27 +82,52 @@ class CompletionEncoder(ChoicesEncoder):
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
         super().__init__(request, model)
-        self._has_logprobs = request.logprobs is not None
+        self._request = request
         self._offsets: Counter[int] = Counter()  # by choice: the characters that its tokens have begun
 
     def whole_choice(self, delta: Delta) -> Json:
-        logprobs = self._logprobs(delta) if self._has_logprobs else None
-        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, **finish_fields(delta.result)}
+        request, echo = self._request, delta.echo if self._request.echo else None
+        logprobs = None if request.logprobs is None else self._logprobs(delta, echo)
+        choice = {"index": delta.choice, "text": (echo.text if echo else "") + delta.text, "logprobs": logprobs}
+        if delta.echo and (count := request.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = [None, *(_by_id(each, count) for each in delta.echo.tokens[1:])]
+        return choice | finish_fields(delta.result)
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
-        return [self.whole_choice(delta)] if delta.text or delta.tokens or delta.result else []
+        return [self.whole_choice(delta)] if delta.text or delta.tokens or delta.echo or delta.result else []
 
-    def _logprobs(self, delta: Delta) -> Json:
-        offsets = []
-        for token in delta.tokens:
-            offsets.append(self._offsets[delta.choice])
-            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in token.data)
+    def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
+        rows: list[tuple[bytes, float | None, list[tuple[bytes, float]], int]] = []
+        if echo:
+            for token, offset, top in echo.tokens:
+                rivals = [(each.data, each.logprob or 0.0) for each in top[: self._request.logprobs]]
+                rows.append((token.data, token.logprob, rivals, offset))
+            self._offsets[delta.choice] = len(echo.text)
+        for data, _, logprob, rivals in delta.tokens:
+            rows.append((data, logprob, rivals, self._offsets[delta.choice]))
+            self._offsets[delta.choice] += count_characters(data)
         return {
-            "tokens": [_spelled(token.data) for token in delta.tokens],
-            "token_logprobs": [finite(token.logprob) for token in delta.tokens],
-            "top_logprobs": [{_spelled(data): finite(logprob) for data, logprob in t.top} for t in delta.tokens],
-            "text_offset": offsets,
+            "tokens": [_spelled(data) for data, *_ in rows],
+            "token_logprobs": [None if logprob is None else finite(logprob) for _, logprob, *_ in rows],
+            "top_logprobs": [
+                None if own is None else {_spelled(data): finite(logprob) for data, logprob in top}
+                for _, own, top, _ in rows
+            ],
+            "text_offset": [offset for *_, offset in rows],
         }
+
+
+def _by_id(each: PromptToken, count: int) -> Json:
+    """A prompt's token and its likeliest rivals, as vLLM lists them. Only those among the likeliest have a rank."""
+    ranks = {token.id: rank for rank, token in enumerate(each.top[:count], 1)}
+    return {
+        str(token.id): {
+            "logprob": finite(token.logprob or 0.0),
+            "rank": ranks.get(token.id),
+            "decoded_token": _spelled(token.data),
+        }
+        for token in (each.token, *each.top[:count])
+    }
 
 
 def _spelled(data: bytes) -> str:

@@ -1,0 +1,59 @@
+"""Spells a prompt out token by token, for a caller that wants it back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from outrider.backends import Logprobs
+from outrider.text import Tokenizer
+
+_CUES = (b":", b"?", b"\n")
+_LONGEST_CHOICE_TOKENS = 256
+
+
+class SpelledToken(NamedTuple):
+    id: int
+    data: bytes  # it may be part of a character
+    logprob: float | None  # None for a prompt's first token, or if the request does not ask
+
+
+class PromptToken(NamedTuple):
+    token: SpelledToken
+    offset: int  # in the echo's text, in characters
+    top: list[SpelledToken]
+
+
+class Echo(NamedTuple):
+    """A prompt, for a reader that has no tokenizer."""
+
+    text: str
+    tokens: list[PromptToken]
+
+
+def spell_prompt(tokenizer: Tokenizer, text: str | None, token_ids: list[int], scores: Sequence[Logprobs]) -> Echo:
+    """`text` is what the prompt was given as, if that was a text. A token that the tokenizer added has no width."""
+
+    def spell(token_id: int, logprob: float | None, *, opens_text: bool) -> SpelledToken:
+        return SpelledToken(token_id, tokenizer.token_bytes.get(token_id, opens_text=opens_text) or b"", logprob)
+
+    first = 0 if text is None else len(tokenizer.frame(1)[0][0])
+    text = tokenizer.decode(token_ids) if text is None else text
+    tokens, offset = [], 0
+    for index, token_id in enumerate(token_ids):
+        chosen, top = scores[index - 1] if scores and index else (None, [])
+        token = spell(token_id, chosen, opens_text=index == first)
+        rivals = [spell(*rival, opens_text=index == first) for rival in top]
+        tokens.append(PromptToken(token, min(offset, len(text)), rivals))
+        offset += count_characters(token.data) * (index >= first)
+    return Echo(text, tokens)
+
+
+def count_characters(data: bytes) -> int:
+    """How many characters begin in these bytes of UTF-8."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)
+
+
+def find_cue(tokenizer: Tokenizer, token_ids: list[int]) -> tuple[int, ...]:
+    """The position of the last token that may end a question, as in "Answer:". The other choices resume there."""
+    positions = range(len(token_ids) - 1)[: -_LONGEST_CHOICE_TOKENS - 1 : -1]
+    spelled = ((at, tokenizer.token_bytes.get(token_ids[at], opens_text=False) or b"") for at in positions)
+    return next(((at,) for at, data in spelled if data.endswith(_CUES)), ())
