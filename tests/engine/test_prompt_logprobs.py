@@ -88,7 +88,8 @@ def test_no_chunk_batch_preemption_or_cache_changes_a_bit(random_models, family)
         assert [(r.token_ids, scores_of(r)) for r in results] == [(r.token_ids, scores_of(r)) for r in expected]
         preemptions += sum(result.stats.preemptions for result in results)
         cached += sum(result.stats.cached_tokens for result in results if result.prompt_logprobs)
-    assert preemptions and cached
+    assert preemptions
+    assert cached
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -22,7 +22,9 @@ def schema():
         yield schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
+)
 def test_no_request_is_a_server_error(schema, path):
     operation = schema[path]["POST"]
 

@@ -19,6 +19,7 @@ from outrider.server.guard import AccessMiddleware
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, embeddings, messages, models, rerank, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
+from outrider.server.protocols.llama_cpp import ContentEncoder, InfillRequest, RawRequest
 from outrider.server.protocols.message_events import MessageEncoder
 from outrider.server.protocols.response_events import ResponseEncoder
 from outrider.server.refusals import RefusalMiddleware
@@ -77,6 +78,18 @@ def _add_generation(router: APIRouter, serving: Serving) -> None:
         model = await serving.models.get(body.model)
         request = defaults.apply(body.translate(), body.model_fields_set)
         return serving.generate(model, request, completions.CompletionEncoder(body, model.model_info.name))
+
+    @router.post("/infill", responses=_STREAMED)
+    async def fill_in_code(body: InfillRequest) -> Response:
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(), body.model_fields_set)
+        return serving.generate(model, request, ContentEncoder(body, model.model_info.name))
+
+    @router.post("/completion", responses=_STREAMED)
+    async def complete_code(body: RawRequest) -> Response:
+        model = await serving.models.get(body.model)
+        request = defaults.apply(body.translate(), body.model_fields_set)
+        return serving.generate(model, request, ContentEncoder(body, model.model_info.name))
 
     @router.post("/v1/responses", responses=_STREAMED)
     async def create_response(body: responses.ResponseRequest) -> Response:

@@ -21,8 +21,9 @@ class Defaults:
     params: SamplingParams
 
     def __post_init__(self) -> None:
-        if self.params.logprobs is not None:
-            raise OptionError("logprobs must be asked for by each request, as it changes the shape of the answer.")
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self.params, name) is not None:
+                raise OptionError(f"{name} must be asked for by each request, as it changes the shape of the answer.")
 
     def apply(self, request: GenerationRequest, given: Set[str]) -> GenerationRequest:
         """The request as this server runs it. `given` names the body's fields, as an explicit false is not unset."""

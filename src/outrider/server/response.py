@@ -83,7 +83,7 @@ class GenerationResponse(Response):
             with self._admission.admit(self._request.num_choices):
                 await self._run(send)
                 self._is_ending = True
-                num_tokens = sum(len(result.token_ids) for result in self._results)
+                num_tokens = sum(len(r.token_ids) + len(r.prompt_logprobs or ()) for r in self._results)
                 data = await self._encode(self._encoder.close if self._is_streaming else self._whole, num_tokens)
             self._record(scope["path"], 200)
         except Exception as error:
@@ -115,6 +115,7 @@ class GenerationResponse(Response):
                             self._metrics.count_result(result, time.perf_counter() - self._arrived_at)
                         # An API may repeat all of a choice at its end.
                         num_tokens = sum(len((delta.result or delta).token_ids) for delta in deltas)
+                        num_tokens += sum(len(delta.echo.tokens) for delta in deltas if delta.echo)
                         data = await self._encode(partial(self._add, deltas), num_tokens)
                     if self._is_streaming and data:
                         await self._write(send, data)
@@ -126,7 +127,8 @@ class GenerationResponse(Response):
         return encode_in_parts(self._encoder.whole())
 
     async def _encode(self, work: Callable[[], bytes], num_tokens: int) -> bytes:
-        return await self._offload.run(work, num_tokens * (1 + (self._request.params.logprobs or 0)))
+        params = self._request.params
+        return await self._offload.run(work, num_tokens * (1 + (params.prompt_logprobs or params.logprobs or 0)))
 
     async def _keep_alive(self, send: Send) -> None:
         """Keeps a silent stream open, as through a queue or a long prefill."""

@@ -37,6 +37,16 @@ _END_TAGS = (
 _REPO_NAME, _OWN_NAME, _BETWEEN_FILES = "myproject\n", "filename\n", "\n\n--- snippet ---\n\n"
 
 
+class _Code(NamedTuple):
+    """The token ids of a prompt's code."""
+
+    files: list[int]
+    prefix: list[int]
+    suffix: list[int]
+    num_line_tokens: int = 0  # the last of the prefix
+    is_trimmed: bool = False
+
+
 class SourceFile(NamedTuple):
     """Code from elsewhere in a project."""
 
@@ -61,7 +71,7 @@ class FimFormat:
     """One model's FIM tokens, and the prompts that are made with them. The code in those stays text."""
 
     def __init__(self, tokenizer: Tokenizer, ids: Mapping[str, int], tags: _Tags, repo: str, file: str) -> None:
-        self._prefix, self._suffix, self._middle = (ids.get(tag) for tag in tags)
+        self._prefix, self._suffix, self._middle = (ids[tag] for tag in tags)
         self._repo, self._file, self._is_suffix_first = ids.get(repo), ids.get(file), tags.prefix == _MISTRAL.prefix
         [self._opening, _], _ = tokenizer.frame(1)
         own = {tag: ids[tag] for tag in (*tags, repo, file, *_END_TAGS) if tag in ids}
@@ -77,7 +87,7 @@ class FimFormat:
             return next((tag for tag in (settings.get(f"{role}_token"), *usual) if type(tag) is str and tag in ids), "")
 
         for tags in (_Tags(*map(named, _Tags._fields)), *_KNOWN_TAGS):
-            if all(tag in ids for tag in tags[: 2 if tags.prefix == _MISTRAL.prefix else 3]):
+            if all(tag in ids for tag in tags):
                 return cls(tokenizer, ids, tags, named("fim_repo", *_REPO_TAGS), named("fim_file", *_FILE_TAGS))
         return None
 
@@ -91,27 +101,22 @@ class FimFormat:
         ):
             check_text(text)
         if infill.room is not None and most_tokens is not None:
-            token_ids, is_trimmed = self._trimmed(infill, most_tokens - min(max(infill.room, 1), most_tokens // 2))
-        else:
-            token_ids, is_trimmed = self._whole(infill, most_tokens), False
-        return Prompt(token_ids, end_tokens=self._end_tokens, least_indent=infill.least_indent, is_trimmed=is_trimmed)
-
-    def _whole(self, infill: Infill, most_tokens: int | None) -> list[int]:
+            return self._join(infill, self._trim(infill, most_tokens - min(max(infill.room, 1), most_tokens // 2)))
         files: list[int] = []
         for file in infill.files or ():
             files += self._file_start(file, most_tokens) + self._encode(file.text, most_tokens)
             if most_tokens is not None and len(files) > most_tokens:
                 raise TooManyTokens(most_tokens)
         prefix = self._encode(infill.prefix, most_tokens, opens_text=True)
-        prefix += self._encode(infill.line, most_tokens, opens_text=not prefix)
-        return self._join(infill, files, prefix, self._encode(infill.suffix, most_tokens))
+        line = self._encode(infill.line, most_tokens, opens_text=not prefix)
+        return self._join(infill, _Code(files, prefix + line, self._encode(infill.suffix, most_tokens), len(line)))
 
-    def _trimmed(self, infill: Infill, most_tokens: int) -> tuple[list[int], bool]:
+    def _trim(self, infill: Infill, most_tokens: int) -> _Code:
         """The gap's own file comes first, with three parts before the gap to one after. Others fit whole, or not."""
-        left = max(most_tokens - len(self._join(infill, [], [], [])), 0)
+        left = max(most_tokens - len(self._join(infill, _Code([], [], [])).token_ids), 0)
         prefix = self._encode(self._ending(infill.prefix, left), opens_text=True)
-        prefix += self._encode(self._ending(infill.line, left), opens_text=not prefix)
-        suffix = self._encode(self._controls.tokenizer.beginning(infill.suffix, left))
+        line = self._encode(self._ending(infill.line, left), opens_text=not prefix)
+        prefix, suffix = prefix + line, self._encode(self._controls.tokenizer.beginning(infill.suffix, left))
         is_trimmed = len(prefix) + len(suffix) > left
         suffix = suffix[: max(left // 4, left - len(prefix))]
         prefix = prefix[max(len(prefix) + len(suffix) - left, 0) :]
@@ -121,16 +126,27 @@ class FimFormat:
             shortened = SourceFile(*(self._controls.tokenizer.beginning(text, left) for text in file))
             token_ids = self._file_start(shortened) + self._encode(shortened.text)
             if len(files) + len(token_ids) > left:
-                return self._join(infill, files, prefix, suffix), True
+                is_trimmed = True
+                break
             files[:0] = token_ids
-        return self._join(infill, files, prefix, suffix), is_trimmed
+        return _Code(files, prefix, suffix, min(len(line), len(prefix)), is_trimmed)
 
-    def _join(self, infill: Infill, files: list[int], prefix: list[int], suffix: list[int]) -> list[int]:
-        if infill.files is not None:
-            files = [*self._heading(self._repo, _REPO_NAME), *files, *self._heading(self._file, _OWN_NAME)]
-        before, after = [self._prefix, *prefix], [self._suffix, *suffix]
-        gap = [*after, *before] if self._is_suffix_first else [*before, *after, self._middle]
-        return [*self._opening, *files, *(token for token in gap if token is not None)]
+    def _join(self, infill: Infill, code: _Code) -> Prompt:
+        """An editor's next prompt is likely to differ only after the other files, or in the cursor's line."""
+        has_project, after = infill.files is not None, [self._suffix, *code.suffix]
+        token_ids = [*self._opening, *self._heading(self._repo, _REPO_NAME) * has_project, *code.files]
+        files_end = len(token_ids)
+        token_ids += self._heading(self._file, _OWN_NAME) * has_project + after * self._is_suffix_first
+        token_ids += [self._prefix, *code.prefix]
+        boundaries = (files_end,) * bool(code.files) + (len(token_ids) - code.num_line_tokens - 1,)
+        token_ids += [*after, self._middle] * (not self._is_suffix_first)
+        return Prompt(
+            token_ids,
+            find_boundaries=lambda: boundaries,
+            end_tokens=self._end_tokens,
+            least_indent=infill.least_indent,
+            is_trimmed=code.is_trimmed,
+        )
 
     def _file_start(self, file: SourceFile, most_tokens: int | None = None) -> list[int]:
         return self._heading(self._file, file.name + "\n", most_tokens) or self._encode(_BETWEEN_FILES)

@@ -1,4 +1,4 @@
-"""llama.cpp's /infill, which editors use to complete code."""
+"""llama.cpp's /infill and /completion, which editors use to complete code."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -12,7 +12,7 @@ from outrider.server.protocols.encoding import COMMENT, data_event
 from outrider.server.protocols.fields import Fields, Items, Respellings, SamplingFields, Stops
 from outrider.server.protocols.spellings import respell_sampling
 from outrider.service import Delta, GenerationRequest, Outputs
-from outrider.text import Infill, SourceFile
+from outrider.text import Infill, PromptSource, SourceFile
 
 _USUAL_OUTPUT_TOKENS = 256  # the room that a prompt leaves if the request sets no limit
 
@@ -29,20 +29,36 @@ class ExtraFile(Fields):
     filename: str = "tmp"
 
 
-class InfillRequest(SamplingFields):
-    """The body of /infill."""
-
+class _Request(SamplingFields):
     refused: ClassVar = FOREIGN_FIELDS
     respellings: ClassVar[Respellings] = (respell_sampling, _respell_limit)
+    n_predict: Annotated[int, Field(ge=-2)] = -1  # 0 only reads the prompt into the cache; less is no limit
+    stop: Stops | Annotated[str, Field(max_length=1024)] = []
+    return_tokens: bool = False
+    response_fields: Annotated[Items[str], Field(max_length=64)] = []
+
+    def _generating(self, prompt: PromptSource) -> GenerationRequest:
+        params = self.params(max_tokens=self.n_predict if self.n_predict > 0 else None, stop=self.stop)
+        return GenerationRequest([prompt], params, self.stream, outputs=Outputs(tokens=self.n_predict != 0))
+
+
+class RawRequest(_Request):
+    """The body of /completion. Its client writes any FIM tokens itself."""
+
+    prompt: str | Items[int]
+
+    def translate(self) -> GenerationRequest:
+        return self._generating(self.prompt)
+
+
+class InfillRequest(_Request):
+    """The body of /infill."""
+
     input_prefix: str
     input_suffix: str
     input_extra: Items[ExtraFile] = []
     prompt: str = ""
-    n_predict: Annotated[int, Field(ge=-2)] = -1  # 0 only reads the prompt into the cache; less is no limit
     n_indent: Annotated[int, Field(ge=0)] = 0
-    stop: Stops | Annotated[str, Field(max_length=1024)] = []
-    return_tokens: bool = False
-    response_fields: Annotated[Items[str], Field(max_length=64)] = []
 
     def translate(self) -> GenerationRequest:
         infill = Infill(
@@ -53,14 +69,13 @@ class InfillRequest(SamplingFields):
             least_indent=self.n_indent,
             room=self.n_predict if self.n_predict > 0 else _USUAL_OUTPUT_TOKENS,
         )
-        params = self.params(max_tokens=self.n_predict if self.n_predict > 0 else None, stop=self.stop)
-        return GenerationRequest([infill], params, self.stream, outputs=Outputs(tokens=self.n_predict != 0))
+        return self._generating(infill)
 
 
-class InfillEncoder:
-    """The `Encoder` of /infill."""
+class ContentEncoder:
+    """The `Encoder` of both routes."""
 
-    def __init__(self, request: InfillRequest, model: str) -> None:
+    def __init__(self, request: _Request, model: str) -> None:
         self._request, self._model = request, model
         self._prompt_tokens = self._num_tokens = 0
         self._answer: Json = {}
