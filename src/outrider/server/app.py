@@ -16,6 +16,7 @@ from outrider.server.client import Json, UnavailableError
 from outrider.server.defaults import Defaults
 from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
+from outrider.server.ollama_routes import add_ollama
 from outrider.server.options import ServerOptions
 from outrider.server.protocols import chat, completions, embeddings, messages, models, rerank, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
@@ -50,6 +51,7 @@ def create_app(served: ServedModels, options: ServerOptions, defaults: Defaults,
     _add_generation(router, serving)
     _add_pooling(router, serving)
     _add_inspection(router, serving)
+    add_ollama(router, serving)
     _add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
@@ -183,6 +185,8 @@ async def _no_route(request: Request, error: Exception) -> Response:
     message = f"There is no route {request.method} {shown(path)}."
     if path.startswith("/v1/v1/"):
         message += " The base URL of an Anthropic client has no /v1."
-    elif error.status_code == 404 and not path.startswith("/v1/"):
+    elif path.startswith(("/v1/api/", "/api/api/")):
+        message += " The base URL of an Ollama client has no path."
+    elif error.status_code == 404 and not path.startswith(("/v1/", "/api/")):
         message += " The base URL of an OpenAI client ends in /v1."
     return Failure(error.status_code, message, headers=error.headers or {}).response(request.scope)

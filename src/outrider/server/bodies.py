@@ -20,8 +20,9 @@ from outrider.sizes import format_size
 
 _MOST_PARTS = 100_000
 _MOST_LEVELS = 200  # the parser's own limit
-# A data URL, or Anthropic's base64. In valid JSON, the group lies within one string.
-_IMAGE_DATA = re.compile(rb'"(?:data:|data"\s{0,8}:\s{0,8}")([^"]*)', re.IGNORECASE)
+# A data URL, Anthropic's base64, or Ollama's, which is known by how a PNG, JPEG, WebP or GIF file begins.
+# In valid JSON, the group lies within one string.
+_IMAGE_DATA = re.compile(rb'"(?:data:|data"\s{0,8}:\s{0,8}"|iVBORw0K|\\?/9j\\?/|UklGR|R0lGOD)([^"]*)', re.IGNORECASE)
 
 
 class JsonRoute(APIRoute):

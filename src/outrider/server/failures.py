@@ -41,7 +41,7 @@ _EXPECTED = {
 
 @dataclass(frozen=True)
 class Failure:
-    """An error response, before it takes the shape of OpenAI's or Anthropic's API."""
+    """An error response, before it takes the shape of OpenAI's, Anthropic's or Ollama's API."""
 
     status: int
     message: str
@@ -83,9 +83,16 @@ class Failure:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
+    def for_ollama(self) -> Json:
+        return {"error": "the input length exceeds the context length. " * bool(self.overflow) + self.message}
+
     def response(self, scope: Scope) -> JSONResponse:
-        body = self.for_anthropic() if is_anthropic(scope) else self.for_openai()
-        return JSONResponse(body, self.status, self.headers)
+        shape = self.for_ollama if is_ollama(scope) else self.for_anthropic if is_anthropic(scope) else self.for_openai
+        return JSONResponse(shape(), self.status, self.headers)
+
+
+def is_ollama(scope: Scope) -> bool:
+    return bool(scope["path"].startswith("/api/"))
 
 
 def is_anthropic(scope: Scope) -> bool:

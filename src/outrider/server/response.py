@@ -23,11 +23,7 @@ from outrider.service import Delta, GenerationRequest
 KEEP_ALIVE_SECONDS = 5.0
 HUNG_UP = 499
 _SLICE_BYTES = 256 << 10  # the loop copies what it sends
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Admission:
@@ -53,6 +49,8 @@ class GenerationResponse(Response):
 
     No header is sent until the request has passed its checks, so a stream's mistakes get a status too.
     """
+
+    media_type: str = "text/event-stream; charset=utf-8"  # of a stream
 
     def __init__(
         self,
@@ -107,7 +105,8 @@ class GenerationResponse(Response):
                     if isinstance(deltas, Started):
                         data = self._encoder.open(deltas.prompt_tokens)
                         if self._request.streams:
-                            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                            headers = [(b"content-type", self.media_type.encode()), *_STREAM_HEADERS]
+                            await send({"type": "http.response.start", "status": 200, "headers": headers})
                             self._is_streaming = True
                     else:
                         for result in (delta.result for delta in deltas if delta.result):
