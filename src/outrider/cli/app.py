@@ -10,6 +10,7 @@ from outrider.cli.batch import batch
 from outrider.cli.bench import bench
 from outrider.cli.embed import embed
 from outrider.cli.flags import hide_switch_types, with_flags
+from outrider.cli.launch import launch
 from outrider.cli.plan import plan
 from outrider.cli.run import run
 from outrider.cli.serve import serve
@@ -45,7 +46,7 @@ def execute(args: list[str]) -> int:
 def _build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_outrider)
-    for command in (run, batch, embed, serve, plan, bench, train_head):
+    for command in (run, batch, embed, serve, launch, plan, bench, train_head):
         app.command()(with_flags(command))
     caches = typer.Typer(help="Look after a disk cache.")
     for action in (cache.info, cache.prune, cache.clear):

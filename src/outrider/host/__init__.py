@@ -1,4 +1,4 @@
-"""All that differs between operating systems: memory, cores, files and locks."""
+"""All that differs between operating systems: memory, cores, files, locks and processes."""
 
 from outrider.host.cores import usable_cores
 from outrider.host.files import (
@@ -14,6 +14,7 @@ from outrider.host.files import (
 )
 from outrider.host.locks import lock_file, lock_folder
 from outrider.host.memory import available_memory_bytes, map_file, reserve, total_memory_bytes
+from outrider.host.processes import run_in_foreground
 
 __all__ = [
     "available_memory_bytes",
@@ -28,6 +29,7 @@ __all__ = [
     "read_at",
     "read_into",
     "reserve",
+    "run_in_foreground",
     "total_memory_bytes",
     "touch",
     "usable_cores",
