@@ -40,6 +40,7 @@ _TEXT = {
 _SIZES = {"hidden_size": 24, "intermediate_size": 43, "patch_size": 4}
 _LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
+_RAW = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}  # llama.cpp cannot read whole numbers here
 
 
 def _qwen(family, architecture):
@@ -103,26 +104,27 @@ CONFIGS["gemma4-unified"] = CONFIGS["gemma4-large"] | {
         "mm_posemb_size": 70,
     },
 }
-# llama.cpp's build 9222 stretches the learnt positions otherwise than transformers. These fit a picture as they are.
-_SIX_BY_SIX = {"vision_config": CONFIGS["qwen35"]["vision_config"] | {"num_position_embeddings": 36}}
 _QWEN_PROCESSOR = {"patch_size": 4, "merge_size": 2, "size": {"shortest_edge": 256, "longest_edge": 4096}}
 PROCESSORS = {
     "idefics3": _COLOURS | {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
     "qwen3_5": _COLOURS | _QWEN_PROCESSOR,
     "qwen3_5_moe": _COLOURS | _QWEN_PROCESSOR,
-    "gemma4": {"patch_size": 4, "max_soft_tokens": 70, "image_mean": [0, 0, 0], "image_std": [1, 1, 1]},
+    "gemma4": {"patch_size": 4, "max_soft_tokens": 70} | _RAW,
     # Its own processor needs torchvision. With these settings, Gemma 4's gives the same patches.
-    "gemma4_unified": {"patch_size": 6, "pooling_kernel_size": 1, "max_soft_tokens": 70}
-    | {"image_mean": [0, 0, 0], "image_std": [1, 1, 1]},
+    "gemma4_unified": {"patch_size": 6, "pooling_kernel_size": 1, "max_soft_tokens": 70} | _RAW,
 }
 ONE_EACH = ("smolvlm", "qwen35", "gemma4-large")
 PICTURES = [noise(90, 41), noise(37, 150, seed=1)]
 SIZES = [(2, 2), (7, 300), (300, 7), (64, 64), (65, 33), (63, 31), (100, 101), (1000, 30), (333, 777), (12, 20)]
-# Pictures that need no resizing, which llama.cpp does in its own way, and their tokens. Its build 9222 is no
-# oracle for Gemma 4: it has the projector's norm in another place than transformers, and gives zeros for these files.
-EXACT = {
-    "smolvlm": (noise(64, 32), 32),
-    "qwen35-6x6": (noise(24, 24), 9),
+MMPROJ_TOKENS = 70  # the limit on an image
+# The cases with an mmproj file, and llama.cpp's pictures: one that needs no resizing, and one that does.
+# That one is wide: Pillow 13 resizes some tall pictures down their columns first, and so rounds otherwise.
+MMPROJ = {
+    "smolvlm": [noise(64, 32), noise(150, 70)],
+    "qwen35": [noise(56, 80), noise(250, 130)],
+    "gemma4-small": [noise(120, 84), noise(250, 130)],
+    "gemma4-large": [noise(120, 84), noise(250, 130)],
+    "gemma4-unified": [noise(60, 42), noise(250, 130)],
 }
 
 
@@ -140,7 +142,7 @@ CHAT = [
 
 def write_checkpoint(folder, case, tower_seed=1):
     """Its weights lose nothing in f16, which is what Ollama stores."""
-    config = CONFIGS["qwen35"] | _SIX_BY_SIX if case == "qwen35-6x6" else CONFIGS[case]
+    config = CONFIGS[case]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[config["model_type"]]))

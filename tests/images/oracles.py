@@ -19,6 +19,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from outrider.loading import ModelFiles
 from outrider.text import Conversation
@@ -71,40 +72,52 @@ def _tiles_and_patches(processor, kind, size):
 
 def store_mmproj(work, converter):
     sys.path.insert(0, str(Path(converter).parent))
-    for case in [*cases.EXACT, "gemma4-small", "gemma4-large", "gemma4-unified"]:
+    for case in cases.MMPROJ:
         folder, file = cases.write_checkpoint(work / case, case), cases.ORACLE / f"mmproj-{case}.gguf"
-        if case == "gemma4-unified":  # the converter expects an embedder for sound too
+        if case == "gemma4-unified":  # llama.cpp expects an embedder for sound too
             sound = {"audio_config": {"audio_embed_dim": 8}}
             (folder / "config.json").write_text(json.dumps(cases.CONFIGS[case] | sound))
-        sys.argv = [converter, str(folder), "--mmproj", "--outtype=f32", f"--outfile={file}", "--model-name=Random"]
+            weights = {"model.embed_audio.embedding_projection.weight": np.ones((cases.WIDTH, 8), np.float32)}
+            save_file(load_file(folder / "model.safetensors") | weights, folder / "model.safetensors")
+        kind = "f32" if case == "gemma4-large" else "f16"
+        sys.argv = [converter, str(folder), "--mmproj", f"--outtype={kind}", f"--outfile={file}", "--model-name=Random"]
         runpy.run_path(converter, run_name="__main__")
 
 
 def store_llama_cpp(work, library):
     text = cases.write_llama_gguf(work)
     outputs = {}
-    for case, (picture, tokens) in cases.EXACT.items():
-        file = cases.ORACLE / f"mmproj-{case}.gguf"
-        outputs[case] = _Mtmd(library).encode(text, file, picture, tokens)
+    for case, pictures in cases.MMPROJ.items():
+        file, limit = cases.ORACLE / f"mmproj-{case}.gguf", -1 if case == "smolvlm" else cases.MMPROJ_TOKENS
+        for index, picture in enumerate(pictures):
+            outputs[f"{case}.{index}"] = _Mtmd(library).encode(text, file, picture, limit).astype(np.float16)
     np.savez_compressed(cases.ORACLE / "llama-cpp.npz", **outputs)
 
 
 class _Mtmd:
-    """llama.cpp's library for images, as build 9222 declares it."""
+    """llama.cpp's library for images, as the copy in llama-cpp-python 0.3.38 declares it."""
 
     class Params(ctypes.Structure):
         _fields_ = (
-            *[(name, ctypes.c_bool) for name in ("use_gpu", "print_timings")],
+            ("use_gpu", ctypes.c_bool),
+            ("device", ctypes.c_void_p),
+            ("print_timings", ctypes.c_bool),
             ("n_threads", ctypes.c_int),
             *[(name, ctypes.c_char_p) for name in ("image_marker", "media_marker")],
             ("flash_attn_type", ctypes.c_int),
             ("warmup", ctypes.c_bool),
             *[(name, ctypes.c_int) for name in ("image_min_tokens", "image_max_tokens")],
             *[(name, ctypes.c_void_p) for name in ("cb_eval", "cb_eval_user_data")],
+            ("batch_max_tokens", ctypes.c_int32),
+            *[(name, ctypes.c_void_p) for name in ("progress_callback", "progress_callback_user_data")],
         )
 
     class Text(ctypes.Structure):
-        _fields_ = (("text", ctypes.c_char_p), ("add_special", ctypes.c_bool), ("parse_special", ctypes.c_bool))
+        _fields_ = (
+            ("text", ctypes.c_char_p),
+            ("text_len", ctypes.c_size_t),
+            *[(name, ctypes.c_bool) for name in ("add_special", "parse_special")],
+        )
 
     class ModelParams(ctypes.Structure):
         _fields_ = (("unread", ctypes.c_char * 256),)
@@ -118,19 +131,21 @@ class _Mtmd:
         result = function(*arguments)
         return ctypes.c_void_p(result) if gives is ctypes.c_void_p else result
 
-    def encode(self, text_model, mmproj, picture, tokens):
-        """The embeddings of the picture's first tokens."""
+    def encode(self, text_model, mmproj, picture, max_tokens):
+        """The picture's embeddings."""
         self.call("llama_backend_init")
         defaults = self.call("llama_model_default_params", gives=self.ModelParams)
         model = self.call("llama_model_load_from_file", bytes(text_model), defaults)
-        params = self.Params(n_threads=1, media_marker=b"<media>", image_min_tokens=1, image_max_tokens=tokens)
+        params = self.call("mtmd_context_params_default", gives=self.Params)
+        params.n_threads, params.media_marker, params.flash_attn_type, params.warmup = 1, b"<media>", 0, False
+        params.image_min_tokens, params.image_max_tokens = min(max_tokens, 1), max_tokens
         context = self.call("mtmd_init_from_file", bytes(mmproj), model, params)
         assert context, f"llama.cpp cannot load {mmproj}"
         bitmap, chunks = (
             self.call("mtmd_bitmap_init", *picture.size, picture.tobytes()),
             self.call("mtmd_input_chunks_init"),
         )
-        text = ctypes.byref(self.Text(b"<media>", False, True))
+        text = ctypes.byref(self.Text(b"<media>", 7, False, True))
         assert not self.call("mtmd_tokenize", context, chunks, text, ctypes.byref(bitmap), 1, gives=ctypes.c_int)
         parts = []
         for index in range(self.call("mtmd_input_chunks_size", chunks, gives=ctypes.c_size_t)):
@@ -140,7 +155,7 @@ class _Mtmd:
                 shape = self.call("mtmd_input_chunk_get_n_tokens", chunk, gives=ctypes.c_size_t), cases.WIDTH
                 values = self.call("mtmd_get_output_embd", context, gives=ctypes.POINTER(ctypes.c_float))
                 parts.append(np.ctypeslib.as_array(values, shape).copy())
-        return np.concatenate(parts)[:tokens]
+        return np.concatenate(parts)
 
 
 def store_ollama(work, ollama):

@@ -17,7 +17,7 @@ from tests.support.published import PUBLISHED
 
 PARAMS = SamplingParams(temperature=0, max_tokens=4)
 SMALL = {"threads": 1, "memory": "1GiB"}
-OWN, FOREIGN = (ORACLE / f"mmproj-{case}.gguf" for case in ("smolvlm", "qwen35-6x6"))
+OWN, FOREIGN = (ORACLE / f"mmproj-{case}.gguf" for case in ("smolvlm", "qwen35"))
 
 
 def plan(model, **options):

@@ -7,7 +7,8 @@ import pytest
 from outrider import SamplingParams
 from outrider.errors import RequestError
 from outrider.text import Conversation
-from tests.images.cases import CHAT, PICTURES, user, write_checkpoint
+from tests.images.cases import CHAT, ONE_EACH, PICTURES, user, write_checkpoint
+from tests.support.on_gpu import ON_GPU, Knowing, assert_same_outputs
 from tests.support.pictures import noise, saved
 from tests.support.stepping import Job, add, open_service, output_of, poison, run_jobs, watch_steps
 
@@ -92,6 +93,33 @@ def test_two_images_share_no_state_in_memory_or_on_disk(seeing, tmp_path, case):
         results += run_jobs(service, [Job(tokens_only, PARAMS)])
     assert output_of(results[1]) == expected
     assert max(result.stats.cached_tokens for result in results) < text_tokens
+
+
+@pytest.mark.parametrize("case", ["qwen35", "gemma4-large"])  # with grid positions, and with rows that see ahead
+def test_a_gpu_gives_the_cpus_bits(seeing, case):
+    params = SamplingParams(temperature=0.8, seed=1, max_tokens=4, logprobs=2, ignore_eos=True)
+    sizes = {"max_context": 160, "max_seqs": 2, "max_image_tokens": 16, "cache_memory": "2MiB"}
+    with open_service(seeing(case), **PLAIN, **sizes | {"cache_memory": None}, arithmetic="universal") as cpu:
+        prompts = [cpu.prompts.build(Conversation(chat)) for chat in (CHAT[:1], CHAT)]
+        jobs = [Job(prompt, params, arrival) for prompt, arrival in zip(prompts, (0, 6), strict=True)]
+        expected = run_jobs(cpu, jobs)
+    with open_service(seeing(case), **ON_GPU, **sizes, prefill_chunk=20, draft_tokens=2) as gpu:
+        assert not gpu.plan.cpu_work
+        _, follow_up = assert_same_outputs(gpu, jobs, expected)
+        assert gpu.vision.num_encoded == 2
+    assert follow_up.stats.cached_tokens > 16
+
+
+@pytest.mark.parametrize("case", ONE_EACH)
+def test_accepted_drafts_after_an_image_change_nothing(seeing, case):
+    with open_service(seeing(case), **PLAIN) as service:
+        [expected] = run(service, CHAT)
+        proposer = Knowing([Job(service.prompts.build(Conversation(CHAT)).token_ids)], [expected])
+    with open_service(seeing(case), speculate=proposer, draft_tokens=4) as service:
+        results = [run(service, CHAT)[0] for _ in range(2)]
+    assert [output_of(result) for result in results] == [output_of(expected)] * 2
+    assert all(result.stats.accepted_tokens >= 5 for result in results)
+    assert results[1].stats.cached_tokens
 
 
 def test_choices_and_rivals_encode_each_image_once(seeing, monkeypatch):

@@ -12,7 +12,8 @@ from outrider.media import Image, read_image
 from tests.images.cases import (
     CHAT,
     CONFIGS,
-    EXACT,
+    MMPROJ,
+    MMPROJ_TOKENS,
     ONE_EACH,
     ORACLE,
     PICTURES,
@@ -69,17 +70,23 @@ def test_no_shape_exceeds_the_limit(seeing, case):
     check()
 
 
-@pytest.mark.parametrize("case", EXACT)
-def test_an_mmproj_file_is_the_same_tower_and_matches_llama_cpp(seeing, case):
-    picture, tokens = EXACT[case]
-    options = F32 | {"max_image_tokens": None if case == "smolvlm" else tokens}
-    with open_service(seeing(case), **options, vision=ORACLE / f"mmproj-{case}.gguf") as service:
-        found = embeddings_of(service, picture)
-    with open_service(seeing(case), **options) as service:
-        assert np.array_equal(found, embeddings_of(service, picture))
-    # llama.cpp rounds pixels and GELU's inputs to 16 bits.
-    expected = np.load(ORACLE / "llama-cpp.npz")[case]
-    np.testing.assert_allclose(found[:tokens], expected, rtol=0, atol=0.01 * expected.std())
+@pytest.mark.parametrize("case", MMPROJ)
+def test_an_mmproj_file_matches_llama_cpp(seeing, case):
+    limit = None if case == "smolvlm" else MMPROJ_TOKENS
+    with open_service(seeing(case), **F32, vision=ORACLE / f"mmproj-{case}.gguf", max_image_tokens=limit) as service:
+        for index, picture in enumerate(MMPROJ[case]):
+            expected = np.load(ORACLE / "llama-cpp.npz")[f"{case}.{index}"].astype(np.float32)
+            # llama.cpp rounds the inputs of its products and of GELU to 16 bits.
+            np.testing.assert_allclose(embeddings_of(service, picture), expected, rtol=0, atol=0.01 * expected.std())
+
+
+@pytest.mark.parametrize("case", ["smolvlm", "qwen35"])
+def test_an_mmproj_file_is_the_same_tower(seeing, case):
+    found = []
+    for vision in (ORACLE / f"mmproj-{case}.gguf", None):
+        with open_service(seeing(case), **F32, vision=vision, max_image_tokens=80) as service:
+            found.append(embeddings_of(service, MMPROJ[case][1]))
+    assert np.array_equal(*found)
 
 
 @pytest.mark.parametrize("case", ["gemma4-small", "gemma4-large", "gemma4-unified"])
