@@ -1,8 +1,8 @@
 """Runs requests for embeddings and scores, for an event loop that it never blocks."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 from outrider.checks import shown
 from outrider.errors import OutriderError, RequestError
@@ -25,10 +25,11 @@ class Pooler:
         self._threads = ThreadPoolExecutor(MOST_RUNNING, "outrider-items")
 
     async def pool(self, request: PoolingRequest) -> Pooled:
-        cancelled = threading.Event()
+        cancelled = Event()
         self.num_requests += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._pool, request, cancelled)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, run_pooling, self._service, request, cancelled)
         except OutriderError:
             if self.is_closed:
                 raise UnavailableError("The server is shutting down.") from None
@@ -37,17 +38,19 @@ class Pooler:
             self.num_requests -= 1
             cancelled.set()
 
-    def _pool(self, request: PoolingRequest, cancelled: threading.Event) -> Pooled:
-        model = need_pooling(self._service)
-        if isinstance(request, RerankRequest):
-            return model.rerank(request.query, request.documents, truncate=request.truncate, cancelled=cancelled)
-        return model.embed(
-            _read_items(request, model.tokenizer),
-            truncate=request.truncate,
-            dimensions=request.dimensions,
-            prompt_name=request.prompt_name,
-            cancelled=cancelled,
-        )
+
+def run_pooling(service: Service | PoolingService, request: PoolingRequest, cancelled: Event | None = None) -> Pooled:
+    """Embeds or reranks on this thread."""
+    model = need_pooling(service)
+    if isinstance(request, RerankRequest):
+        return model.rerank(request.query, request.documents, truncate=request.truncate, cancelled=cancelled)
+    return model.embed(
+        _read_items(request, model.tokenizer),
+        truncate=request.truncate,
+        dimensions=request.dimensions,
+        prompt_name=request.prompt_name,
+        cancelled=cancelled,
+    )
 
 
 def _read_items(request: EmbedRequest, tokenizer: Tokenizer) -> list[str | list[int]]:
