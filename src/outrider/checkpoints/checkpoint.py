@@ -14,6 +14,8 @@ from outrider.checkpoints.text_defaults import TextDefaults
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 from outrider.checkpoints.vocabulary import Vocabulary
 
+_ADDED_TOKENS_BYTES = 2 << 20  # Gemma 3 has the most, in 1.2 MB
+
 OnDownload = Callable[[int, int], None]  # takes the bytes done and the total, on any thread
 FetchWeights = Callable[[OnDownload | None], None]
 
@@ -52,6 +54,12 @@ class Checkpoint:
     def has_lost_sampling(self) -> bool:
         """Whether it is a converted file that has no sampling defaults, though its publisher may advise some."""
         return False
+
+    def special_token_finder(self) -> Callable[[str], bool]:
+        """Says whether a special token is in the vocabulary, with no parse of that. Such tokens open tokenizer.json."""
+        path = self.folder / "tokenizer.json"
+        opening = files.read_bytes(path, 0, _ADDED_TOKENS_BYTES) if path.is_file() else b""
+        return lambda token: f'"{token}"'.encode() in opening
 
     def read_vocabulary(self) -> Vocabulary | None:
         """The tokenizer, where that is not a tokenizer.json."""

@@ -1,5 +1,6 @@
-"""Finds the folder in which LM Studio keeps its downloads from a repo. It is only read."""
+"""Finds the folders in which LM Studio keeps its downloads, one for each repo. They are only read."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -11,12 +12,23 @@ _HOME_POINTER = "~/.lmstudio-home-pointer"
 
 
 def find_folder(repo_id: str) -> Path | None:
+    return next((root / repo_id for root in _roots() if os.path.isdir(root / repo_id)), None)  # noqa: PTH112
+
+
+def list_folders() -> dict[str, Path]:
+    """Each repo's folder, by its id."""
+    # Not by Path.glob or Path.is_dir, which raise in a folder that may not be entered.
+    found = ((name, root) for root in reversed(_roots()) for name in glob.glob("*/*/", root_dir=root))  # noqa: PTH207
+    return {Path(name).as_posix(): root / name for name, root in found}
+
+
+def _roots() -> list[Path]:
     try:
         pointed = (files.read_text(_expanded(_HOME_POINTER)) or "").strip()
-        folders = [_models_folder(_expanded(home)) / repo_id for home in ([pointed] if pointed else _HOMES)]
-        return next((folder for folder in folders if folder.is_dir()), None)
+        roots = [_models_folder(_expanded(home)) for home in ([pointed] if pointed else _HOMES)]
     except (CheckpointError, OSError, ValueError):  # another program's broken settings must not stop a download
-        return None
+        return []
+    return [root for root in roots if os.path.isdir(root)]  # noqa: PTH112
 
 
 def _models_folder(home: Path) -> Path:

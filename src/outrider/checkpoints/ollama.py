@@ -16,8 +16,9 @@ from outrider.checkpoints.hub_name import LATEST
 from outrider.errors import CheckpointError
 
 HUB_HOSTS = ("hf.co", "huggingface.co")
+WEBSITE = "ollama.com"
 
-_REGISTRY, _WEBSITE, _LIBRARY = "registry.ollama.ai", "ollama.com", "library"
+_REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Ollama's installer for Linux has it
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
@@ -67,6 +68,11 @@ def find_manifest(text: str) -> Path | None:
     return next((path for name, path in _list_manifests() if _folded(name) == wanted), None)
 
 
+def list_models() -> list[tuple[str, Path]]:
+    """Each model's name, as `ollama list` shows it, and its manifest."""
+    return [(_shortest(name), path) for name, path in _list_manifests() if _NAME.fullmatch(_shortest(name))]
+
+
 def name_of_manifest(path: Path) -> str | None:
     """The name of the model, if the file is in the place of a manifest."""
     return _shortest(path.parts[-4:]) if path.parts[-5:-4] == ("manifests",) else None
@@ -80,7 +86,7 @@ def explain_absence(text: str) -> str:
     """A sentence for a name that can be meant for Ollama but is not in its store, or else an empty string."""
     match = _NAME.fullmatch(text)
     names = [_shortest(name) for name, _ in _list_manifests()]
-    if not match or (match[1] not in (_REGISTRY, _WEBSITE) and (match[2] or not (match[4] or names))):
+    if not match or (match[1] not in (_REGISTRY, WEBSITE) and (match[2] or not (match[4] or names))):
         return ""
     names.sort(key=lambda name: match[3].lower() not in name.lower())
     has = f"only {', '.join(names[:_MOST_LISTED])}{' and more' * (len(names) > _MOST_LISTED)}" if names else "no model"
@@ -105,7 +111,7 @@ def _list_manifests() -> list[tuple[_Name, Path]]:
 
 def _folded(name: _Name) -> _Name:
     host, *rest = (part.lower() for part in name)
-    return _REGISTRY if host == _WEBSITE else host, *rest
+    return _REGISTRY if host == WEBSITE else host, *rest
 
 
 def _shortest(name: _Name) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import host
+from outrider.checkpoints.usage import origin_of
 from outrider.errors import CheckpointError
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
@@ -35,6 +36,9 @@ class OpenFiles:
         # A copy can keep the time of modification, but not the time of change.
         facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def origin(self) -> str:
+        return next((origin_of(os.fstat(file.fileno())) for file in self._files.values()), "")
 
     def fill(self, values: NDArray[Any], path: Path, offset: int, tensor: str) -> None:
         try:

@@ -35,9 +35,9 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision:
         raise CheckpointError(f"{name} is a path on this machine, but only a Hugging Face repo has a revision.")
     if is_folder:
         gguf_file = choose_in_folder(name, path)
-        return _read_configs(name, path, None) if gguf_file is None else _open_gguf(name, gguf_file, mappings)
+        return read_configs(name, path, None) if gguf_file is None else open_gguf(name, gguf_file, mappings)
     if is_file and (path.suffix.lower() == ".gguf" or files.read_bytes(path, 0, 4) == b"GGUF"):
-        return _open_gguf(name, path, mappings)
+        return open_gguf(name, path, mappings)
     if is_file and (listed := ollama.name_of_manifest(path)):
         raise CheckpointError(f"{name} is a manifest of Ollama's, not a model. Give the model's name, {listed}.")
     if exists:
@@ -52,21 +52,33 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision:
     )
 
 
-def _open_by_name(text: str, mappings: Mappings, revision: str | None) -> Checkpoint | None:
+def means_repo(text: str) -> HubName | None:
+    """The name on the Hub that `read_checkpoint` would take the text for, unless it is a path or Ollama's."""
+    is_path = os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - these never raise
+    is_ollamas = _ollamas_own(text) or ("/" in text and ollama.explain_absence(text))
+    return None if is_path or is_ollamas else parse_hub_name(text, None)
+
+
+def _ollamas_own(text: str) -> Path | None:
+    """The manifest that the name means, unless it means a repo."""
     manifest = ollama.find_manifest(text)
-    is_ollamas = manifest and not ollama.is_from_hub(manifest) and not _is_downloaded_repo(text)
-    if manifest and is_ollamas and revision is None:
-        return _open_ollamas(ollama.OllamaModel.read(text, manifest), mappings)
+    return manifest if manifest and not ollama.is_from_hub(manifest) and not is_downloaded_repo(text) else None
+
+
+def _open_by_name(text: str, mappings: Mappings, revision: str | None) -> Checkpoint | None:
+    manifest = _ollamas_own(text)
+    if manifest and revision is None:
+        return open_ollamas(ollama.OllamaModel.read(text, manifest), mappings)
     if revision is not None:
-        hint = f"Ollama has {text}, but only a Hugging Face repo has a revision." if is_ollamas else ""
+        hint = f"Ollama has {text}, but only a Hugging Face repo has a revision." if manifest else ""
     elif (hint := ollama.explain_absence(text)) and "/" in text:  # it has the host of Ollama's registry
         raise CheckpointError(f"{text} is not on this machine. {hint}")
     name = parse_hub_name(text, revision)
     return _open_repo(name, mappings, hint) if name else None
 
 
-def _open_ollamas(model: ollama.OllamaModel, mappings: Mappings) -> Checkpoint:
-    checkpoint = _open_gguf(model.name, model.layers["model"], mappings)
+def open_ollamas(model: ollama.OllamaModel, mappings: Mappings) -> Checkpoint:
+    checkpoint = open_gguf(model.name, model.layers["model"], mappings)
     if projector := model.layers.get("projector"):
         checkpoint = replace(checkpoint, list_projectors=lambda _: [ProjectorFile(projector)])
     has_template = bool((checkpoint.read_json("tokenizer_config.json") or {}).get("chat_template"))
@@ -79,13 +91,13 @@ def _open_ollamas(model: ollama.OllamaModel, mappings: Mappings) -> Checkpoint:
 
 
 # These import gguf and huggingface_hub, which a folder of safetensors never needs.
-def _open_gguf(name: str, path: Path, mappings: Mappings) -> Checkpoint:
-    from outrider.checkpoints.gguf.checkpoint import open_gguf
+def open_gguf(name: str, path: Path, mappings: Mappings) -> Checkpoint:
+    from outrider.checkpoints.gguf import checkpoint
 
-    return open_gguf(name, path, mappings)
+    return checkpoint.open_gguf(name, path, mappings)
 
 
-def _is_downloaded_repo(text: str) -> bool:
+def is_downloaded_repo(text: str) -> bool:
     """Whether the name already means a repo here, which a model of that name in Ollama must not change."""
     name = None if "://" in text else parse_hub_name(text, None)
     if name is None:
@@ -106,7 +118,7 @@ def _open_repo(name: HubName, mappings: Mappings, hint: str) -> Checkpoint:
         except hub.ListingError as error:  # a GGUF file of the repo may be here
             found = error
     if isinstance(found, Snapshot):
-        checkpoint = _read_configs(name.repo_id, found.folder, partial(hub.fetch_weights, name, found))
+        checkpoint = read_configs(name.repo_id, found.folder, partial(hub.fetch_weights, name, found))
         return replace(checkpoint, fetch_files=partial(hub.fetch_files, found))
     from outrider.checkpoints.gguf import remote
 
@@ -118,7 +130,7 @@ def _open_repo(name: HubName, mappings: Mappings, hint: str) -> Checkpoint:
         raise CheckpointError(f"{error} {hint}".rstrip()) from error.__cause__
 
 
-def _read_configs(name: str, folder: Path, fetch_weights: FetchWeights | None) -> Checkpoint:
+def read_configs(name: str, folder: Path, fetch_weights: FetchWeights | None) -> Checkpoint:
     config = files.read_json(folder / "config.json")
     if config is None:
         raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint folder.")

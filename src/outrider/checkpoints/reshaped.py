@@ -26,6 +26,9 @@ class ReshapedStore(TensorStore):
     def identity(self) -> str:
         return self._store.identity()
 
+    def origin(self) -> str:
+        return self._store.origin()
+
     @property
     def names(self) -> Collection[str]:
         return self._store.names

@@ -3,6 +3,7 @@
 huggingface_hub keeps that cache, which transformers and other programs fill too.
 """
 
+import glob
 import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -113,6 +114,12 @@ def write_commit(repo_id: str, file: Path, commit: str) -> None:
     staged = repo_folder(repo_id) / f"commit.{uuid.uuid4().hex}"
     staged.write_text(commit, encoding="ascii")
     staged.replace(file)
+
+
+def cached_repos() -> list[str]:
+    """The id of each model's repo that has a folder in the cache."""
+    names = glob.glob("models--*", root_dir=constants.HF_HUB_CACHE)  # noqa: PTH207 - it never raises
+    return sorted(name.removeprefix("models--").replace("--", "/") for name in names)
 
 
 def repo_folder(repo_id: str) -> Path:

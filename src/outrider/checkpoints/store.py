@@ -41,6 +41,10 @@ class TensorStore(ABC):
         """Hex digits that change when a file does. No weights are read, so a copy of the files has another."""
         return self._files.identity()
 
+    def origin(self) -> str:
+        """Hex digits that stand for the model's first file. By them, `outrider rm` finds what was made from it."""
+        return self._files.origin()
+
     @property
     @abstractmethod
     def names(self) -> Collection[str]: ...

@@ -11,7 +11,10 @@ from outrider.cli.bench import bench
 from outrider.cli.embed import embed
 from outrider.cli.flags import hide_switch_types, with_flags
 from outrider.cli.launch import launch
+from outrider.cli.listing import list_models
 from outrider.cli.plan import plan
+from outrider.cli.pull import pull
+from outrider.cli.remove import remove
 from outrider.cli.run import run
 from outrider.cli.serve import serve
 from outrider.cli.train import train_head
@@ -48,6 +51,8 @@ def _build_app() -> typer.Typer:
     app.callback()(_outrider)
     for command in (run, batch, embed, serve, launch, plan, bench, train_head):
         app.command()(with_flags(command))
+    for name, command in (("pull", pull), ("list", list_models), ("rm", remove)):
+        app.command(name)(with_flags(command))
     caches = typer.Typer(help="Look after a disk cache.")
     for action in (cache.info, cache.prune, cache.clear):
         caches.command()(action)

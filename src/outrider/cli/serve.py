@@ -1,19 +1,20 @@
 """`outrider serve`. FastAPI and Ray are slow to import, so that waits until they are needed."""
 
 import dataclasses
+import math
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outrider.checkpoints import Checkpoint
 from outrider.cli import output
-from outrider.cli.flags import Model, TemplateKwargs, parse_object
+from outrider.cli.flags import TemplateKwargs, parse_object
 from outrider.cli.loading import load_any
 from outrider.errors import OptionError
 from outrider.loading import ModelFiles, plan_memory
@@ -27,10 +28,19 @@ if TYPE_CHECKING:
     from outrider.server.served import ServedModels
 
 _STDERR = 2
+_Models = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[MODEL]...",
+        help="One model, which answers to any name. With several, or none (all that `outrider list` shows), "
+        "a request's model chooses.",
+        show_default=False,
+    ),
+]
 
 
 def serve(
-    model: Model,
+    models: _Models = None,
     *,
     chat_template_kwargs: TemplateKwargs = None,
     settings: ServerOptions,
@@ -48,8 +58,8 @@ def serve(
     defaults = Defaults(parse_object("chat_template_kwargs", chat_template_kwargs) or {}, params)
     if settings.api_key is None:
         settings = dataclasses.replace(settings, api_key=os.environ.get("OUTRIDER_API_KEY"))
-    open_models = _replicas if settings.replicas or settings.ray_address else _one_engine
-    with bind(settings) as listener, ExitStack() as log, open_models(model, options, settings, params) as served:
+    opening = _open_models(list(dict.fromkeys(models or ())), options, settings, params)
+    with bind(settings) as listener, ExitStack() as log, opening as served:
         server = Server(listener, served, settings, defaults)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
@@ -61,6 +71,17 @@ def serve(
         server.serve_until_stopped()
     if server.was_interrupted:
         raise typer.Exit(128 + signal.SIGINT)
+
+
+def _open_models(
+    models: list[str], options: EngineOptions, settings: ServerOptions, params: SamplingParams
+) -> AbstractContextManager["ServedModels"]:
+    if len(models) == 1 and settings.idle_minutes in (None, math.inf):
+        open_one = _replicas if settings.replicas or settings.ray_address else _one_engine
+        return open_one(models[0], options, settings, params)
+    from outrider.cli.serve_several import open_pool
+
+    return open_pool(models, options, settings, params)
 
 
 def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFiles | Checkpoint:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
+from outrider.engine.turns import Turn
 from outrider.errors import OutriderError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class EngineThread:
 
     def __init__(self, engine: Engine, halt: Callable[[], None]) -> None:
         self.engine: Engine | None = engine  # None once closed, which frees its memory
-        self._halt = halt
+        self.turn, self._halt = Turn(), halt
         self._process = os.getpid()
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()  # None is the last
         self._lock = threading.RLock()  # the garbage collector may call `close` from within `submit`
@@ -71,6 +72,7 @@ class EngineThread:
             self._inbox.put(None)
             halt, self._halt = self._halt, lambda: None
         halt()
+        self.turn.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -89,11 +91,13 @@ class EngineThread:
         is_idle = True  # until its first job, it leaves the engine alone
         while self._receive(engine, is_idle):
             try:
+                self.turn.take()
                 engine.step()
             except BaseException as error:  # the callers get it; the state of those that ran cannot be trusted
                 # No local may keep the error: its traceback would tie the engine's memory into a cycle.
                 engine.fail_all(self._explain(error), waiting_too=False)
             is_idle = engine.is_idle
+        self.turn.leave()
         engine.fail_all(OutriderError(CLOSED), waiting_too=True)
         if engine.cache:
             engine.cache.close()
@@ -107,6 +111,8 @@ class EngineThread:
     def _receive(self, engine: Engine, is_idle: bool) -> bool:
         """Runs the jobs that have come, and waits for one if the engine is idle. False once it is closed."""
         while is_idle or not self._inbox.empty():
+            if is_idle:
+                self.turn.leave()
             job = self._inbox.get()
             if job is None:
                 return False

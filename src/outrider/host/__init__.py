@@ -13,7 +13,7 @@ from outrider.host.files import (
     write_at,
 )
 from outrider.host.locks import lock_file, lock_folder
-from outrider.host.memory import available_memory_bytes, map_file, reserve, total_memory_bytes
+from outrider.host.memory import available_memory_bytes, map_file, reserve, return_freed_memory, total_memory_bytes
 from outrider.host.processes import run_in_foreground
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "read_at",
     "read_into",
     "reserve",
+    "return_freed_memory",
     "run_in_foreground",
     "total_memory_bytes",
     "touch",

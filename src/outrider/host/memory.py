@@ -1,6 +1,7 @@
 """Memory: how much this process may use, and how it takes pages from the system."""
 
 import contextlib
+import ctypes
 import mmap
 import sys
 
@@ -23,6 +24,12 @@ def total_memory_bytes() -> int:
 def available_memory_bytes() -> int:
     """What can be taken now, without swapping or passing a container's limit."""
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in linux.memory_limits())]))
+
+
+def return_freed_memory() -> None:
+    """Gives the system what the C library holds of freed memory. Only glibc keeps much, and has this call."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reserve(size_bytes: int) -> NDArray[np.uint8]:

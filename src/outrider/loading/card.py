@@ -4,18 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-import xxhash
-
 from outrider.checkpoints import Checkpoint
+from outrider.checkpoints.usage import files_digest
 from outrider.errors import CheckpointError
 from outrider.models import build_circuit
 from outrider.models.pooling import build_pooling_circuit, is_encoder, is_pooled
 from outrider.models.towers import find_tower
 from outrider.text.chat_template import ChatTemplate
 from outrider.text.formats import find_format
+from outrider.text.infill import has_fim_tokens
 
 # Ollama's words, but for the last.
 Capability = Literal["completion", "tools", "thinking", "insert", "vision", "embedding", "rerank"]
@@ -67,11 +66,6 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     )
 
 
-def files_digest(paths: list[Path]) -> str:
-    facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
-    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
-
-
 def _text_capabilities(checkpoint: Checkpoint, width: int) -> Iterator[Capability]:
     yield "completion"
     if template := ChatTemplate.load(checkpoint):
@@ -79,6 +73,9 @@ def _text_capabilities(checkpoint: Checkpoint, width: int) -> Iterator[Capabilit
         form = find_format(template)
         if form.efforts or template.mentions(form.think_close.strip()) or template.mentions("enable_thinking"):
             yield "thinking"
+    with suppress(CheckpointError):
+        if has_fim_tokens(checkpoint.special_token_finder(), checkpoint.read_json("tokenizer_config.json") or {}):
+            yield "insert"
     with suppress(CheckpointError):
         find_tower(checkpoint, width, None, may_download=False)
         yield "vision"

@@ -37,7 +37,7 @@ def fit_memory(
     """The plan of the text model. `budget` stands in for the options' own."""
     _check_context(circuit, options)
     budget = memory_budget(options) if budget is None else budget
-    plan = _best_plan(circuit, options, drafters, budget, _gpu_budget(options))
+    plan = _best_plan(circuit, options, drafters, budget, gpu_budget(options))
     if plan.gpu and plan.gpu_bytes > plan.gpu.size_bytes:
         raise _gpu_too_small(plan)
     if not plan.fits:
@@ -102,7 +102,7 @@ def _available_bytes(options: EngineOptions) -> int:
     return backend.memory.available_bytes()
 
 
-def _gpu_budget(options: EngineOptions) -> GpuBudget | None:
+def gpu_budget(options: EngineOptions) -> GpuBudget | None:
     """A size needs no GPU, so one can plan for a card that is elsewhere."""
     if not (kind := BACKENDS[options.backend].gpu):
         return None

@@ -154,6 +154,9 @@ class StoreWithHead(TensorStore):
     def identity(self) -> str:
         return xxh3_128_hexdigest(f"{self._model.identity()} {self._head.identity()}".encode())
 
+    def origin(self) -> str:
+        return self._model.origin()
+
     @property
     def names(self) -> Collection[str]:
         return [*(name for name in self._model.names if not is_of_head(name)), *self._head.names]

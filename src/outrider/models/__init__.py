@@ -8,6 +8,7 @@ import pkgutil
 import re
 from dataclasses import replace
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from outrider.checkpoints import Checkpoint, read_checkpoint
 from outrider.circuit import Circuit
@@ -16,6 +17,9 @@ from outrider.models.config import Config
 from outrider.models.family import Family, ModelType
 from outrider.models.pooling import as_base_model, is_encoder
 from outrider.sampling import BANNED_IDS
+
+if TYPE_CHECKING:  # it imports huggingface_hub, which is slow to load
+    from outrider.checkpoints.local import LocalModel
 
 FAMILIES: list[Family] = [
     import_module(f"{__name__}.{module.name}").FAMILY
@@ -31,7 +35,15 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """The checkpoint of a repo id, a folder or a GGUF file, completed by what its family knows of it."""
-    checkpoint = read_checkpoint(model, _GGUF_MAPPINGS, revision)
+    return _with_family(read_checkpoint(model, _GGUF_MAPPINGS, revision))
+
+
+def open_local(model: "LocalModel") -> Checkpoint:
+    """As `open_checkpoint`, for a listed model. Neither this nor the checkpoint uses the network."""
+    return _with_family(model.open(_GGUF_MAPPINGS))
+
+
+def _with_family(checkpoint: Checkpoint) -> Checkpoint:
     if model_type := _MODEL_TYPES.get(str(checkpoint.config.get("model_type"))):
         checkpoint = _complete(checkpoint, model_type)
     checkpoint.check_quantisation()

@@ -162,7 +162,8 @@ def _add_inspection(router: APIRouter, serving: Serving) -> None:
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def read_metrics() -> Response:
-        return Response(serving.metrics.render(await served.loads()), media_type=CONTENT_TYPE_LATEST)
+        text = serving.metrics.render(await served.loads(), [each.model.model_info for each in served.loaded()])
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_page(router: APIRouter) -> None:

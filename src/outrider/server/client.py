@@ -51,6 +51,7 @@ class ModelInfo(NamedTuple):
     sees_images: bool = False
     memory_bytes: int = 0  # the most that it takes of the host's
     gpu_bytes: int = 0
+    capabilities: tuple[str, ...] = ()  # its card's, where a request has a choice of models
 
     @classmethod
     def of(cls, name: str, plan: MemoryPlan) -> "ModelInfo":

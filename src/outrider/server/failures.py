@@ -39,6 +39,10 @@ _EXPECTED = {
 }
 
 
+class UnknownModelError(OutriderError):
+    """A request names a model that the server does not have."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An error response, before it takes the shape of OpenAI's, Anthropic's or Ollama's API."""
@@ -58,6 +62,8 @@ class Failure:
                 return cls(error.status_code, error.detail, headers=error.headers or {})
             case UnavailableError():
                 return cls(503, str(error), headers={"Retry-After": "1"})
+            case UnknownModelError():
+                return cls(404, str(error), "model")
             case ContextError():
                 return cls(400, str(error), overflow=error)
             case OutriderError():
@@ -70,6 +76,8 @@ class Failure:
     def for_openai(self) -> Json:
         kind = "server_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         message, code = self.message, _OPENAI_CODES.get(self.status)
+        if (self.status, self.param) == (404, "model"):
+            code = "model_not_found"
         if self.overflow:  # in OpenAI's words, which agents look for to compact their history
             message = f"This model's maximum context length is {self.overflow.context_tokens} tokens. {message}"
             code = "context_length_exceeded"

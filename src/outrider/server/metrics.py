@@ -1,11 +1,11 @@
 """What the server tells Prometheus."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from outrider.results import Result
-from outrider.server.client import EngineLoad
+from outrider.server.client import EngineLoad, ModelInfo
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
@@ -30,7 +30,8 @@ _LOADS = {
 class Metrics:
     """The server's counters, gauges and histograms."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine_label: str) -> None:
+        """`engine_label` says what tells engines apart: `replica` or `model`."""
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -44,9 +45,11 @@ class Metrics:
         self._generated = Counter("outrider_generated_tokens", "Output of finished sequences.", registry=registry)
         self._stats = {name: Counter(f"outrider_{name}", text, registry=registry) for name, text in _STATS.items()}
         self._loads = {
-            name: Gauge(f"outrider_{name}", text, ["replica"], registry=registry) for name, text in _LOADS.items()
+            name: Gauge(f"outrider_{name}", text, [engine_label], registry=registry) for name, text in _LOADS.items()
         }
         self._replicas = Gauge("outrider_replicas_up", "Engines that take requests.", registry=registry)
+        about = "The most that a loaded model takes of the host's memory."
+        self._memory = Gauge("outrider_model_memory_bytes", about, ["model"], registry=registry)
         self._duration = histogram("request_duration", "From a request's arrival to a sequence's end.", _SECONDS)
         self._queue = histogram("queue", "From a request's arrival to a sequence's first step.", _SECONDS)
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token.", _SECONDS)
@@ -69,8 +72,11 @@ class Metrics:
         if num_tokens > 1:
             self._per_token.observe(stats.decode_seconds / (num_tokens - 1))
 
-    def render(self, loads: Mapping[int | str, EngineLoad]) -> bytes:
-        self._replicas.set(len(loads))
+    def render(self, loads: Mapping[int | str, EngineLoad], models: Iterable[ModelInfo]) -> bytes:
+        self._replicas.set(sum(bool(load.slots) for load in loads.values()))
+        self._memory.clear()
+        for model in models:
+            self._memory.labels(model.name).inc(model.memory_bytes)
         for replica, load in loads.items():
             counted = self._cancelled_by_replica.get(replica, 0)
             has_restarted = load.cancelled_tokens < counted

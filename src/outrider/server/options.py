@@ -1,6 +1,7 @@
 """The server's own options."""
 
 import ipaddress
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ def _key(name: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):  # the message must not show it
         raise OptionError(f"{name} must be ASCII text with no spaces, and not empty.")
     return value
+
+
+def _minutes(name: str, value: Any) -> Any:
+    return value if value == math.inf else number(0, 1e6)(name, value)
 
 
 _ADDRESS = matching(r"[!-~]+", "an address")
@@ -44,6 +49,9 @@ class ServerOptions(Options, kind="server option"):
     truncate: bool = option(False, flag, "Cut a text that is too long to embed or rerank, unless its request says not.")
     stall_seconds: float = option(30, number(0.1, 86400), "How long a client may stop sending or reading.")
     drain_seconds: float = option(30, number(0, 86400), "How long running requests may go on after SIGTERM.")
+    idle_minutes: float | None = option(
+        None, _minutes, "How long an idle model stays loaded; inf is for ever. By default 30, or for one MODEL, inf."
+    )
     replicas: int | None = option(None, whole_number(1, 1024), "Run this many engines, on Ray Serve.")
     ray_address: str | None = option(None, _RAY_ADDRESS, "A Ray cluster to join. By default, a local one is started.")
 

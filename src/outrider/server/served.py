@@ -36,6 +36,8 @@ class LoadedModel(NamedTuple):
 class ServedModels(Protocol):
     """The models of a server."""
 
+    engine_label: str  # what the keys of `loads` are, as the metrics name that
+
     @property
     def is_ready(self) -> bool: ...
 
@@ -64,6 +66,8 @@ class ServedModels(Protocol):
 
 class OneModel:
     """The `ServedModels` of `outrider serve MODEL`, and its `ServedModel`: always loaded, and it takes any name."""
+
+    engine_label = "replica"
 
     def __init__(
         self, client: EngineClient, name: str | None = None, read_card: Callable[[], ModelCard] = ModelCard

@@ -21,7 +21,7 @@ class Serving:
 
     def __init__(self, models: ServedModels, options: ServerOptions, defaults: Defaults) -> None:
         self.models, self.options, self.defaults = models, options, defaults
-        self.metrics, self._offload = Metrics(), Offload()
+        self.metrics, self._offload = Metrics(models.engine_label), Offload()
         self._admissions: dict[str, Admission] = {}  # one model's full queue refuses no request to another
 
     def generate(self, model: ModelClient, request: GenerationRequest, encoder: Encoder) -> Response:

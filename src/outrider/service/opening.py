@@ -26,7 +26,10 @@ def open_files(model: str | os.PathLike[str], options: EngineOptions) -> ModelFi
     open_backend(options)
     if options.chat_template is not None:
         read_template(options.chat_template)
-    checkpoint = open_checkpoint(model, options.revision)
+    return files_of(open_checkpoint(model, options.revision), options)
+
+
+def files_of(checkpoint: Checkpoint, options: EngineOptions) -> ModelFiles | Checkpoint:
     return checkpoint if is_encoder(checkpoint) else ModelFiles(checkpoint, options.chat_template)
 
 

@@ -10,6 +10,7 @@ from typing import Self
 from outrider.backends import Floats
 from outrider.checkpoints import Checkpoint
 from outrider.engine.thread import CLOSED, check_not_forked
+from outrider.engine.turns import Turn
 from outrider.errors import OutriderError
 from outrider.loading import Progress
 from outrider.loading.pooling import load_pooling
@@ -34,7 +35,7 @@ class PoolingService(Embedder):
         self.isa, self.threads = loaded.backend.arithmetic, loaded.backend.threads
         self._runner: PoolingRunner | None = loaded.runner  # None once closed, which frees its memory
         self._halt, self._thread = loaded.backend.halt, ThreadPoolExecutor(1, "outrider-pooling")
-        self._process = os.getpid()
+        self.turn, self._process = Turn(), os.getpid()
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +48,7 @@ class PoolingService(Embedder):
         self._runner = None
         if os.getpid() == self._process:
             self._halt()
+            self.turn.close()
             self._thread.shutdown()
 
     @property
@@ -81,4 +83,8 @@ class PoolingService(Embedder):
     def _step(self, items: Sequence[Item]) -> Floats:
         if (runner := self._runner) is None:
             raise OutriderError(CLOSED)
-        return runner.step([(item.tokens, item.first_segment, item.unpooled) for item in items])
+        self.turn.take()
+        try:
+            return runner.step([(item.tokens, item.first_segment, item.unpooled) for item in items])
+        finally:
+            self.turn.leave()

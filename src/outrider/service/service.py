@@ -48,6 +48,7 @@ class Service:
             else Vision(tower, self.plan.circuit.forward, loaded.backend, files.tokenizer)
         )
         self._thread = EngineThread(loaded.engine, loaded.backend.halt)
+        self.turn = self._thread.turn
         self.isa, self.threads = loaded.backend.arithmetic, loaded.backend.threads
         self._gpu_name: str | None = getattr(loaded.backend, "gpu_name", None)
         self._finalizer = weakref.finalize(self, self._thread.close)

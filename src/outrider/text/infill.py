@@ -1,6 +1,6 @@
 """Fill-in-the-middle (FIM): the prompt that asks a model for the code between a prefix and a suffix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -65,6 +65,13 @@ class Infill:
     files: Sequence[SourceFile] | None = None  # the most useful last. With None, the prompt names no project
     least_indent: int = 0  # the output ends at a later line that is indented less
     room: int | None = None  # if given, code far from the gap is left out to make room for this much output
+
+
+def has_fim_tokens(has_token: Callable[[str], bool], settings: Mapping[str, Any]) -> bool:
+    """Whether `FimFormat.find` would find a format, for a caller that has built no tokenizer."""
+    named = [settings.get(f"{role}_token") for role in _Tags._fields]
+    kinds = (tags[: 2 if tags is _MISTRAL else 3] for tags in _KNOWN_TAGS)
+    return any(all(type(tag) is str and has_token(tag) for tag in tags) for tags in (named, *kinds))
 
 
 class FimFormat:

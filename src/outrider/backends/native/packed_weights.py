@@ -76,7 +76,8 @@ def load_weights(
     key = repr((_PACKING_VERSION, device.isa, arithmetic, store.identity(), layout.weights, *columns)).encode()
     packer, has_mapped = Packer(store, layout.weights, threads, arithmetic), bool(layout.workload.mapped)
     workers, digests = min(threads, MOST_WORKERS), packer.source_digests
-    packing = Packing(key, _bounds(layout), packer.parts, workers, _as_offsets(on_loaded), has_mapped, digests)
+    on_reached = _as_offsets(on_loaded)
+    packing = Packing(key, _bounds(layout), packer.parts, workers, on_reached, has_mapped, digests, store.origin())
     if cache and cache.takes(entry_bytes(packing.weights), is_needed=has_mapped):
         try:
             return cache.fetch(packing, partial(_use_in_part if has_mapped else _use_whole, layout, packing))

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
@@ -50,6 +50,7 @@ class Packing:
     is_checked_late: bool = False  # some are checked only when they are used
     # By index, digests that stand in for those of the packed bytes. `parts` adds each before the weight's last part.
     digests: Mapping[int, bytes] = field(default_factory=dict)
+    origin: str = ""  # hex digits for the files that they come from, with which the entry's name begins
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class WeightCache:
 
         An entry in which `use` finds a fault, by raising OSError, costs one warning and is packed again.
         """
-        path = self.folder / f"{xxhash.xxh3_128_hexdigest(packing.key)}.weights"
+        path = self.folder / f"{packing.origin + xxhash.xxh3_128_hexdigest(packing.key):.32}.weights"
         self._fetched.add(path)
         self._drop_abandoned(path.with_suffix(_PARTIAL))
         try:
@@ -96,6 +97,13 @@ class WeightCache:
             path.unlink(missing_ok=True)
             _log.warning("Cannot use the cached weights %s: %s. They will be packed again.", path, error.strerror)
         return use(self._add(path, packing))
+
+    def files_from(self, origins: Collection[str]) -> list[Path]:
+        """The whole and partial entries that have one of these origins."""
+        with contextlib.suppress(OSError):
+            ours = (path for path in self.folder.iterdir() if _OUR_FILE.fullmatch(path.name))
+            return [path for path in ours if path.name.startswith(tuple(origins))]
+        return []
 
     def _add(self, path: Path, packing: Packing) -> Entry:
         """If another process gets there first its entry stays, so that both map the same pages."""

@@ -1,6 +1,6 @@
 """Opens a GGUF model, from its headers alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,9 @@ class GgufCheckpoint(Checkpoint):
     @property
     def has_lost_sampling(self) -> bool:
         return self.generation_config.keys() <= {"eos_token_id", BANNED_IDS}
+
+    def special_token_finder(self) -> Callable[[str], bool]:
+        return self.tokenizer.has_token
 
     def read_vocabulary(self) -> Vocabulary | None:
         if not self.tokenizer.exists:

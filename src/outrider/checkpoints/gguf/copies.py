@@ -19,10 +19,10 @@ def in_cache(name: HubName) -> dict[str, Path]:
     """The whole models in the Hub's cache, at the name's revision as far as that is known here."""
     if name.revision not in (None, MAIN):
         snapshot = Snapshot.at(name.repo_id, name.revision)
-        return _whole_models(snapshot.folder) if snapshot else {}
+        return whole_models(snapshot.folder) if snapshot else {}
     found: dict[str, Path] = {}
     for snapshot in Snapshot.all(name.repo_id):
-        for filename, path in _whole_models(snapshot.folder).items():
+        for filename, path in whole_models(snapshot.folder).items():
             if read_commit(_record(name, filename)) in (None, snapshot.commit):
                 found.setdefault(filename, path)
     return found
@@ -31,7 +31,7 @@ def in_cache(name: HubName) -> dict[str, Path]:
 def in_lm_studio(name: HubName) -> dict[str, Path]:
     """LM Studio's downloads, unless a revision is asked for: theirs is not known."""
     folder = lm_studio.find_folder(name.repo_id) if name.revision is None else None
-    return _whole_models(folder) if folder else {}
+    return whole_models(folder) if folder else {}
 
 
 def in_ollama(name: HubName) -> Path | None:
@@ -48,6 +48,10 @@ def record_as_main(name: HubName, filename: str, commit: str) -> None:
         write_commit(name.repo_id, _record(name, filename), commit)
 
 
+def forget(name: HubName, filename: str) -> None:
+    _record(name, filename).unlink(missing_ok=True)
+
+
 def keep_main(name: HubName, filename: str) -> None:
     """Sees to it that a download of another revision does not come to stand for the main branch."""
     copy = in_cache(HubName(name.repo_id)).get(filename)
@@ -58,6 +62,6 @@ def _record(name: HubName, filename: str) -> Path:
     return repo_folder(name.repo_id) / ".outrider_main_v1" / filename
 
 
-def _whole_models(folder: Path) -> dict[str, Path]:
+def whole_models(folder: Path) -> dict[str, Path]:
     there = {path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file()}
     return {first: folder / first for first in first_parts(there) if there.issuperset(part_names(first))}

@@ -69,12 +69,17 @@ def choice_error(name: HubName, filenames: Collection[str]) -> CheckpointError:
     models, repo_id = model_files(filenames), name.repo_id
     if not models:
         return CheckpointError(f"The repo {repo_id} has no GGUF model. Give its id with no colon.")
-    tags = [_tag_of(model) for model in models]
-    choices = [tag if tag and tags.count(tag) == 1 else model for tag, model in zip(tags, models, strict=True)]
+    choices = [shortest_tag(model, models) for model in models]
     return CheckpointError(
         f"The repo {repo_id} has no file for {name.tag}. "
         f"Choose a GGUF file, as in {repo_id}:{choices[0]}, from {', '.join(choices)}."
     )
+
+
+def shortest_tag(filename: str, filenames: Collection[str]) -> str:
+    """A model's quantisation, if no other of these has that, or else its file's path."""
+    tag = _tag_of(filename)
+    return tag if tag and matching(tag, filenames) == [filename] else filename
 
 
 def choose_in_folder(name: str, folder: Path) -> Path | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf.constants import TokenType
 
-from outrider.checkpoints.gguf.metadata import Metadata
+from outrider.checkpoints.gguf.metadata import STRING_LENGTH, Metadata, Strings
 from outrider.checkpoints.vocabulary import Vocabulary
 
 _SENTENCEPIECE, _BYTE_LEVEL, _MERGED_PIECES = "llama", "gpt2", "gemma4"  # values of tokenizer.ggml.model
@@ -35,6 +35,10 @@ class GgufTokenizer:
 
     def suppressed_ids(self) -> list[int]:
         return self._ids("suppress_tokens")
+
+    def has_token(self, token: str) -> bool:
+        tokens, spelling = self._ggml.get("tokens"), token.encode()
+        return isinstance(tokens, Strings) and STRING_LENGTH.pack(len(spelling)) + spelling in tokens.data
 
     def settings(self) -> dict[str, Any]:
         """The chat templates and special tokens, as tokenizer_config.json would have them."""

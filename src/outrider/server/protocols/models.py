@@ -22,7 +22,7 @@ def entry(model: ModelInfo, created: int, *, for_anthropic: bool) -> Json:
         "owned_by": "outrider",
         "max_model_len": model.max_context,  # where clients of vLLM look for it
         "input_modalities": ["text", "image"] if model.sees_images else ["text"],
-    }
+    } | ({"capabilities": model.capabilities} if model.capabilities else {})
 
 
 def listing(models: list[ModelInfo], created: int, *, for_anthropic: bool) -> Json:

@@ -1,0 +1,1 @@
+/work/t/claims/next/src%outrider%cli%app.py

@@ -1,0 +1,1 @@
+/work/t/claims/next/src%outrider%host%__init__.py

@@ -1,0 +1,128 @@
+"""Lists the models on this machine: in the Hub's cache, and in Ollama's and LM Studio's folders.
+
+Nothing here touches the network, and neither does a checkpoint that is opened from here.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from outrider.checkpoints import lm_studio, ollama
+from outrider.checkpoints.checkpoint import Checkpoint, ProjectorFile
+from outrider.checkpoints.gguf import copies
+from outrider.checkpoints.gguf.names import model_files, part_names, projector_files, shortest_tag
+from outrider.checkpoints.hub_name import MAIN, HubName
+from outrider.checkpoints.opening import Mappings, is_downloaded_repo, open_gguf, open_ollamas, read_configs
+from outrider.checkpoints.snapshot import Snapshot, cached_repos, repo_folder
+from outrider.checkpoints.usage import files_in
+from outrider.errors import CheckpointError
+
+Source = Literal["hub", "ollama", "lm-studio"]
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A model, or what may be one. Opening it raises CheckpointError if its files are not whole."""
+
+    name: str
+    source: Source
+    path: Path  # its folder, or its first GGUF file
+    files: tuple[Path, ...]  # all that it keeps on disk, in every version. Another model may share some
+    open: Callable[[Mappings], Checkpoint] = field(repr=False, compare=False)
+    revision: str | None = None  # its commit, if the name alone means a version that is not here
+
+
+def local_models() -> list[LocalModel]:
+    """By name. Of copies with one name, the first is the one that the name means."""
+    found = [model for repo_id in cached_repos() for model in repo_models(repo_id)]
+    for repo_id, folder in lm_studio.list_folders().items():
+        found += _gguf_models(repo_id, "lm-studio", copies.whole_models(folder), [folder])
+    found += (_ollama_model(name, manifest) for name, manifest in ollama.list_models())
+    return sorted(found, key=lambda model: model.name.casefold())
+
+
+def repo_models(repo_id: str) -> list[LocalModel]:
+    """Those of one repo in the Hub's cache."""
+    try:
+        snapshots = Snapshot.all(repo_id)
+        main, anywhere = copies.in_cache(HubName(repo_id)), dict[str, Path]()
+        for snapshot in reversed(snapshots):
+            anywhere |= copies.whole_models(snapshot.folder)
+        models = list(_gguf_models(repo_id, "hub", anywhere | main, [each.folder for each in snapshots], main))
+    except OSError:  # it is being deleted, or is another user's
+        return []
+    if models and not any(map(_has_weights, snapshots)):
+        return models
+    theirs = {os.path.realpath(file) for model in models for file in model.files}
+    files = tuple(file for file in files_in(repo_folder(repo_id)) if os.path.realpath(file) not in theirs)
+    current = Snapshot.at(repo_id, MAIN)
+    whole = next((each for each in (current, *snapshots) if each and _has_weights(each)), None)
+    revision = whole.commit if whole and whole != current else None
+    path = whole.folder if whole else repo_folder(repo_id)
+    return [LocalModel(repo_id, "hub", path, files, partial(_open_snapshot, whole, repo_id), revision), *models]
+
+
+def without_downloads(checkpoint: Checkpoint, more_projectors: Sequence[Path] = ()) -> Checkpoint:
+    """The checkpoint with only the files that are here."""
+    checkpoint = replace(checkpoint, fetch_weights=None, fetch_files=None)
+    if not checkpoint.list_projectors:
+        return checkpoint
+    paths = [file.path for file in checkpoint.list_projectors(False) if file.path.is_file()] or more_projectors
+    return replace(checkpoint, list_projectors=lambda _: [ProjectorFile(path) for path in paths])
+
+
+def _has_weights(snapshot: Snapshot) -> bool:
+    try:
+        return snapshot.has("config.json") and snapshot.has_weights()
+    except (CheckpointError, OSError):  # its index is damaged
+        return False
+
+
+def _open_snapshot(snapshot: Snapshot | None, repo_id: str, mappings: Mappings) -> Checkpoint:
+    advice = f"`outrider pull {repo_id}` fetches what it lacks."
+    if snapshot is None:
+        raise CheckpointError(f"{repo_id} has no whole safetensors or GGUF model here. {advice}")
+
+    def need(filenames: Sequence[str]) -> None:
+        if not all(map(snapshot.knows, filenames)):
+            raise CheckpointError(f"{repo_id} is not fully downloaded. {advice}")
+
+    if not snapshot.has_small_files():
+        need(["tokenizer_config.json", "tokenizer.json"])
+    return replace(read_configs(repo_id, snapshot.folder, None), fetch_files=need)
+
+
+def _gguf_models(
+    repo_id: str, source: Source, found: Mapping[str, Path], folders: list[Path], main: Collection[str] | None = None
+) -> Iterator[LocalModel]:
+    towers = projector_files(found)
+    for filename in model_files(found):
+        name, path = f"{repo_id}:{shortest_tag(filename, found)}", found[filename]
+        places = (folder / each for folder in folders for each in (*part_names(filename), *towers))
+        opener = partial(_open_file, name, path, [found[tower] for tower in towers])
+        revision = None if main is None or filename in main else path.parents[filename.count("/")].name
+        yield LocalModel(name, source, path, tuple(filter(Path.is_file, places)), opener, revision)
+
+
+def _open_file(name: str, path: Path, projectors: Sequence[Path], mappings: Mappings) -> Checkpoint:
+    return without_downloads(open_gguf(name, path, mappings), projectors)
+
+
+def _ollama_model(name: str, manifest: Path) -> LocalModel:
+    if name.count("/") == 1 and is_downloaded_repo(name):
+        name = f"{ollama.WEBSITE}/{name}"
+
+    def opener(mappings: Mappings) -> Checkpoint:
+        model = ollama.OllamaModel.read(name, manifest)
+        if ollama.is_from_hub(manifest):  # such a name means the file alone, wherever it comes from
+            return open_gguf(name, model.layers["model"], mappings)
+        return open_ollamas(model, mappings)
+
+    try:
+        layers = ollama.OllamaModel.read(name, manifest).layers
+    except CheckpointError:
+        return LocalModel(name, "ollama", manifest, (manifest,), opener)
+    return LocalModel(name, "ollama", layers["model"], (manifest, *layers.values()), opener)

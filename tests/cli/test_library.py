@@ -1,0 +1,212 @@
+"""pull, list and rm, on a Hub and a home of the tests' own."""
+
+import json
+import os
+import shutil
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from outrider.backends.native import weight_cache
+from outrider.checkpoints.local_names import find_name
+from outrider.models import open_checkpoint
+from tests.checkpoints.conftest import hub, marked, source  # noqa: F401
+from tests.checkpoints.fake_hub import REPO
+from tests.checkpoints.ollama_cases import STORE
+from tests.support import TINY
+from tests.support.pooling_models import write_embedder
+
+# ruff: noqa: F811 - the fixtures are another folder's
+
+
+@pytest.fixture(autouse=True)
+def packed(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", str(tmp_path / "packed"))
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 0)
+    assert constants.HF_HUB_CACHE.startswith(str(tmp_path))
+    return tmp_path / "packed"
+
+
+@pytest.fixture
+def pull(cli):
+    def pull(*args):
+        outcome = cli("pull", *args, "--threads=1")
+        assert outcome.status == 0, outcome.err
+        return outcome
+
+    return pull
+
+
+@pytest.fixture
+def listed(cli, hub):
+    def listed(*flags):
+        before, outcome = len(hub.requests), cli("list", "--json", *flags)
+        assert (outcome.status, outcome.err, len(hub.requests)) == (0, "", before)
+        return {each["name"]: each for each in outcome.objects}
+
+    return listed
+
+
+def contents(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
+
+
+def test_a_model_is_pulled_listed_run_offline_and_removed(cli, hub, pull, listed, packed, tmp_path):
+    hub.files = contents(TINY)
+    assert (cli("list").out, listed()) == ("", {})
+    assert "packed" in pull(REPO).out
+    [entry] = packed.iterdir()
+    model, repo = listed()[REPO], tmp_path / "cache/models--owner--model"
+    assert (model["files_bytes"], model["packed_bytes"]) == (size(repo), entry.stat().st_size)
+    assert (model["family"], model["quantisation"], model["source"]) == ("Qwen3.5", "BF16", "hub")
+    header, row, total = (line.split() for line in cli("list").out.splitlines())
+    assert (header[0], row[:3], total[0]) == ("model", [REPO, "3.9M", "BF16"], "total")
+    requests = len(hub.requests)
+    assert cli("run", REPO, "Hi", "--max-tokens=1", "--threads=1").status == 0
+    assert (len(hub.requests), list(packed.iterdir())) == (requests, [entry])
+
+    pull(TINY)
+    pull(REPO, "--weights=q4")
+    assert listed()[REPO]["packed_bytes"] > model["packed_bytes"]
+    outcome = cli("rm", f"hf.co/{REPO}")
+    assert (outcome.status, outcome.out.startswith(f"Deleted {REPO}: ")) == (0, True)
+    assert (repo.exists(), len(list(packed.iterdir())), listed("--all")) == (False, 1, {})
+
+
+def test_pull_refreshes_and_old_versions_count_and_go(cli, hub, pull, listed, packed, marked, tmp_path):
+    hub.files = {"m-Q8_0.gguf": marked(1), "m-Q4_0.gguf": marked(2)}
+    pull(f"{REPO}:Q8_0")
+    pull(f"{REPO}:Q4_0")
+    hub.push({"m-Q8_0.gguf": marked(3)})
+    pull(f"{REPO}:Q8_0")
+    pull(f"{REPO}:Q4_0")
+    assert open_checkpoint(f"{REPO}:Q8_0").generation_config["top_k"] == 3
+    sizes = {name: each["files_bytes"] // len(marked(1)) for name, each in listed().items()}
+    assert sizes == {f"{REPO}:Q4_0": 1, f"{REPO}:Q8_0": 2}
+
+    assert cli("rm", f"{REPO}:q8_0").status == 0
+    [repo] = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
+    assert {file.file_name for revision in repo.revisions for file in revision.files} == {"m-Q4_0.gguf"}
+    assert len(list((repo.repo_path / "blobs").iterdir())) == 1
+    assert [each["packed_bytes"] for each in listed().values()] == [size(packed)]
+    assert cli("rm", f"{REPO}:Q4_0").status == 0
+    assert (repo.repo_path.exists(), size(packed)) == (False, 0)
+
+
+def test_rm_keeps_a_blob_that_another_file_shares_and_takes_no_near_match(cli, hub, pull, listed, marked):
+    hub.files = {"m-BF16.gguf": marked(1), "m-Q8_0.gguf": marked(1), "a-Q4_0.gguf": marked(2), "b-Q4_0.gguf": marked(3)}
+    for filename in hub.files:
+        pull(f"{REPO}:{filename}")
+    names = [f"{REPO}:{tag}" for tag in ("a-Q4_0.gguf", "b-Q4_0.gguf", "BF16", "Q8_0")]
+    refusals = {
+        f"{REPO}:F16": "Did you mean",
+        f"{REPO}:Q4_0": "means 2 models",
+        "owner/other": "is not in",
+        "": "is not",
+    }
+    refusals |= {"..": "is a path", f"{REPO}:../../x.gguf": "is not in", f"https://hf.co/{REPO}/tree/v1": "one version"}
+    for name, words in refusals.items():
+        outcome = cli("rm", f"{REPO}:Q8_0", name)
+        assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+    assert list(listed()) == names
+    assert cli("rm", names[3], names[0]).status == 0
+    assert list(listed()) == [f"{REPO}:BF16", f"{REPO}:Q4_0"]
+    assert cli("rm", REPO).status == 0
+    assert listed("--all") == {}
+
+
+def test_rm_leaves_a_fork_and_takes_a_damaged_repo(cli, hub, pull, listed, tmp_path):
+    hub.files = contents(write_embedder(tmp_path / "embedder"))
+    pull(REPO)
+    repo = tmp_path / "cache/models--owner--model"
+    shutil.copytree(repo, tmp_path / "cache/models--owner--fork", symlinks=True)
+    max((repo / "blobs").iterdir(), key=os.path.getsize).unlink()
+    assert {name: each["capabilities"] for name, each in listed().items()} == {"owner/fork": ["embedding"]}
+    assert f"`outrider pull {REPO}`" in listed("--all")[REPO]["error"]
+    assert "1 other" in cli("list").err
+    assert cli("rm", REPO).status == 0
+    assert list(listed("--all")) == ["owner/fork"]
+
+
+def test_other_programs_models_are_listed_and_never_deleted(cli, hub, pull, listed, packed, marked, tmp_path):
+    home, studio = tmp_path / "home", tmp_path / "home/.lmstudio/models/owner/studio"
+    shutil.copytree(STORE, home / ".ollama/models")
+    studio.mkdir(parents=True)
+    (studio / "m-Q8_0.gguf").write_bytes(marked(1))
+    (studio / "cut-Q4_0.gguf").write_bytes(marked(1)[:-99])
+    (studio / "\x1b[2J.gguf").write_bytes(b"")
+    before, models = contents(home), listed()
+    assert [models[name]["source"] for name in ("llama:0.24.0", "owner/studio:Q8_0")] == ["ollama", "lm-studio"]
+    for name, model in models.items():
+        assert str(open_checkpoint(name).weight_files[0]) == model["path"]
+    assert "truncated" in listed("--all")["owner/studio:Q4_0"]["error"]
+    pull("llama:0.24.0")
+    assert listed()["llama:0.24.0"]["packed_bytes"] == size(packed) > 0
+    for name, words in {"llama:0.24.0": "`ollama rm`", "owner/studio:Q8_0": "LM Studio's", studio: "a path"}.items():
+        outcome = cli("rm", name)
+        assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+    assert (contents(home), size(packed), hub.requests) == (before, 0, [])
+
+
+def test_rm_deletes_a_link_out_of_the_cache_but_not_its_file(cli, hub, pull, marked, tmp_path):
+    hub.files = {"m-Q8_0.gguf": marked(1)}
+    pull(f"{REPO}:Q8_0")
+    (own := tmp_path / "own.gguf").write_bytes(marked(2))
+    for name in (f"{REPO}:Q4_0", REPO):
+        (open_checkpoint(f"{REPO}:Q8_0").folder / "m-Q4_0.gguf").symlink_to(own)
+        assert cli("rm", name).status == 0
+    assert own.read_bytes() == marked(2)
+
+
+def test_a_model_that_cannot_run_costs_no_weights_and_one_that_does_not_fit_is_still_pulled(cli, hub, pull, listed):
+    hub.files = contents(TINY) | {"config.json": json.dumps({"model_type": "t5"}).encode()}
+    assert (cli("pull", REPO).status, "model.safetensors" in hub.downloads) == (2, False)
+    hub.push(contents(TINY))
+    assert "not packed" in pull(REPO, "--memory=1M").err
+    assert listed()[REPO]["packed_bytes"] == 0
+
+
+def test_a_version_that_the_name_does_not_mean_is_listed_with_its_commit(hub, pull, listed):
+    hub.files = contents(TINY)
+    pull(REPO, "--revision", hub.commit)
+    assert listed()[REPO]["revision"] == hub.commit
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("Qwen3", "qwen3:latest"),
+        ("qwen3:8B", "qwen3:8b"),
+        ("llama", None),
+        ("o/m:latest", "o/m"),
+        ("hf.co/o/one:q8_0", "o/one:Q8_0"),
+        ("o/one", "o/one:Q8_0"),
+        ("o/two", None),
+        ("o", None),
+        ("", None),
+    ],
+)
+def test_the_ways_to_write_a_name(text, meant):
+    names = ["qwen3:latest", "qwen3:8b", "llama:1b", "o/m", "o/m:Q8_0", "o/one:Q8_0", "o/two:Q4_0", "o/two:Q8_0"]
+    assert find_name(text, names) == meant
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ((TINY, STORE, "--draft-model", TINY), "--draft-model is for one model"),
+        (("--served-model-name=x",), "--served-model-name is for one model"),
+        ((TINY, "--idle-minutes=1", "--replicas=2"), "Replicas serve one MODEL"),
+        ((TINY, "--idle-minutes=-1"), "--idle-minutes must be"),
+        ((TINY, "owner/typo"), "owner/typo is neither"),
+        ((STORE, STORE / "blobs"), "no config.json"),
+    ],
+)
+def test_mistakes_in_serving_several(cli, args, words):
+    outcome = cli("serve", "--port=0", *args)
+    assert (outcome.status, words in outcome.err) == (2, True), outcome.err
