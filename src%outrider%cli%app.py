@@ -1,1 +1,0 @@
-/work/t/claims/next/src%outrider%cli%app.py

@@ -1,1 +1,0 @@
-/work/t/claims/next/src%outrider%host%__init__.py
