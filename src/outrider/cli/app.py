@@ -51,8 +51,9 @@ def _build_app() -> typer.Typer:
     app.callback()(_outrider)
     for command in (run, batch, embed, serve, launch, plan, bench, train_head):
         app.command()(with_flags(command))
-    for name, command in (("pull", pull), ("list", list_models), ("rm", remove)):
-        app.command(name)(with_flags(command))
+    app.command()(with_flags(pull))
+    app.command("list")(with_flags(list_models))
+    app.command("rm")(with_flags(remove))
     caches = typer.Typer(help="Look after a disk cache.")
     for action in (cache.info, cache.prune, cache.clear):
         caches.command()(action)

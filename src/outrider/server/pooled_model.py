@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
 from typing import Protocol
 
 from outrider.errors import RequestError
@@ -26,7 +27,7 @@ class PooledModel:
     def __init__(self, pool: Pool, entry: Entry, prepared: Prepared, keep_alive: float | None = None) -> None:
         self.model_info = prepared.info
         self._pool, self._entry, self._prepared = pool, entry, prepared
-        self._lease = lambda: pool.lease(entry, prepared.info, keep_alive)
+        self._lease = partial(pool.lease, entry, prepared.info, keep_alive)
 
     async def card(self) -> ModelCard:
         return self._prepared.card
