@@ -1,80 +1,35 @@
 """What each program must do against the server. scripts/check-agents installs them, and runs this with no network."""
 
 import argparse
-import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 from outrider import LLM
+from scripts.agents import launches
 from scripts.agents.forcing import ANSWER, Json, forcing
+from scripts.agents.programs import (
+    COMMAND,
+    EMBEDDER,
+    HERE,
+    PORT,
+    PORT_BEHIND,
+    PRINTED,
+    RERANKER,
+    SHORT,
+    SMOLLM,
+    TINY,
+    CheckError,
+    Program,
+    expect,
+    serving,
+)
 
-HERE = Path(__file__).parent
 DOCS = (HERE.parents[1] / "docs/serving.md").read_text()
-# Codex's and Claude Code's first prompts overflow SmolLM2's context. The tiny model takes them, and is forced to call.
-TINY, SMOLLM = str(HERE.parents[1] / "tests/fixtures/qwen35-tiny"), "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-PORT, PORT_BEHIND = 8000, 8001
-COMMAND, PRINTED = "expr 6006 + 1001", "7007"  # only running the first gives the second
-SHORT = "--max-context=2048"
-PATIENCE_SECONDS = 900
-
-
-class CheckError(Exception):
-    """A program did not do what it must."""
-
-
-def expect(condition: object, fault: str) -> None:
-    if not condition:
-        raise CheckError(fault)
-
-
-@dataclass(frozen=True)
-class Program:
-    """An installed program, with an empty home to work in."""
-
-    venv: Path
-    home: Path
-
-    def file(self, pattern: str) -> Path:
-        return next(self.venv.glob(f"lib/*/site-packages/{pattern}"))
-
-    def run(self, *command: str | Path, **variables: str) -> str:
-        """What a command prints. It sees none of this process's environment."""
-        variables |= {"HOME": str(self.home), "PATH": f"{self.venv / 'bin'}:{os.defpath}"}
-        done = subprocess.run(
-            command,
-            cwd=self.home,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE_SECONDS,
-        )
-        expect(done.returncode == 0, f"It ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
-        return done.stdout
-
-
-@contextmanager
-def serving(model: str, port: int, *flags: str) -> Iterator[None]:
-    command = [sys.executable, "-m", "outrider", "serve", model, f"--port={port}", *flags]
-    command += ["--max-seqs=1", "--temperature=0", "--max-tokens=256"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr
-        try:
-            while not (line := server.stderr.readline()).startswith("Serving on"):
-                expect(line, "The server did not start.")
-                print(line, end="")
-            yield
-        finally:
-            server.terminate()
-            print(server.stderr.read(), end="")
 
 
 def documented(program: str, language: str = "sh") -> str:
@@ -134,10 +89,35 @@ def library(script: str, model: str, *flags: str) -> Callable[[Program], None]:
     return check
 
 
+def ollama_cli(program: Program) -> None:
+    """Ollama's own command line, whose Go client is stricter than the Python one."""
+
+    def run(*arguments: str) -> str:
+        return program.run(program.venv / "bin/ollama", *arguments, OLLAMA_HOST=f"127.0.0.1:{PORT}")
+
+    with serving(TINY, PORT, SHORT, "--threads=1", "--served-model-name=tiny"):
+        for arguments, pattern in {
+            ("list",): r"tiny:latest +[0-9a-f]{12} +[\d.]+ MB",
+            ("ps",): r"tiny:latest .* 100% CPU +2048 +Forever",
+            ("show", "tiny"): r"context length +2048 .*thinking",
+            ("run", "tiny", "--think=false", "Count to 5."): r"\A1, 2, 3, 4, 5\.\s*\Z",
+            ("run", "tiny", "--keepalive=1h", "Say Oslo."): r"Thinking.*done thinking.*Oslo\.",
+            ("run", "tiny", "--format=json", "--hidethinking", "Hello"): r"\A\{",
+            ("stop", "tiny"): r"\A\s*\Z",
+        }.items():
+            printed = run(*arguments)
+            expect(re.search(pattern, printed, re.DOTALL), f"ollama {' '.join(arguments)} printed:\n{printed}")
+
+
 CHECKS = {
     "codex": (codex, TINY),
     "claude-code": (claude_code, TINY),
     "aider": (aider, SMOLLM),
+    "launch-codex": (launches.codex, TINY),
+    "launch-claude-code": (launches.claude_code, TINY),
+    "launch-aider": (launches.aider, TINY),
+    "ollama-cli": (ollama_cli, TINY),
+    "langchain-ollama": (library("langchain_ollama_loop.py", TINY, SHORT, "--served-model-name=tiny"), TINY),
     "litellm": (library("litellm_overflow.py", TINY, SHORT), TINY),
     "pydantic-ai": (library("pydantic_ai_loop.py", SMOLLM, SHORT), SMOLLM),
     "openai-agents": (library("openai_agents_loop.py", SMOLLM, SHORT), SMOLLM),
@@ -164,7 +144,7 @@ def main() -> int:
         print(f"== {name}", flush=True)
         try:
             with tempfile.TemporaryDirectory(dir=args.work) as home:
-                CHECKS[name][0](Program(args.work / name, Path(home)))
+                CHECKS[name][0](Program(args.work / name.removeprefix("launch-"), Path(home)))
         except (CheckError, subprocess.TimeoutExpired) as error:
             failed.append(name)
             print(f"{name} FAILED. {error}")

@@ -31,15 +31,20 @@ def results_in(body: Json) -> list[str]:
     ]
 
 
+def call_text(name: str, arguments: Json) -> str:
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def dictating(text: str) -> Json:
+    """The sampling options that leave the model nothing else to write."""
+    return {"regex": "".join(f"\\x{{{ord(character):x}}}" for character in text), "logit_bias": {CALL_TOKEN: -100}}
+
+
 def constrained(body: Json, name: str, arguments: Json) -> Json:
     """A request whose reply is the call, or once there is a result, the answer."""
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    call = f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-    return body | {
-        "regex": "".join(f"\\x{{{ord(character):x}}}" for character in (ANSWER if results_in(body) else call)),
-        "logit_bias": {CALL_TOKEN: -100},
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
+    text = ANSWER if results_in(body) else call_text(name, arguments)
+    return body | dictating(text) | {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 @contextmanager
