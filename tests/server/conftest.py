@@ -1,9 +1,11 @@
 import pytest
+from playwright.sync_api import sync_playwright
 
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import GenerationRequest, Service
+from tests.server.browsing import CHROMIUM, opened
 from tests.server.running import serving
 from tests.support import TINY
 from tests.support.chats import chat_prompt
@@ -46,3 +48,15 @@ def seer():
 def seeing(seer):
     with serving(seer, params=SamplingParams(temperature=0, max_tokens=24)) as clients:
         yield clients
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    with opened(browser, server) as page:
+        yield page

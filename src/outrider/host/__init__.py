@@ -1,4 +1,4 @@
-"""All that differs between operating systems: memory, cores, files, locks and processes."""
+"""All that differs between operating systems: memory, cores, files, locks, processes and terminals."""
 
 from outrider.host.cores import usable_cores
 from outrider.host.files import (
@@ -15,6 +15,7 @@ from outrider.host.files import (
 from outrider.host.locks import lock_file, lock_folder
 from outrider.host.memory import available_memory_bytes, map_file, reserve, return_freed_memory, total_memory_bytes
 from outrider.host.processes import run_in_foreground
+from outrider.host.terminal import without_echo
 
 __all__ = [
     "available_memory_bytes",
@@ -34,5 +35,6 @@ __all__ = [
     "total_memory_bytes",
     "touch",
     "usable_cores",
+    "without_echo",
     "write_at",
 ]

@@ -2,10 +2,9 @@
 
 import time
 from functools import partial
-from importlib import resources
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException as RoutingError
 from starlette.middleware.cors import CORSMiddleware
@@ -18,6 +17,7 @@ from outrider.server.failures import Failure, is_anthropic
 from outrider.server.guard import AccessMiddleware
 from outrider.server.ollama_routes import add_ollama
 from outrider.server.options import ServerOptions
+from outrider.server.page_routes import add_page
 from outrider.server.protocols import chat, completions, embeddings, messages, models, rerank, responses, tokens
 from outrider.server.protocols.chat_events import ChatEncoder
 from outrider.server.protocols.llama_cpp import ContentEncoder, InfillRequest, RawRequest
@@ -27,17 +27,6 @@ from outrider.server.refusals import RefusalMiddleware
 from outrider.server.served import ServedModels
 from outrider.server.serving import Serving
 
-_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'; trusted-types 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
 _REFUSED: dict[int | str, Json] = {"4XX": {"description": "The request is refused."}}
 _STREAMED: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -52,7 +41,7 @@ def create_app(served: ServedModels, options: ServerOptions, defaults: Defaults,
     _add_pooling(router, serving)
     _add_inspection(router, serving)
     add_ollama(router, serving)
-    _add_page(router)
+    add_page(router)
     app.include_router(router)
     app.add_exception_handler(RoutingError, _no_route)
     app.add_middleware(AccessMiddleware, options=options, on_loopback=on_loopback)
@@ -164,20 +153,6 @@ def _add_inspection(router: APIRouter, serving: Serving) -> None:
     async def read_metrics() -> Response:
         text = serving.metrics.render(await served.loads(), [each.model.model_info for each in served.loaded()])
         return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-
-def _add_page(router: APIRouter) -> None:
-    files = {file.name: file.read_bytes() for file in (resources.files(__package__) / "page").iterdir()}
-
-    @router.get("/page/{name}", include_in_schema=False)
-    async def asset(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404, f"There is no file {shown(name)}.")
-        return Response(files[name], headers=_PAGE_HEADERS, media_type=_PAGE_TYPES.get(name.rpartition(".")[2]))
-
-    @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def page() -> Response:
-        return await asset("index.html")
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -10,7 +10,7 @@ from outrider.checks import shown
 from outrider.server.failures import Failure
 from outrider.server.options import ServerOptions, is_loopback
 
-_PUBLIC = re.compile(r"/|/health|/page/[\w.]+")
+_PUBLIC = re.compile(r"/|/health|/page/(?:\w+/)*[\w.-]+")
 
 
 class AccessMiddleware:
