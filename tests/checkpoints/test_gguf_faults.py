@@ -116,7 +116,7 @@ def test_tensor_types(file, code, fault):
         ("llama", "llama.rope.dimension_count", 16),
         ("llama", "llama.rope.scaling.type", "ntk"),
         ("llama", "llama.block_count", None),
-        ("qwen3-yarn", "qwen3.pooling_type", 3),
+        ("qwen3-yarn", "qwen3.pooling_type", 5),
         ("qwen3-yarn", "qwen3.rope.scaling.yarn_log_multiplier", 0.1),
         ("qwen3-moe", "qwen3moe.expert_weights_norm", False),
         ("qwen35", "qwen35.nextn_predict_layers", 2),

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from outrider import LLM
+from outrider.errors import CheckpointError
 from tests.support.pooling_models import TEXTS, write_cross_encoder, write_embedder, write_judge
 
 QUERY = "How many people live in Berlin?"
@@ -34,7 +36,15 @@ def unit(vectors):
 
 @pytest.mark.parametrize(
     ("kind", "modes"),
-    [("bert", [*POOLS]), ("bert", ["cls"]), ("xlm-roberta", ["mean"]), ("qwen3", ["lasttoken"]), ("qwen3", [*POOLS])],
+    [
+        ("bert", [*POOLS]),
+        ("bert", ["cls"]),
+        ("xlm-roberta", ["mean"]),
+        ("nomic_bert", ["mean"]),
+        ("nomic_bert", ["cls"]),
+        ("qwen3", ["lasttoken"]),
+        ("qwen3", [*POOLS]),
+    ],
 )
 def test_embeddings_of_random_weights(tmp_path, kind, modes):
     model, texts = write_embedder(tmp_path, kind, pooling={"pooling_mode": modes}), [*TEXTS, "cut " * 50]
@@ -43,6 +53,27 @@ def test_embeddings_of_random_weights(tmp_path, kind, modes):
     for backend in ("native", "torch"):
         with LLM(model, weights="f32", kv_cache_dtype="f32", threads=1, backend=backend) as llm:
             np.testing.assert_allclose(llm.embed(texts, truncate=True), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "activation", "bias"), [("cls", "activation.Tanh", True), ("mean", "linear.Identity", False)]
+)
+def test_a_dense_module_follows_the_pooling(tmp_path, mode, activation, bias):
+    dense = {
+        "in_features": 48,
+        "out_features": 20,
+        "bias": bias,
+        "activation_function": f"torch.nn.modules.{activation}",
+    }
+    model = write_embedder(tmp_path, pooling={"pooling_mode": mode}, dense=dense)
+    pooled = np.array([POOLS[mode](rows) for rows in outputs(AutoModel, model, [(text,) for text in TEXTS], 150)])
+    tensors = load_file(file := model / "2_Dense/model.safetensors")
+    expected = pooled @ tensors["linear.weight"].T + tensors.get("linear.bias", 0)
+    with LLM(model, weights="f32", threads=1) as llm:
+        np.testing.assert_allclose(llm.embed(TEXTS), unit(np.tanh(expected) if bias else expected), rtol=0, atol=1e-5)
+    file.unlink()
+    with pytest.raises(CheckpointError, match="weights of its Dense module"):
+        LLM(model)
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])

@@ -189,7 +189,7 @@ def test_a_request_ends_when_it_is_cancelled_or_its_model_closes(models):
 @pytest.mark.parametrize(
     ("filename", "change", "error"),
     [
-        ("modules.json", lambda modules: [*modules, {"type": "models.Dense", "path": "3"}], "Dense, but Outrider"),
+        ("modules.json", lambda modules: [*modules, {"type": "models.LSTM", "path": "3"}], "LSTM, but Outrider"),
         ("modules.json", lambda _: {"a": 1}, "damaged"),
         ("modules.json", lambda modules: [modules[0], modules[1] | {"path": "../x"}], "says how to pool"),
         ("modules.json", lambda modules: [modules[0], modules[1] | {"path": "gone"}], "says how to pool"),

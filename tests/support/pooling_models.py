@@ -16,33 +16,37 @@ _ENCODER |= {"vocab_size": 270, "max_position_embeddings": 160, "id2label": {"0"
 _CONFIGS = {
     "bert": {"model_type": "bert", "type_vocab_size": 2},
     "xlm-roberta": {"model_type": "xlm-roberta", "type_vocab_size": 1, "pad_token_id": 1, "layer_norm_eps": 1e-5},
+    "nomic_bert": {"model_type": "nomic_bert", "type_vocab_size": 2},
 }
-_CLASSES = {"bert": "Bert", "xlm-roberta": "XLMRoberta"}
+_CLASSES = {"bert": "Bert", "xlm-roberta": "XLMRoberta", "nomic_bert": "NomicBert"}
+_NORMS = ("LayerNorm.weight", "emb_ln.weight", "norm1.weight", "norm2.weight")
 _SPECIAL = ["<s>", "<pad>", "</s>", "<|im_start|>", "<|im_end|>"]
 # The special tokens around one text, and around two.
 _FRAMES = {
     "bert": ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1"),
     "xlm-roberta": ("<s> $A </s>", "<s> $A </s> </s> $B </s>"),
+    "nomic_bert": ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1"),
     "qwen3": ("$A </s>", "$A $B </s>"),
 }
 
 
-def write_embedder(folder, kind="bert", **recipe):
+def write_embedder(folder, kind="bert", *, config=None, **recipe):
+    """`config` has changes to config.json."""
     folder.mkdir(parents=True, exist_ok=True)
     if kind == "qwen3":
-        write_judge(folder, tie_word_embeddings=True)
+        write_judge(folder, tie_word_embeddings=True, **config or {})
         tensors = load_file(folder / "model.safetensors")
         save_file(
             {name.removeprefix("model."): values for name, values in tensors.items()}, folder / "model.safetensors"
         )
     else:
-        _write_encoder(folder, kind, "Model", prefix="")
+        _write_encoder(folder, kind, "Model", prefix="", **config or {})
     return write_modules(folder, **recipe)
 
 
-def write_modules(folder, *, pooling=None, normalise=True, **settings):
-    """`pooling` is that module's config, and `settings` are the model's own, such as its prompts."""
-    steps = ["Transformer", "Pooling", "Normalize"][: 2 + normalise]
+def write_modules(folder, *, pooling=None, normalise=True, dense=None, **settings):
+    """`pooling` and `dense` are those modules' configs, and `settings` are the model's own, such as its prompts."""
+    steps = ["Transformer", "Pooling", *["Dense"] * bool(dense), *["Normalize"] * normalise]
     modules = [
         {"idx": i, "name": str(i), "path": f"{i}_{step}" * bool(i), "type": f"sentence_transformers.models.{step}"}
         for i, step in enumerate(steps)
@@ -50,6 +54,12 @@ def write_modules(folder, *, pooling=None, normalise=True, **settings):
     width = json.loads((folder / "config.json").read_text())["hidden_size"]
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width, **(pooling or {})})
+    if dense:
+        write_json(folder / "2_Dense/config.json", dense)
+        rng, shape = np.random.default_rng(0), (dense["out_features"], dense["in_features"])
+        tensors = {"linear.weight": rng.standard_normal(shape, np.float32) / 8}
+        tensors |= {"linear.bias": rng.standard_normal(shape[0], np.float32)} if dense["bias"] else {}
+        save_file(tensors, folder / "2_Dense/model.safetensors")
     write_json(folder / "config_sentence_transformers.json", settings)
     return folder
 
@@ -76,7 +86,7 @@ def _write_encoder(folder, kind, head, prefix, **changes):
     write_json(folder / "config.json", _ENCODER | _CONFIGS[kind] | {"architectures": [_CLASSES[kind] + head]} | changes)
     _write_tokenizer(folder, kind)
     graphs, rng = build_pooling_circuit(open_checkpoint(folder)).graphs.values(), np.random.default_rng(0)
-    tensors = {w.name: _draw(rng, w) + w.name.endswith("LayerNorm.weight") for graph in graphs for w in graph.weights}
+    tensors = {w.name: _draw(rng, w) + w.name.endswith(_NORMS) for graph in graphs for w in graph.weights}
     stored = {prefix * (not name.startswith("classifier")) + name: values for name, values in tensors.items()}
     save_file(stored, folder / "model.safetensors")
 

@@ -12,7 +12,7 @@ from outrider.checkpoints.shards import shard_names
 from outrider.checkpoints.store import Aliases, Indices, TensorStore
 from outrider.checkpoints.text_defaults import TextDefaults
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
-from outrider.checkpoints.vocabulary import Vocabulary
+from outrider.checkpoints.vocabulary import Pieces, Vocabulary
 
 _ADDED_TOKENS_BYTES = 2 << 20  # Gemma 3 has the most, in 1.2 MB
 
@@ -61,7 +61,7 @@ class Checkpoint:
         opening = files.read_bytes(path, 0, _ADDED_TOKENS_BYTES) if path.is_file() else b""
         return lambda token: f'"{token}"'.encode() in opening
 
-    def read_vocabulary(self) -> Vocabulary | None:
+    def read_vocabulary(self) -> Vocabulary | Pieces | None:
         """The tokenizer, where that is not a tokenizer.json."""
         return self._tiktoken_reader(self.folder) if self._tiktoken_reader else None
 

@@ -1,4 +1,4 @@
-"""A BPE tokenizer, as files other than tokenizer.json describe one."""
+"""A tokenizer, as files other than tokenizer.json describe one."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,25 @@ class Vocabulary:
     add_space: bool = False
     composes: bool = False  # Unicode's NFC
     strips_after: Collection[str] = ()  # the added tokens that take in the white space after them
+
+
+@dataclass(frozen=True, repr=False)
+class Pieces:
+    """An encoder's tokenizer, which puts `bos_id` and `eos_id` around a text: WordPiece or, with scores, Unigram."""
+
+    tokens: Sequence[str]  # by id. In WordPiece, ## begins one that goes on with a word
+    added: Mapping[str, bool]  # as a `Vocabulary`'s
+    unk_id: int
+    bos_id: int
+    eos_id: int
+    # Of WordPiece:
+    lowercases: bool = False
+    strips_accents: bool = False
+    # Of Unigram:
+    scores: Sequence[float] | None = None
+    charsmap: bytes = b""  # SentencePiece's rules of normalisation
+    add_space: bool = True
+    trims_spaces: bool = False
 
 
 def byte_alphabet() -> dict[str, int]:

@@ -1,20 +1,26 @@
-"""From a pooling model's files to its runner."""
+"""From an encoder's files to its runner."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from outrider.backends import Backend, EncoderWorkload, Layout
 from outrider.backends.formats import choose_formats
 from outrider.backends.registry import plan_encoder
-from outrider.checkpoints import Checkpoint
+from outrider.checkpoints import Checkpoint, TensorStore
+from outrider.checkpoints.checkpoint import OnDownload
+from outrider.checkpoints.safetensors_store import SafetensorsStore
+from outrider.checkpoints.shards import shard_names
 from outrider.errors import CheckpointError, OptionError
 from outrider.host import usable_cores
 from outrider.loading.fit import memory_budget
 from outrider.loading.load import counter, open_backend
 from outrider.loading.progress import Progress
-from outrider.models.pooling import PoolingCircuit, build_pooling_circuit
+from outrider.loading.stored import stored_forms, warn_of_widening
+from outrider.models.pooling import PoolingCircuit, build_pooling_circuit, need_file
 from outrider.options import EngineOptions
 from outrider.runner.pooling import PoolingRunner
 from outrider.sizes import format_size
+from outrider.state.plan import PlanItem
 from outrider.text import Tokenizer
 
 # A step has enough rows to keep every thread busy, and few enough for its values to stay in the processor's cache.
@@ -32,6 +38,14 @@ class PoolingPlan:
     step_rows: int  # a longer item has a step of its own
     workload: EncoderWorkload
     layout: Layout
+
+    @property
+    def items(self) -> list[PlanItem]:
+        rows = max(self.max_context, self.step_rows)
+        return [
+            PlanItem("weights", self.layout.weights_bytes, self.layout.weights_format),
+            PlanItem("scratch", self.layout.scratch_bytes, f"a step of {rows:,} tokens"),
+        ]
 
     @property
     def total_bytes(self) -> int:
@@ -56,15 +70,17 @@ def plan_pooling(checkpoint: Checkpoint, options: EngineOptions) -> PoolingPlan:
     if not _LEAST_CONTEXT <= context <= longest:
         raise OptionError(f"max_context is {context}, but this model takes from {_LEAST_CONTEXT} to {longest} tokens.")
     rows = min(max(_ROWS_PER_THREAD * (options.threads or usable_cores()), _LEAST_STEP_ROWS), _MOST_STEP_ROWS)
-    plan = _plan(circuit, options, context, options.prefill_chunk or rows)
+    sized = partial(_plan, checkpoint, circuit, options)
+    plan = sized(context, options.prefill_chunk or rows)
     if plan.total_bytes > budget and not options.prefill_chunk:
-        plan = _plan(circuit, options, context, min(context, _LEAST_STEP_ROWS))
+        plan = sized(context, min(context, _LEAST_STEP_ROWS))
     while plan.total_bytes > budget and not options.max_context and plan.max_context >= 2 * _ROOMY_CONTEXT:
-        plan = _plan(circuit, options, plan.max_context // 2, plan.step_rows)
+        plan = sized(plan.max_context // 2, plan.step_rows)
     if plan.total_bytes > budget:
         raise OptionError(
-            f"{checkpoint.name} needs {format_size(plan.total_bytes, round_up=True)} with {plan.workload.weights} "
-            f"weights and a context of {plan.max_context:,}, but the memory budget is {format_size(budget)}."
+            f"{checkpoint.name} needs {format_size(plan.total_bytes, round_up=True)} with "
+            f"{plan.layout.weights_format} weights and a context of {plan.max_context:,}, but the memory budget is "
+            f"{format_size(budget)}."
         )
     return plan
 
@@ -81,13 +97,27 @@ def load_pooling(checkpoint: Checkpoint, options: EngineOptions, progress: Progr
             f"{plan.circuit.vocab_size:,}."
         )
     with progress.bar("Downloading", in_bytes=True) as on_download:
-        store = checkpoint.open_tensors(plan.circuit.aliases, on_download)
+        store = _open_tensors(checkpoint, plan.circuit, on_download)
+    warn_of_widening(checkpoint)
     with store, progress.bar("Loading", in_bytes=True) as update:
         encoder = backend.load_encoder(plan.workload, store, counter(update, plan.layout.weights_bytes))
     return LoadedPooling(plan, backend, tokenizer, PoolingRunner(plan.circuit, encoder))
 
 
-def _plan(circuit: PoolingCircuit, options: EngineOptions, context: int, step_rows: int) -> PoolingPlan:
+def _open_tensors(checkpoint: Checkpoint, circuit: PoolingCircuit, on_download: OnDownload) -> TensorStore:
+    store = checkpoint.open_tensors(circuit.aliases, on_download)
+    if not (dense := circuit.recipe.dense):
+        return store
+    store.close()
+    need_file(checkpoint, dense.filename, "has the weights of its Dense module")
+    return SafetensorsStore(checkpoint.folder, circuit.aliases, files=[*shard_names(checkpoint.folder), dense.filename])
+
+
+def _plan(
+    checkpoint: Checkpoint, circuit: PoolingCircuit, options: EngineOptions, context: int, step_rows: int
+) -> PoolingPlan:
     graphs = {name: (graph, max(context, step_rows)) for name, graph in circuit.graphs.items()}
-    workload = EncoderWorkload(graphs, choose_formats(options.precision, {})[0])
+    workload = EncoderWorkload(
+        graphs, *choose_formats(options.precision, stored_forms(circuit.graphs.values(), checkpoint))
+    )
     return PoolingPlan(circuit, context, step_rows, workload, plan_encoder(workload, options.backend))

@@ -1,12 +1,12 @@
 """Finds which matrices can run just as a quantised file stores them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from outrider.backends.formats import runs_as_stored
 from outrider.checkpoints import Checkpoint, TensorStore
-from outrider.circuit import Circuit, Weight
+from outrider.circuit import Circuit, Graph, Weight
 from outrider.circuit.stored import StoredAs
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -46,10 +46,18 @@ def warn_of_widening(checkpoint: Checkpoint) -> None:
         )
 
 
+def stored_forms(graphs: Iterable[Graph], checkpoint: Checkpoint) -> dict[Weight, StoredAs]:
+    """The matrices of an encoder that a quantised GGUF file has in a type that runs."""
+    return _forms(graphs, lambda weight: _stored_as(weight, checkpoint)) if checkpoint.is_quantised else {}
+
+
 def _with_forms(circuit: Circuit, form_of: Callable[[Weight], StoredAs | None]) -> Circuit:
-    graphs = circuit.graphs.values()
+    return replace(circuit, stored=_forms(circuit.graphs.values(), form_of))
+
+
+def _forms(graphs: Iterable[Graph], form_of: Callable[[Weight], StoredAs | None]) -> dict[Weight, StoredAs]:
     matrices = {weight for graph in graphs for weight, is_matrix in graph.weights.items() if is_matrix}
-    return replace(circuit, stored={weight: form for weight in matrices if (form := form_of(weight))})
+    return {weight: form for weight in matrices if (form := form_of(weight))}
 
 
 def _looks_like_experts(weight: Weight) -> bool:

@@ -15,7 +15,7 @@ from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
 from outrider.models.family import Family, ModelType
-from outrider.models.pooling import as_base_model, is_encoder
+from outrider.models.pooling import ENCODERS, GGUF_ENCODERS, as_base_model, is_encoder
 from outrider.sampling import BANNED_IDS
 
 if TYPE_CHECKING:  # it imports huggingface_hub, which is slow to load
@@ -28,6 +28,7 @@ FAMILIES: list[Family] = [
 ]
 _MODEL_TYPES = {name: model_type for family in FAMILIES for name, model_type in family.model_types.items()}
 _GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in family.gguf_architectures.items()}
+_GGUF_MAPPINGS |= GGUF_ENCODERS
 # With tied embeddings these would load, and write text with a model that was trained to do something else.
 _OTHER_HEAD = re.compile("Classification|QuestionAnswering|RewardModel")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
@@ -73,7 +74,8 @@ def build_circuit(checkpoint: Checkpoint) -> Circuit:
     if model_type not in _MODEL_TYPES:
         raise CheckpointError(
             f"{checkpoint.name} has the architecture {model_type!r}, which Outrider does not run. "
-            f"The supported values of model_type are {', '.join(_MODEL_TYPES)}."
+            f"The supported values of model_type are {', '.join(_MODEL_TYPES)}; and to embed or rerank, "
+            f"{', '.join(ENCODERS)}."
         )
     if _OTHER_HEAD.search(str(config.get("architectures"))):
         raise config.unsupported("architectures", "models that score or label text")

@@ -1,22 +1,19 @@
 """Embeddings from a model that also writes text, such as Qwen3-Embedding: its engine's hidden states, pooled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from threading import Event
 
-import numpy as np
-
 from outrider.backends import Floats
-from outrider.engine import HiddenRows, Outputs
 from outrider.errors import CheckpointError, RequestError
 from outrider.loading import ModelFiles, Progress
-from outrider.models.pooling import Recipe, lacks_lm_head, read_decoder_recipe
+from outrider.models.pooling import Recipe, lacks_lm_head, read_answers, read_decoder_recipe
 from outrider.options import EngineOptions
 from outrider.runner.pooling import pool
-from outrider.sampling import SamplingParams
 from outrider.service.embedder import Embedder
 from outrider.service.generation import Generation
-from outrider.service.prefills import prefill
+from outrider.service.judge import Judge
+from outrider.service.prefills import Prefill, prefill
 from outrider.service.request import GenerationRequest
 from outrider.service.service import Service
 from outrider.text.items import Item
@@ -33,12 +30,17 @@ class EmbeddingService(Service):
             self._recipe = str(error)
         super().__init__(files, options, progress)
         self._lacks_lm_head = lacks_lm_head(files.checkpoint, files.circuit)
+        self._answers = read_answers(files.checkpoint)
 
-    def embedder(self) -> Embedder:
+    def pooling(self) -> Embedder | Judge:
         """It is not kept, as a cycle would hold the weights until a collection."""
         if isinstance(self._recipe, str):
             raise RequestError(f"{self.name} cannot embed. {self._recipe}")
-        return _DecoderEmbedder(self, self._recipe)
+        if self._answers is None:
+            return _DecoderEmbedder(self, self._recipe)
+        if self.rerank_prompt is None:
+            raise RequestError(f"{self.name} is a reranker of a family whose prompt Outrider does not know.")
+        return Judge(self, self.rerank_prompt, self._answers)
 
     def prepare(self, request: GenerationRequest, abandoned: Event | None = None) -> list[Generation]:
         self._need_lm_head()
@@ -50,7 +52,8 @@ class EmbeddingService(Service):
 
     def _need_lm_head(self) -> None:
         if self._lacks_lm_head:
-            raise RequestError(f"{self.name} is a model to embed with, and has no LM head, so it cannot write text.")
+            task = "embed" if self._answers is None else "rerank"
+            raise RequestError(f"{self.name} is a model to {task} with. It has no LM head, so it cannot write text.")
 
 
 class _DecoderEmbedder(Embedder):
@@ -68,20 +71,11 @@ class _DecoderEmbedder(Embedder):
 
     def _results(self, items: list[Item], cancelled: Event | None) -> Iterator[Floats]:
         modes, width = self._recipe.pooling, self._service.plan.circuit.width
-        with closing(prefill(self._service, items, lambda item: _Pooling(item, modes, width), cancelled)) as ended:
-            for generation in ended:
-                yield pool(modes, generation.rows, generation.first)[None]
 
+        def make(item: Item) -> Prefill:
+            first = len(item.tokens) - 1 if set(modes) == {"lasttoken"} else item.unpooled
+            return Prefill(item, first, width, uses_cache=False)
 
-class _Pooling(Generation):
-    """A prompt's pass, which keeps the hidden states that are pooled: those from position `first` on."""
-
-    def __init__(self, item: Item, modes: Sequence[str], width: int) -> None:
-        outputs = Outputs(logit_rows=1, hidden=True, uses_cache=False)
-        super().__init__(item.tokens.tolist(), SamplingParams(seed=0), outputs)
-        self.first = len(item.tokens) - 1 if set(modes) == {"lasttoken"} else item.unpooled
-        self.rows = np.empty((len(item.tokens) - self.first, width), np.float32)
-
-    def add_hidden(self, rows: HiddenRows) -> None:
-        kept = rows.hidden[max(self.first - rows.start, 0) :]
-        self.rows[max(rows.start - self.first, 0) :][: len(kept)] = kept
+        with closing(prefill(self._service, items, make, cancelled)) as ended:
+            for each in ended:
+                yield pool(modes, each.rows, each.first)[None]

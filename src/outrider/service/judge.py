@@ -7,13 +7,11 @@ from threading import Event
 
 import numpy as np
 
+from outrider.backends import Floats
 from outrider.checkpoints.text_defaults import RerankPrompt
-from outrider.engine import Outputs
 from outrider.errors import RequestError
-from outrider.sampling import SamplingParams
-from outrider.service.generation import Generation
 from outrider.service.pooled import OnProgress, Pooled
-from outrider.service.prefills import prefill
+from outrider.service.prefills import Prefill, prefill
 from outrider.service.service import Service
 from outrider.text.control_tokens import ControlTokens
 from outrider.text.items import Item, check_fit, check_pairs, naming
@@ -24,13 +22,16 @@ class Judge:
 
     task = "rerank"
 
-    def __init__(self, service: Service, prompt: RerankPrompt) -> None:
-        self._service, self._prompt = service, prompt
+    def __init__(self, service: Service, prompt: RerankPrompt, answers: Floats | None = None) -> None:
+        """`answers` are the LM head's rows for yes and no, for a model that has no others."""
+        self._service, self._prompt, self._answers = service, prompt, answers
         self.name, self.max_context, self.width = service.name, service.plan.capacity.max_context, 1
         self.tokenizer = service.prompts.need_tokenizer()
         self._controls = ControlTokens(self.tokenizer)
 
     def embed(self, texts: object, **_: object) -> Pooled:
+        if self._answers is not None:
+            raise RequestError(f"{self.name} is a reranker, so it gives scores and no embeddings.")
         raise cannot_pool(self._service)
 
     def rerank(
@@ -49,13 +50,24 @@ class Judge:
                 f"{self.name} cannot rerank: {self._prompt.yes} and {self._prompt.no} are not one token each."
             )
         [[yes], [no]], items, scores = answers, self._items(query, documents, truncate), list[float]()
-        with closing(prefill(self._service, items, _for_logits, cancelled)) as ended:
-            for generation in ended:
-                assert generation.logits is not None
-                scores.append(_sigmoid(float(generation.logits[0, yes] - generation.logits[0, no])))
+        with closing(prefill(self._service, items, self._prefill, cancelled)) as ended:
+            for each in ended:
+                scores.append(_sigmoid(self._lead(each, yes, no)))
                 if on_progress:
                     on_progress(len(scores), len(items))
         return Pooled.of(items, np.array(scores, np.float32))
+
+    def _prefill(self, item: Item) -> Prefill:
+        first = len(item.tokens) - (self._answers is not None)
+        return Prefill(item, first, self._service.plan.circuit.width, uses_cache=True)
+
+    def _lead(self, ended: Prefill, yes: int, no: int) -> float:
+        """Of the logit of yes over that of no."""
+        if self._answers is None:
+            assert ended.logits is not None
+            return float(ended.logits[0, yes] - ended.logits[0, no])
+        for_yes, for_no = self._answers.astype(np.float64)
+        return float(((for_yes - for_no) * ended.rows[0]).cumsum()[-1])  # one order on every machine
 
     def _items(self, query: object, documents: object, truncate: bool) -> list[Item]:
         question, texts = check_pairs(query, documents)
@@ -84,10 +96,6 @@ def cannot_pool(service: Service) -> RequestError:
         f"{service.name} writes text, and its files do not say how to embed or rerank with it. Use a model such as "
         "sentence-transformers/all-MiniLM-L6-v2 for embeddings, or cross-encoder/ms-marco-MiniLM-L6-v2 to rerank."
     )
-
-
-def _for_logits(item: Item) -> Generation:
-    return Generation(item.tokens.tolist(), SamplingParams(seed=0), Outputs(logit_rows=1))
 
 
 def _sigmoid(x: float) -> float:

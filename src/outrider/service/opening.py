@@ -55,7 +55,7 @@ def need_pooling(service: Service | PoolingService) -> Embedder | Judge:
     if isinstance(service, PoolingService):
         return service
     if isinstance(service, EmbeddingService):
-        return service.embedder()
+        return service.pooling()
     if service.rerank_prompt is None:
         raise cannot_pool(service)
     return Judge(service, service.rerank_prompt)

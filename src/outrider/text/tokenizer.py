@@ -7,11 +7,13 @@ from typing import Self
 import tokenizers
 
 from outrider.checkpoints import Checkpoint
+from outrider.checkpoints.vocabulary import Pieces
 from outrider.errors import CheckpointError, RequestError
 from outrider.text.overflow import check_beginning, long_beginning
 from outrider.text.token_bytes import TokenBytes
 from outrider.text.tokenizer_classes import apply_class
 from outrider.text.tokenizer_config import TokenizerConfig
+from outrider.text.tokenizer_pieces import build_piece_backend
 from outrider.text.tokenizer_vocabulary import build_backend
 
 # Gemma 3 lists white space and HTML among its added tokens. They are no tags of a chat, so a grammar must allow them.
@@ -37,6 +39,8 @@ class Tokenizer:
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
         vocabulary = checkpoint.read_vocabulary()
+        if isinstance(vocabulary, Pieces):
+            return cls(build_piece_backend(vocabulary, checkpoint.name), vocabulary.tokens[vocabulary.eos_id])
         if vocabulary is not None:
             built = build_backend(vocabulary, checkpoint.name)
             return cls(built, None if vocabulary.eos_id is None else built.id_to_token(vocabulary.eos_id))

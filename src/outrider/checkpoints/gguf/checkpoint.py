@@ -18,7 +18,7 @@ from outrider.checkpoints.gguf.tokenizer import GgufTokenizer
 from outrider.checkpoints.gguf.views import GgufMapping, View, Views
 from outrider.checkpoints.open_files import FLOAT_TYPES
 from outrider.checkpoints.store import Aliases, Floats, Indices, TensorStore
-from outrider.checkpoints.vocabulary import Vocabulary
+from outrider.checkpoints.vocabulary import Pieces, Vocabulary
 from outrider.errors import CheckpointError
 from outrider.sampling import BANNED_IDS
 
@@ -53,9 +53,11 @@ class GgufCheckpoint(Checkpoint):
     def special_token_finder(self) -> Callable[[str], bool]:
         return self.tokenizer.has_token
 
-    def read_vocabulary(self) -> Vocabulary | None:
+    def read_vocabulary(self) -> Vocabulary | Pieces | None:
         if not self.tokenizer.exists:
             return None
+        if pieces := self.tokenizer.pieces():
+            return pieces
         vocabulary, amend = self.tokenizer.vocabulary(), self.text_defaults.amend_vocabulary
         return amend(vocabulary) if amend else vocabulary
 

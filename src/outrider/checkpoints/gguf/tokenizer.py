@@ -6,7 +6,8 @@ from typing import Any
 from gguf.constants import TokenType
 
 from outrider.checkpoints.gguf.metadata import STRING_LENGTH, Metadata, Strings
-from outrider.checkpoints.vocabulary import Vocabulary
+from outrider.checkpoints.gguf.pieces import UNIGRAM, WORD_PIECE, read_unigram, read_word_pieces
+from outrider.checkpoints.vocabulary import Pieces, Vocabulary
 
 _SENTENCEPIECE, _BYTE_LEVEL, _MERGED_PIECES = "llama", "gpt2", "gemma4"  # values of tokenizer.ggml.model
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -50,6 +51,11 @@ class GgufTokenizer:
                 ids[f"{role}_token"] = token
         return {"chat_template": templates} | {role: None if i is None else self._tokens[i] for role, i in ids.items()}
 
+    def pieces(self) -> Pieces | None:
+        """The tokenizer, if it is an encoder's kind."""
+        read = {WORD_PIECE: read_word_pieces, UNIGRAM: read_unigram}.get(self._ggml.text("model", "none"))
+        return read(self._ggml, self._tokens, self._kinds()) if read else None
+
     def vocabulary(self) -> Vocabulary:
         ggml, tokens = self._ggml, self._tokens
         model = ggml.text("model", among=(_BYTE_LEVEL, _SENTENCEPIECE, _MERGED_PIECES))
@@ -59,7 +65,7 @@ class GgufTokenizer:
         for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"):
             ggml.require(key, False)
         ggml.require("metaspace.prepend_scheme", "never")
-        kinds = ggml.numbers("token_type", len(tokens)) if "token_type" in ggml else [1] * len(tokens)
+        kinds = self._kinds()
         unused, plain = TokenType.UNUSED.value, TokenType.USER_DEFINED.value
         scores = ggml.numbers("scores", len(tokens)) if is_sentencepiece else None
         return Vocabulary(
@@ -81,6 +87,10 @@ class GgufTokenizer:
     @cached_property
     def _tokens(self) -> list[str]:
         return self._ggml.strings("tokens")
+
+    def _kinds(self) -> list[int]:
+        count = len(self._tokens)
+        return self._ggml.numbers("token_type", count) if "token_type" in self._ggml else [1] * count
 
     def _ids(self, key: str) -> list[int]:
         ids = self._ggml.get(key, [])

@@ -25,6 +25,8 @@ SANDWICH_NORMS = {
 FINAL_NORM = {"norm": "output_norm"}
 QK_NORMS = {"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
 SOFTMAX_GATING, SIGMOID_GATING = 1, 2  # values of expert_gating_func
+GGUF_POOLING, RANK = "gguf_pooling", "rank"  # a config's key for how its file pools, and a reranker's value
+_POOLING_TYPES = (None, "mean", "cls", "lasttoken", RANK)
 
 
 def map_transformer(
@@ -97,13 +99,16 @@ def map_decoder(
 ) -> dict[str, Any]:
     """Maps the common sizes, the embedding, the final norm and the LM head. `eps` is for a file that has none."""
     meta.require("attention.causal", True)
-    meta.require("pooling_type", 0)
     meta.require("tensor_data_layout", "Meta AI original pth")
     views.rename("model.", "", {"embed_tokens": "token_embd", **final_norm})
     is_tied = not views.is_stored("output.weight")
     if not is_tied:
         views.rename("", "", {"lm_head": "output"})
-    return {
+    pooling = read_pooling_type(meta)
+    if pooling == RANK:  # its head is the two rows of the LM head that score yes and no
+        meta.ignore("classifier.output_labels")
+        views["score.weight"] = views.take("cls.output.weight").expect(2, meta.count("embedding_length"))
+    return ({GGUF_POOLING: pooling} if pooling else {}) | {
         "vocab_size": meta.count("vocab_size", views.take("token_embd.weight").shape[0]),
         "hidden_size": meta.count("embedding_length"),
         "num_hidden_layers": meta.count("block_count", most=1024),
@@ -112,6 +117,10 @@ def map_decoder(
         "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon", eps),
         "tie_word_embeddings": is_tied,
     }
+
+
+def read_pooling_type(meta: Metadata) -> str | None:
+    return _POOLING_TYPES[meta.count("pooling_type", 0, least=0, most=len(_POOLING_TYPES) - 1)]
 
 
 def map_attention_settings(

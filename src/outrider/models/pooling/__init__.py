@@ -2,12 +2,14 @@
 
 from outrider.checkpoints import Checkpoint
 from outrider.models.config import Config
-from outrider.models.pooling import bert
+from outrider.models.pooling import bert, gguf, nomic
 from outrider.models.pooling.circuit import HEAD, ROWS, PoolingCircuit
-from outrider.models.pooling.decoder import as_base_model, is_pooled, lacks_lm_head, read_decoder_recipe
-from outrider.models.pooling.recipe import Recipe, read_recipe
+from outrider.models.pooling.decoder import as_base_model, is_pooled, lacks_lm_head, read_answers, read_decoder_recipe
+from outrider.models.pooling.recipe import Recipe, need_file, read_recipe
 
 __all__ = [
+    "ENCODERS",
+    "GGUF_ENCODERS",
     "HEAD",
     "ROWS",
     "PoolingCircuit",
@@ -17,14 +19,20 @@ __all__ = [
     "is_encoder",
     "is_pooled",
     "lacks_lm_head",
+    "need_file",
+    "read_answers",
     "read_decoder_recipe",
 ]
 
+ENCODERS = {"bert": bert.build, "xlm-roberta": bert.build, "nomic_bert": nomic.build}  # by model_type
+GGUF_ENCODERS = {"bert": gguf.map_bert, "nomic-bert": gguf.map_nomic_bert}  # by general.architecture
+
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("model_type") in bert.MODEL_TYPES
+    return str(checkpoint.config.get("model_type")) in ENCODERS
 
 
 def build_pooling_circuit(checkpoint: Checkpoint) -> PoolingCircuit:
     """An encoder's circuit."""
-    return bert.build(Config(checkpoint.config, checkpoint.name), read_recipe(checkpoint))
+    config = Config(checkpoint.config, checkpoint.name)
+    return ENCODERS[config.text("model_type")](config, read_recipe(checkpoint))

@@ -1,14 +1,15 @@
 """BERT, and XLM-RoBERTa, which has BERT's layers with its positions shifted and another classifier."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
-from outrider.circuit import CircuitBuilder, Role, Value, Weight, Weights
+from outrider.circuit import CircuitBuilder, Role, Value, Weights
 from outrider.models.config import Config
-from outrider.models.pooling.circuit import HEAD, ROWS, PoolingCircuit
+from outrider.models.pooling.circuit import PoolingCircuit
+from outrider.models.pooling.encoder import EMBEDDINGS, embed, project, stack, tanh
 from outrider.models.pooling.recipe import Recipe
 
-MODEL_TYPES = ("bert", "xlm-roberta")
-_EMBEDDINGS, _LAYERS, _CLASSIFIER = Weights("embeddings"), Weights("encoder.layer"), Weights("classifier")
+_LAYERS, _CLASSIFIER = Weights("encoder.layer"), Weights("classifier")
 _IS_EXACT_GELU = {"gelu": True, "gelu_new": False, "gelu_pytorch_tanh": False}
 
 
@@ -25,7 +26,6 @@ class _Layer:
         return c.item_attention(q, k, v, x.width // self.heads)
 
     def finish(self, c: CircuitBuilder, x: Value, attended: Value, w: Weights) -> Value:
-        """All of a layer in which a row stands alone."""
         x = self._add_and_norm(c, x, attended, w["attention.output"])
         inner = c.gelu(_linear(c, x, w["intermediate.dense"], self.inner), exact=self.is_exact_gelu)
         return self._add_and_norm(c, x, inner, w["output"])
@@ -38,8 +38,7 @@ class _Layer:
 
 
 def _linear(c: CircuitBuilder, x: Value, w: Weights, outputs: int, role: Role = Role.UNEVEN) -> Value:
-    y = c.project(x, replace(w.tensor("weight", outputs, x.width), role=role))
-    return c.add(y, c.constant(w.tensor("bias", outputs)))
+    return c.add(project(c, x, w.tensor("weight", outputs, x.width), role), c.constant(w.tensor("bias", outputs)))
 
 
 def build(config: Config, recipe: Recipe) -> PoolingCircuit:
@@ -57,32 +56,20 @@ def build(config: Config, recipe: Recipe) -> PoolingCircuit:
     positions = range(first, config.count("max_position_embeddings", 512, least=first + 1))
 
     c = CircuitBuilder()
-    x = c.embed(Weight("embeddings.word_embeddings.weight", (vocab_size, width), role=Role.VOCABULARY))
-    segments = _EMBEDDINGS.tensor("token_type_embeddings.weight", config.count("type_vocab_size", 2), width)
-    places = _EMBEDDINGS.tensor("position_embeddings.weight", positions.stop, width, rows=(positions,))
-    x = c.add(c.add(x, c.look_up(segments, c.given("segment", 1))), c.look_up(places, c.given("position", 1)))
-    x = layer.norm(c, x, _EMBEDDINGS)
-    *earlier, last = (_LAYERS[index] for index in range(config.count("num_hidden_layers", most=1024)))
-    for w in earlier:
-        x = layer.finish(c, x, layer.attend(c, x, w), w)
-    attended = layer.attend(c, x, last)
-
-    if recipe.pooling == ("cls",):  # only one row of each item need go through the rest
-        rows = c.graph(c.concat(x, attended))
-        x, attended = c.split(c.given("pooled", 2 * width), width, width)
-        x = layer.finish(c, x, attended, last)
-        graphs = {ROWS: rows, HEAD: c.graph(_score(c, x, config, recipe, is_roberta) if recipe.task == "rerank" else x)}
-    else:
-        graphs = {ROWS: c.graph(layer.finish(c, x, attended, last))}
+    places = EMBEDDINGS.tensor("position_embeddings.weight", positions.stop, width, rows=(positions,))
+    x = layer.norm(c, c.add(embed(c, config, width), c.look_up(places, c.given("position", 1))), EMBEDDINGS)
+    modules = [_LAYERS[index] for index in range(config.count("num_hidden_layers", most=1024))]
+    score = partial(_score, c, config, recipe, is_roberta) if recipe.task == "rerank" else None
+    graphs = stack(c, x, layer, modules, recipe, score)
     family, prefix = ("XLM-RoBERTa", "roberta.") if is_roberta else ("BERT", "bert.")
     return PoolingCircuit(family, graphs, recipe, vocab_size, len(positions), aliases=(("", prefix),))
 
 
-def _score(c: CircuitBuilder, x: Value, config: Config, recipe: Recipe, is_roberta: bool) -> Value:
+def _score(c: CircuitBuilder, config: Config, recipe: Recipe, is_roberta: bool, x: Value) -> Value:
     if (len(config.section("id2label").values) or config.count("num_labels", 2)) != 1:
         raise config.unsupported("architectures", "classifiers with several labels. A reranker has one")
     dense, out = (
         (_CLASSIFIER["dense"], _CLASSIFIER["out_proj"]) if is_roberta else (Weights("pooler.dense"), _CLASSIFIER)
     )
-    score = c.linear(c.soft_cap(c.linear(x, dense, x.width, bias=True), 1.0), out, 1, bias=True)  # that cap is tanh
+    score = c.linear(tanh(c, c.linear(x, dense, x.width, bias=True)), out, 1, bias=True)
     return c.sigmoid(score) if recipe.has_sigmoid else score

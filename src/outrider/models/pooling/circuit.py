@@ -22,6 +22,10 @@ class PoolingCircuit:
     aliases: tuple[tuple[str, str], ...] = field(repr=False)
 
     @property
+    def num_parameters(self) -> int:
+        return sum(weight.size for weight in {weight for graph in self.graphs.values() for weight in graph.weights})
+
+    @property
     def width(self) -> int:
         """Of an item's result."""
         if HEAD in self.graphs:

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from outrider.checkpoints import Checkpoint
+from outrider.checkpoints.store import Floats
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
+from outrider.models.layers.gguf import GGUF_POOLING, RANK
 from outrider.models.pooling.recipe import Recipe, lists_pooling, read_recipe
 
-_LM_HEAD = "lm_head.weight"
+_LM_HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 # It may be saved as the base model. The engine always loads a head, so the embeddings stand in for one that is missing.
-_ALIASES = (("model.", ""), (_LM_HEAD, "embed_tokens.weight"), (_LM_HEAD, "model.embed_tokens.weight"))
+_ALIASES = (("model.", ""), (_LM_HEAD, "embed_tokens.weight"), (_LM_HEAD, _EMBEDDINGS))
 
 
 def is_pooled(checkpoint: Checkpoint) -> bool:
@@ -26,9 +28,18 @@ def as_base_model(checkpoint: Checkpoint, circuit: Circuit) -> Circuit:
 
 
 def lacks_lm_head(checkpoint: Checkpoint, circuit: Circuit) -> bool:
-    """Whether the weights, which must be here, loaded only because the embeddings stood in for the head."""
+    """Whether the weights, which must be here, are the base model's alone. A GGUF file that pools is taken to be."""
+    heads = [weight.name for weight in circuit.logits.weights if weight.name in (_LM_HEAD, _EMBEDDINGS)]
     with checkpoint.open_tensors(circuit.aliases[: -len(_ALIASES)]) as store:
-        return any(weight.name == _LM_HEAD for weight in circuit.logits.weights) and _LM_HEAD not in store
+        return GGUF_POOLING in checkpoint.config or not all(name in store for name in heads)
+
+
+def read_answers(checkpoint: Checkpoint) -> Floats | None:
+    """The rows of the LM head for yes and no, if it is a reranker's GGUF file, which keeps those alone."""
+    if checkpoint.config.get(GGUF_POOLING) != RANK:
+        return None
+    with checkpoint.open_tensors() as store:
+        return store.read("score.weight")
 
 
 def read_decoder_recipe(checkpoint: Checkpoint) -> Recipe:
@@ -36,4 +47,7 @@ def read_decoder_recipe(checkpoint: Checkpoint) -> Recipe:
     config = Config(checkpoint.config, checkpoint.name)
     if config.section("auto_map").get("AutoModel"):
         raise config.unsupported("auto_map", "embedding models that bring their own code")
-    return read_recipe(checkpoint)
+    recipe = read_recipe(checkpoint)
+    if recipe.dense:
+        raise CheckpointError(f"{checkpoint.name} has a Dense module, which Outrider implements only for encoders.")
+    return recipe
