@@ -2,9 +2,14 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from outrider import LLM
 from outrider.cli import embed
+from outrider.loading import Progress
+from outrider.options import EngineOptions
+from outrider.service import open_service
+from tests.support.pooling_models import write_embedder
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LINES = ["A cat sits.", "", "Zürich, 你好", "Last"]
@@ -36,3 +41,16 @@ def test_a_pipe_gets_each_vector_before_its_next_line(spawn):
     child = spawn("embed", MODEL, "--threads=1", "--dimensions=4")
     child.send(b"Hello\n")
     assert len(json.loads(child.read_until(b"]\n") + b"]")) == 4
+
+
+def test_an_encoders_plan_needs_no_weights_and_is_what_it_loads(cli, tmp_path):
+    model = write_embedder(tmp_path)
+    with open_service(model, EngineOptions(threads=1), Progress(False)) as service:
+        loaded = service.plan.total_bytes
+    tensors = load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    [plan] = cli("plan", model, "--threads=1", "--json").objects
+    assert (plan["total_bytes"], plan["capacity"]["max_context"]) == (loaded, 150)
+    assert plan["parameters"] == sum(values.size for values in tensors.values())
+    assert "tokens in a text, of the model's 160" in cli("plan", model).out
+    assert "the memory budget is" in cli("plan", model, "--memory=100KiB").err

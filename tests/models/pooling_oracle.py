@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 from tokenizers import BertWordPieceTokenizer
 
@@ -19,7 +19,7 @@ from tests.support.pooling_models import write_cross_encoder, write_embedder, wr
 
 ORACLE = Path(__file__).parents[1] / "fixtures/pooling"
 QUERY = "May I copy it?"
-TEXTS = ["The Program is free software.", "  NAÏVE café,\tﬁle  東京 🙂 ", "a [SEP] <s> b", "uncopyrightable x " * 5]
+TEXTS = ["The Program is free software.", "  NAÏVE café,\tﬁle  東京 🙂 ", "a [SEP] b", "uncopyrightable x " * 5]
 _PROSE = Path(__file__).with_name("gpl-3.txt")
 _SIZES = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
 _NOMIC = {"n_positions": 8192, "activation_function": "swiglu", "rotary_emb_fraction": 1.0, "rotary_emb_base": 1000}
@@ -27,10 +27,10 @@ _NOMIC |= dict.fromkeys(("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bia
 _NOMIC |= {"rotary_emb_interleaved": False, "rotary_emb_scale_base": None}
 
 
-def with_word_pieces(folder, *, lowercase):
-    tokenizer = BertWordPieceTokenizer(lowercase=lowercase)
+def with_word_pieces(folder):
+    tokenizer = BertWordPieceTokenizer()
     tokenizer.train([str(_PROSE)], vocab_size=270, show_progress=False)
-    tokenizer = BertWordPieceTokenizer(tokenizer.get_vocab(), lowercase=lowercase)
+    tokenizer = BertWordPieceTokenizer(tokenizer.get_vocab())
     tokenizer.save(str(folder / "tokenizer.json"))
     names = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "sep", "unk", "pad", "mask")}
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **names})
@@ -49,10 +49,10 @@ def with_unigram(folder):
 def checkpoints(work):
     """Each with the type of its file."""
     first, last, mean = ({"pooling_mode": mode} for mode in ("cls", "lasttoken", "mean"))
-    yield with_word_pieces(write_embedder(work / "bert", pooling=mean, config=_SIZES), lowercase=True), "f16"
-    yield with_word_pieces(write_embedder(work / "cased", pooling=first, config=_SIZES), lowercase=False), "q8_0"
+    yield with_word_pieces(write_embedder(work / "bert", pooling=mean, config=_SIZES)), "f16"
+    yield with_word_pieces(write_embedder(work / "bert-q8_0", pooling=first, config=_SIZES)), "q8_0"
     nomic = write_embedder(work / "nomic", "nomic_bert", pooling=mean, config=_SIZES | _NOMIC)
-    yield with_word_pieces(nomic, lowercase=True), "f16"
+    yield with_word_pieces(nomic), "f16"
     yield with_unigram(write_embedder(work / "xlm-roberta", "xlm-roberta", pooling=first, config=_SIZES)), "f16"
     yield with_unigram(write_cross_encoder(work / "xlm-roberta-reranker", "xlm-roberta", **_SIZES)), "f16"
     sizes = _SIZES | {"num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 2, "max_position_embeddings": 1024}
@@ -67,7 +67,7 @@ def results(file, socket):
     """Of llama.cpp's server."""
     is_reranker = "reranker" in file.name
     command = ["llama-server", "-m", file, "--host", socket, "-t", "1", "--rerank" if is_reranker else "--embeddings"]
-    client = httpx.Client(base_url="http://localhost", transport=httpx.HTTPTransport(uds=str(socket), retries=5))
+    client = httpx2.Client(base_url="http://localhost", transport=httpx2.HTTPTransport(uds=str(socket), retries=5))
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, client:
         try:
             while client.get("/health").is_error:

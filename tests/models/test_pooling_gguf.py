@@ -45,17 +45,23 @@ def test_tokens_and_results_are_llama_cpps(name):
     expected = 1 / (1 + np.exp(-expected)) if name == "xlm-roberta-reranker" else expected
     with LLM(ORACLE / f"{name}.gguf", weights="f32", **SMALL) as llm:
         assert [llm.tokenize(text) for text in TEXTS] == EXPECTED[name]["token_ids"]
-        np.testing.assert_allclose(results(llm, name), expected, rtol=0, atol=1e-2 if name == "cased" else 1e-3)
+        np.testing.assert_allclose(results(llm, name), expected, rtol=0, atol=1e-2 if "q8_0" in name else 1e-3)
         with pytest.raises(RequestError, match="cannot write text"):
             llm.generate("a")
 
 
 def test_a_quantised_encoder_runs_as_stored_with_the_same_bits_in_any_batch(caplog):
-    with caplog.at_level("INFO", "outrider"), LLM(ORACLE / "cased.gguf", **SMALL) as llm:
+    with caplog.at_level("INFO", "outrider"), LLM(ORACLE / "bert-q8_0.gguf", **SMALL) as llm:
         vectors = llm.embed(TEXTS)
         np.testing.assert_array_equal(vectors, np.concatenate([llm.embed(text) for text in TEXTS]))
     assert "stored Q8_0" in caplog.text
-    assert (vectors * EXPECTED["cased"]["values"]).sum(1).min() > 0.999
+    assert (vectors * EXPECTED["bert-q8_0"]["values"]).sum(1).min() > 0.999
+
+
+def test_a_cased_model_keeps_its_capitals(tmp_path):
+    """This vocabulary has none, so a word with one is unknown."""
+    with LLM(rewritten("bert", tmp_path, {"tokenizer.ggml.normalizer.lowercase": False}), **SMALL) as llm:
+        assert llm.detokenize(llm.tokenize("the Program")) == "[CLS] the [UNK] [SEP]"
 
 
 @pytest.mark.parametrize(

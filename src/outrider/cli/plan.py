@@ -8,11 +8,16 @@ import typer
 
 from outrider.backends import BLOCK_TOKENS
 from outrider.backends.registry import BACKENDS
+from outrider.checkpoints import Checkpoint
 from outrider.cli import output
 from outrider.cli.flags import Model
 from outrider.cli.wording import explain
 from outrider.errors import OptionError
 from outrider.loading import MemoryPlan, ModelFiles, memory_warnings, plan_memory
+from outrider.loading.fit import memory_budget
+from outrider.loading.pooling import plan_pooling
+from outrider.models import open_checkpoint
+from outrider.models.pooling import is_encoder
 from outrider.options import EngineOptions
 from outrider.sizes import format_size
 from outrider.state.plan import PlanItem
@@ -27,7 +32,11 @@ def plan(
     options: EngineOptions,
 ) -> None:
     """Show the memory that a model would reserve. Only its config is needed: no weights are read or downloaded."""
-    files = ModelFiles(model, options.chat_template, options.revision)
+    checkpoint = open_checkpoint(model, options.revision)
+    if is_encoder(checkpoint):
+        _plan_encoder(model, checkpoint, options, as_json)
+        return
+    files = ModelFiles(checkpoint, options.chat_template, options.revision)
     _check_gpu(options)
     try:
         memory = plan_memory(files, options)
@@ -67,6 +76,33 @@ def plan(
         _write_plan(model, memory)
 
 
+def _plan_encoder(model: str, checkpoint: Checkpoint, options: EngineOptions, as_json: bool) -> None:
+    budget: int | None = memory_budget(options)
+    try:
+        memory = plan_pooling(checkpoint, options)
+    except OptionError as error:
+        if options.memory:
+            raise
+        memory, budget = plan_pooling(checkpoint, dataclasses.replace(options, memory=_NO_LIMIT_BYTES)), None
+        output.note(f"{explain(error, [model])} This plan has no budget.")
+    circuit = memory.circuit
+    if as_json:
+        capacity = {"max_context": memory.max_context, "prefill_chunk": memory.step_rows}
+        about = {"model": model, "family": circuit.family, "parameters": circuit.num_parameters}
+        sizes = {"total_bytes": memory.total_bytes, "budget_bytes": budget}
+        output.write_json(about | sizes | {"capacity": capacity, "items": _as_json(memory.items)})
+        return
+    output.write(f"{model}: {circuit.family}, {circuit.num_parameters:,} parameters\n\n")
+    rows = [*_item_rows(memory.items), *_budget_rows(budget, options)]
+    output.write_table(("item", "size", "share", ""), rows, numeric=(1, 2))
+    output.write("\n")
+    settings = [
+        ("--max-context", f"{memory.max_context:,}", f"tokens in a text, of the model's {circuit.longest_context:,}"),
+        ("--prefill-chunk", f"{memory.step_rows:,}", "tokens per step"),
+    ]
+    output.write_table(("capacity", "", ""), settings, numeric=(1,))
+
+
 def _check_gpu(options: EngineOptions) -> None:
     if (gpu := BACKENDS[options.backend].gpu) and not isinstance(options.gpu_memory, int):
         try:
@@ -84,10 +120,7 @@ def _write_plan(model: str, memory: MemoryPlan) -> None:
         rows = [*_item_rows(memory.gpu_items), ("budget", format_size(memory.gpu.size_bytes), "", source)]
         output.write_table(("on the GPU", "size", "share", ""), rows, numeric=(1, 2))
         output.write(f"\nThe CPU runs {', '.join(memory.cpu_work)}.\n\n" if memory.cpu_work else "\n")
-    rows = _item_rows(memory.items)
-    source = "--memory" if memory.options.memory else "what is available, less a margin"
-    if _budget_bytes(memory) is not None:
-        rows.append(("budget", format_size(memory.budget_bytes), "", source))
+    rows = [*_item_rows(memory.items), *_budget_rows(_budget_bytes(memory), memory.options)]
     if disk := memory.disk:
         rows.append(("disk", format_size(_disk_bytes(memory)), "", f"the packed weights, in {disk[0].folder}"))
     output.write_table(("on the host" if memory.gpu else "item", "size", "share", ""), rows, numeric=(1, 2))
@@ -105,6 +138,11 @@ def _item_rows(items: Sequence[PlanItem]) -> list[tuple[str, str, str, str]]:
     total = sum(item.bytes for item in items)
     rows = [(item.name, format_size(item.bytes), f"{item.bytes / total:.1%}", item.detail) for item in items]
     return [*rows, ("total", format_size(total), "", "")]
+
+
+def _budget_rows(budget: int | None, options: EngineOptions) -> list[tuple[str, str, str, str]]:
+    source = "--memory" if options.memory else "what is available, less a margin"
+    return [] if budget is None else [("budget", format_size(budget), "", source)]
 
 
 def _as_json(items: Sequence[PlanItem]) -> list[dict[str, Any]]:

@@ -34,7 +34,7 @@ def _word_piece(pieces: Pieces) -> tokenizers.Tokenizer:
 def _unigram(pieces: Pieces) -> tokenizers.Tokenizer:
     scored = list(zip(pieces.tokens, pieces.scores or (), strict=True))
     backend = tokenizers.Tokenizer(models.Unigram(scored, pieces.unk_id))
-    steps = [normalizers.Precompiled(pieces.charsmap)] if pieces.charsmap else []
+    steps: list[normalizers.Normalizer] = [normalizers.Precompiled(pieces.charsmap)] if pieces.charsmap else []
     if pieces.trims_spaces:
         steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
     scheme = "always" if pieces.add_space else "never"

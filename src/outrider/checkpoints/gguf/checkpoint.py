@@ -127,7 +127,7 @@ def open_gguf(
     shape.ignore(*_PROVENANCE)
     shape.refuse_unread()
     views.refuse_unused()
-    tokenizer = GgufTokenizer(metadata.section("tokenizer"))
+    tokenizer = GgufTokenizer(metadata.section("tokenizer"), is_encoders=shape.get("attention.causal") is False)
     generation_config = _read_sampling(metadata.section("general.sampling")) | {"eos_token_id": tokenizer.end_ids()}
     if suppressed := tokenizer.suppressed_ids():
         generation_config[BANNED_IDS] = suppressed

@@ -25,7 +25,8 @@ _ADDED = (TokenType.CONTROL.value, TokenType.UNKNOWN.value, TokenType.USER_DEFIN
 class GgufTokenizer:
     """The tokenizer that a file describes. Its tokens are decoded on first use."""
 
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, *, is_encoders: bool = False) -> None:
+        self._is_encoders = is_encoders
         self._metadata, self._ggml = metadata, metadata.section("ggml")
         self.exists = self._ggml.text("model", "none") not in ("none", "no_vocab")
 
@@ -52,9 +53,9 @@ class GgufTokenizer:
         return {"chat_template": templates} | {role: None if i is None else self._tokens[i] for role, i in ids.items()}
 
     def pieces(self) -> Pieces | None:
-        """The tokenizer, if it is an encoder's kind."""
+        """The tokenizer, if it is an encoder's, and of a kind that only those have."""
         read = {WORD_PIECE: read_word_pieces, UNIGRAM: read_unigram}.get(self._ggml.text("model", "none"))
-        return read(self._ggml, self._tokens, self._kinds()) if read else None
+        return read(self._ggml, self._tokens, self._kinds()) if read and self._is_encoders else None
 
     def vocabulary(self) -> Vocabulary:
         ggml, tokens = self._ggml, self._tokens

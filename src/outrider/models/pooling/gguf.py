@@ -50,7 +50,8 @@ def map_nomic_bert(meta: Metadata, views: Views) -> dict[str, Any]:
 
 def _map_encoder(meta: Metadata, views: Views, first_norm: str) -> dict[str, Any]:
     width, heads = meta.count("embedding_length"), meta.count("attention.head_count", most=4096)
-    meta.require("attention.causal", False)
+    if meta.flag("attention.causal", True):
+        raise meta.bad("attention.causal", "false in an encoder")
     meta.require("attention.head_count_kv", heads)
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         meta.require(key, width // heads)
