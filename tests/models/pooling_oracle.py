@@ -67,7 +67,9 @@ def results(file, socket):
     """Of llama.cpp's server."""
     is_reranker = "reranker" in file.name
     command = ["llama-server", "-m", file, "--host", socket, "-t", "1", "--rerank" if is_reranker else "--embeddings"]
-    client = httpx2.Client(base_url="http://localhost", transport=httpx2.HTTPTransport(uds=str(socket), retries=5))
+    client = httpx2.Client(
+        base_url="http://localhost", timeout=120, transport=httpx2.HTTPTransport(uds=str(socket), retries=5)
+    )
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, client:
         try:
             while client.get("/health").is_error:
