@@ -8,6 +8,8 @@ from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
 from outrider import LLM
 from outrider.errors import CheckpointError, RequestError
+from outrider.loading.card import read_card
+from outrider.models import open_checkpoint
 from tests.models.pooling_oracle import ORACLE, QUERY, TEXTS
 
 EXPECTED = json.loads((ORACLE / "llama-cpp.json").read_text())
@@ -48,6 +50,8 @@ def test_tokens_and_results_are_llama_cpps(name):
         np.testing.assert_allclose(results(llm, name), expected, rtol=0, atol=1e-2 if "q8_0" in name else 1e-3)
         with pytest.raises(RequestError, match="cannot write text"):
             llm.generate("a")
+    card = read_card(open_checkpoint(ORACLE / f"{name}.gguf"))
+    assert card.capabilities == (("rerank",) if "reranker" in name else ("embedding",))
 
 
 def test_a_quantised_encoder_runs_as_stored_with_the_same_bits_in_any_batch(caplog):

@@ -10,7 +10,7 @@ from outrider.checkpoints import Checkpoint
 from outrider.checkpoints.usage import files_digest
 from outrider.errors import CheckpointError
 from outrider.models import build_circuit
-from outrider.models.pooling import build_pooling_circuit, is_encoder, is_pooled
+from outrider.models.pooling import build_pooling_circuit, is_encoder, is_pooled, is_pooled_to_rank
 from outrider.models.towers import find_tower
 from outrider.text.chat_template import ChatTemplate
 from outrider.text.formats import find_format
@@ -44,7 +44,10 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     if not is_encoder(checkpoint):
         circuit = build_circuit(checkpoint)
         family, graphs, width, context = circuit.family, circuit.graphs, circuit.width, circuit.max_context
-        capabilities += ["embedding"] if is_pooled(checkpoint) else _text_capabilities(checkpoint, width)
+        if is_pooled(checkpoint):
+            capabilities = ["rerank" if is_pooled_to_rank(checkpoint) else "embedding"]
+        else:
+            capabilities += _text_capabilities(checkpoint, width)
     else:
         pooling = build_pooling_circuit(checkpoint)
         family, graphs, width = pooling.family, dict(pooling.graphs), pooling.width

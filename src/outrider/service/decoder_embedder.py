@@ -46,9 +46,9 @@ class EmbeddingService(Service):
         self._need_lm_head()
         return super().prepare(request, abandoned)
 
-    def logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Floats:
+    def prepare_logits(self, prompt: list[int], num_rows: int, salt: str | None = None) -> Generation:
         self._need_lm_head()
-        return super().logits(prompt, num_rows, salt)
+        return super().prepare_logits(prompt, num_rows, salt)
 
     def _need_lm_head(self) -> None:
         if self._lacks_lm_head:

@@ -4,7 +4,14 @@ from outrider.checkpoints import Checkpoint
 from outrider.models.config import Config
 from outrider.models.pooling import bert, gguf, nomic
 from outrider.models.pooling.circuit import HEAD, ROWS, PoolingCircuit
-from outrider.models.pooling.decoder import as_base_model, is_pooled, lacks_lm_head, read_answers, read_decoder_recipe
+from outrider.models.pooling.decoder import (
+    as_base_model,
+    is_pooled,
+    is_pooled_to_rank,
+    lacks_lm_head,
+    read_answers,
+    read_decoder_recipe,
+)
 from outrider.models.pooling.recipe import Recipe, need_file, read_recipe
 
 __all__ = [
@@ -18,6 +25,7 @@ __all__ = [
     "build_pooling_circuit",
     "is_encoder",
     "is_pooled",
+    "is_pooled_to_rank",
     "lacks_lm_head",
     "need_file",
     "read_answers",

@@ -23,6 +23,10 @@ def is_pooled(checkpoint: Checkpoint) -> bool:
         return True
 
 
+def is_pooled_to_rank(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get(GGUF_POOLING) == RANK
+
+
 def as_base_model(checkpoint: Checkpoint, circuit: Circuit) -> Circuit:
     return replace(circuit, aliases=(*circuit.aliases, *_ALIASES)) if is_pooled(checkpoint) else circuit
 
@@ -36,7 +40,7 @@ def lacks_lm_head(checkpoint: Checkpoint, circuit: Circuit) -> bool:
 
 def read_answers(checkpoint: Checkpoint) -> Floats | None:
     """The rows of the LM head for yes and no, if it is a reranker's GGUF file, which keeps those alone."""
-    if checkpoint.config.get(GGUF_POOLING) != RANK:
+    if not is_pooled_to_rank(checkpoint):
         return None
     with checkpoint.open_tensors() as store:
         return store.read("score.weight")

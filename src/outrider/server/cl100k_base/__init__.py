@@ -1,6 +1,7 @@
 """Turns the token ids of OpenAI's embedding models back into text. LangChain sends those in place of its texts.
 
-`vocabulary.gz` is OpenAI's cl100k_base.tiktoken, unchanged but compressed. LICENSE has tiktoken's terms.
+`vocabulary.gz` is OpenAI's cl100k_base.tiktoken, unchanged but compressed. LICENSE has tiktoken's terms, which
+its maintainer says cover the file: https://github.com/openai/tiktoken/issues/92
 """
 
 import base64
