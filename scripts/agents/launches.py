@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import select
+import shutil
 import socket
 import sys
 from collections.abc import Iterator, Set
@@ -16,7 +17,7 @@ from outrider.service import GenerationRequest
 from scripts.agents.forcing import ANSWER, call_text, dictating
 from scripts.agents.programs import COMMAND, PRINTED, TINY, Program, expect
 
-CONTEXT = 30_000  # no agent's default
+CONTEXT = 70_000  # no agent's default. With 30,000, Claude Code compacts its history after each step
 TASK = "Add 6006 and 1001."
 
 
@@ -36,11 +37,14 @@ def launch_forced(text: str) -> None:
 
 
 def launch(program: Program, agent: str, text: str, *arguments: str) -> str:
+    model = shutil.copytree(TINY, program.home / "tiny")
+    config = (model / "config.json").read_text()
+    (model / "config.json").write_text(re.sub(r'(?<="max_position_embeddings": )\d+', str(2 * CONTEXT), config))
     # PYTHONPATH would reach an agent that is written in Python.
     code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import launch_forced; launch_forced({text!r})"
     flags = f"--max-context={CONTEXT}", "--max-seqs=1", "--threads=1", f"--log={program.home / 'log'}"
     try:
-        return program.run(sys.executable, "-c", code, "launch", agent, TINY, *flags, "--", *arguments)
+        return program.run(sys.executable, "-c", code, "launch", agent, model, *flags, "--", *arguments)
     finally:
         print(*(log.read_text() for log in program.home.glob("log")), end="")
 
@@ -87,7 +91,7 @@ def claude_code(program: Program) -> None:
         outcome = json.loads(launch(program, "claude", call_text("Bash", {"command": COMMAND}), *arguments))
     expect(outcome["result"] == ANSWER, f"The command did not run:\n{outcome}")
     windows = {name: usage["contextWindow"] for name, usage in outcome["modelUsage"].items()}
-    expect(windows == {"qwen35-tiny": CONTEXT}, f"Its models and their contexts were {windows}.")
+    expect(windows == {"tiny": CONTEXT}, f"Its models and their contexts were {windows}.")
 
 
 def aider(program: Program) -> None:

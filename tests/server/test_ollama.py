@@ -280,6 +280,7 @@ def test_managing_models_is_refused_with_our_command(client, call, words):
         ("chat", {"keep_alive": "5 minutes"}, "keep_alive: '5 minutes' is not a duration"),
         ("chat", {"options": {"temperature": "hot"}}, "options.temperature must be a number"),
         ("chat", {"options": {"top_p": 7}}, "top_p"),
+        ("chat", {"options": {"seed": 0.5}}, "options.seed must be an integer"),
         ("chat", {"top_logprobs": 2}, "needs logprobs"),
         ("generate", {"template": "{{ .System }}"}, "--chat-template"),
         ("generate", {"raw": True, "system": "Be kind."}, "raw cannot"),

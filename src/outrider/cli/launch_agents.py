@@ -74,6 +74,7 @@ def _claude(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
         **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in clouds},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.output_tokens),
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",  # or it rewrites the model in the user's settings
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "API_TIMEOUT_MS": str(_PATIENCE_SECONDS * 1000),
     }

@@ -56,8 +56,8 @@ class ModelFields(Fields):
 
 def _as_go_reads(options: Json) -> Json:
     """Go reads every number as a float, so clients may send 40.0 for 40. A negative `top_k` is no filter."""
-    whole = {name: int(options[name]) for name in ("num_predict", "seed", "top_k") if type(options.get(name)) is float}
-    options = options | whole
+    counts = {name: options.get(name) for name in ("num_predict", "seed", "top_k")}
+    options = options | {name: int(n) for name, n in counts.items() if isinstance(n, float) and n.is_integer()}
     return options | {"top_k": 0} if type(options.get("top_k")) is int and options["top_k"] < 0 else options
 
 
