@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from outrider.cli.launch_agents import AGENTS
+from outrider.service import Service
 from tests.cli.process import DIRECT
 from tests.support import GREETING, TINY
 from tests.support.pooling_models import write_embedder
@@ -153,6 +154,20 @@ while True:
     handler = signal.getsignal(signal.SIGTERM)
     assert cli("launch", "codex", TINY, *SMALL).status == 128 + signal.SIGKILL
     assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_a_late_ctrl_c_does_not_cut_the_server_s_end_short(cli, install, monkeypatch):
+    closed, close = [], Service.close
+
+    def interrupted(service):
+        if not closed:
+            os.kill(os.getpid(), signal.SIGINT)
+        close(service)
+        closed.append(service)
+
+    monkeypatch.setattr(Service, "close", interrupted)
+    install("codex", "sys.exit(5)")
+    assert (cli("launch", "codex", TINY, *SMALL).status, bool(closed)) == (5, True)
 
 
 def test_mistakes_are_said_before_the_model_loads(cli, install, weightless, tmp_path):

@@ -23,7 +23,16 @@ def schema():
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
+    "path",
+    [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/api/chat",
+        "/api/generate",
+        "/infill",
+    ],
 )
 def test_no_request_is_a_server_error(schema, path):
     operation = schema[path]["POST"]

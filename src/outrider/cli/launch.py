@@ -8,7 +8,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -21,7 +21,7 @@ from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.launch_agents import AGENTS, Endpoint
 from outrider.cli.loading import load
 from outrider.errors import OptionError, OutriderError
-from outrider.host import run_in_foreground
+from outrider.host import Foreground
 from outrider.loading import ModelFiles
 from outrider.loading.card import read_card
 from outrider.options import EngineOptions
@@ -53,6 +53,7 @@ def launch(
     defaults = Defaults(parse_object("chat_template_kwargs", chat_template_kwargs) or {}, params)
     title, least_context = AGENTS[agent].title, AGENTS[agent].least_context
     with (
+        ExitStack() as to_the_end,
         _open_log(log) as log_file,
         _serving(_open_chat_model(model, options, params), options, defaults, log_file) as endpoint,
         tempfile.TemporaryDirectory(prefix="outrider-", ignore_cleanup_errors=True) as folder,
@@ -63,8 +64,10 @@ def launch(
                 "Raise --max-context, if the model and the memory allow."
             )
         setup = AGENTS[agent].set_up(endpoint, arguments or [], Path(folder))
+        # People leave an agent with several Ctrl-Cs. One too many must not cut the cache's flush short.
+        foreground = to_the_end.enter_context(Foreground())
         try:
-            status = run_in_foreground([program, *setup.arguments], os.environ | _no_proxy() | setup.environment)
+            status = foreground.run([program, *setup.arguments], os.environ | _no_proxy() | setup.environment)
         except OSError as error:
             raise OutriderError(f"Cannot start {program}: {error.strerror}.") from None
     raise typer.Exit(status)

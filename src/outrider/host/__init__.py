@@ -14,10 +14,11 @@ from outrider.host.files import (
 )
 from outrider.host.locks import lock_file, lock_folder
 from outrider.host.memory import available_memory_bytes, map_file, reserve, return_freed_memory, total_memory_bytes
-from outrider.host.processes import run_in_foreground
+from outrider.host.processes import Foreground
 from outrider.host.terminal import without_echo
 
 __all__ = [
+    "Foreground",
     "available_memory_bytes",
     "has_input",
     "is_private",
@@ -31,7 +32,6 @@ __all__ = [
     "read_into",
     "reserve",
     "return_freed_memory",
-    "run_in_foreground",
     "total_memory_bytes",
     "touch",
     "usable_cores",

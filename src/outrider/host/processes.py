@@ -4,37 +4,45 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from types import FrameType
+from typing import Self
 
 # A terminal sends these to the program too. Each system has only some.
 _TYPED = [getattr(signal, name) for name in ("SIGINT", "SIGQUIT", "SIGBREAK") if hasattr(signal, name)]
 _ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def run_in_foreground(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Runs a program to its end, and returns its exit status as a shell reports it. Call it on the main thread.
+class Foreground:
+    """A block of the main thread in which signals are meant for the program that it runs, and stop nothing here.
 
-    Meanwhile Ctrl-C is the program's alone. A signal to end is passed on to it, and a second SIGTERM kills it.
+    Ctrl-C is the program's alone. A signal to end is passed on to it, and a second SIGTERM kills it.
     """
-    process: subprocess.Popen[bytes] | None = None
-    received: list[int] = []
 
-    def pass_on(number: int, frame: FrameType | None) -> None:
-        if number in _ENDING:
-            received.append(number)
-            if process and received.count(signal.SIGTERM) > 1:
-                process.kill()
-            elif process:
-                process.send_signal(number)
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._received: list[int] = []
 
-    # The program would inherit an ignored signal, but not a handler. What nohup has ignored stays so.
-    heeded = [number for number in _TYPED + _ENDING if signal.getsignal(number) is not signal.SIG_IGN]
-    handlers = {number: signal.signal(number, pass_on) for number in heeded}
-    try:
-        process = subprocess.Popen(command, env=environment)
-        if received:  # while it started
-            process.send_signal(received[0])
-        status = process.wait()
-    finally:
-        for number, handler in handlers.items():
+    def __enter__(self) -> Self:
+        # The program would inherit an ignored signal, but not a handler. What nohup has ignored stays so.
+        heeded = [number for number in _TYPED + _ENDING if signal.getsignal(number) is not signal.SIG_IGN]
+        self._handlers = {number: signal.signal(number, self._pass_on) for number in heeded}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
+        """Runs a program to its end, and returns its exit status as a shell reports it."""
+        self._process = subprocess.Popen(command, env=environment)
+        if self._received:  # while it started
+            self._process.send_signal(self._received[0])
+        status = self._process.wait()
+        return status if status >= 0 else 128 - status
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        if number in _ENDING:
+            self._received.append(number)
+            if self._process and self._received.count(signal.SIGTERM) > 1:
+                self._process.kill()
+            elif self._process:
+                self._process.send_signal(number)
