@@ -98,6 +98,7 @@ class EngineOptions(Options, kind="engine option"):
         None, text, "A branch, tag or commit of the model's repo. A branch is looked up at each start: main refreshes."
     )
     chat_template: str | os.PathLike[str] | None = option(None, path, "A Jinja file, in place of the model's template.")
+    lora: str | os.PathLike[str] | None = option(None, path, "A PEFT adapter's folder or repo id, merged at load.")
     vision: str | os.PathLike[str] | None = option(
         None, _vision, "on, off or an mmproj file. By default on, if the model has a vision tower and there is room."
     )

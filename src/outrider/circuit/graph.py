@@ -84,6 +84,7 @@ class Circuit:
     long_context: "Circuit | None" = field(default=None, repr=False)  # the same weights, as they run in a longer one
     # For a head that reads and gives more than the final hidden state: `forward`, with those columns after its own.
     wide_forward: Graph | None = field(default=None, repr=False)
+    adapter: bytes = field(default=b"", repr=False)  # the digest of a LoRA adapter that is merged into its weights
 
     @property
     def longest_context(self) -> int:

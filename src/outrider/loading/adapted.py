@@ -88,6 +88,9 @@ def _untied(circuit: Circuit, head: Weight) -> Circuit:
     for value in circuit.logits.values:
         op = replace(value.op, weight=head) if isinstance(value.op, ops.Linear) else value.op
         values[value] = Value(op, tuple(values[operand] for operand in value.inputs), value.width)
-    stored = {**circuit.stored, **({head: circuit.stored[circuit.lm_head]} if circuit.lm_head in circuit.stored else {})}
+    stored = {
+        **circuit.stored,
+        **({head: circuit.stored[circuit.lm_head]} if circuit.lm_head in circuit.stored else {}),
+    }
     long_context = circuit.long_context and _untied(circuit.long_context, head)
     return replace(circuit, logits=Graph(tuple(values.values())), stored=stored, long_context=long_context)

@@ -74,7 +74,9 @@ class AdapterFit:
         shape, expected = self._adapter.shapes[self.replaced[name]], self._forms[name].shape
         if shape != expected:
             is_resized = re.search("embed|lm_head", name) and shape[1:] == expected[1:]
-            advice = ". An adapter that adds tokens must be merged with PEFT, and saved as a model" if is_resized else ""
+            advice = (
+                ". An adapter that adds tokens must be merged with PEFT, and saved as a model" if is_resized else ""
+            )
             raise self._misfit(f"its {spelling!r} has shape {list(shape)}, and the model's {list(expected)}{advice}")
         return True
 
@@ -98,7 +100,7 @@ class AdapterFit:
             )
         if update.magnitude and (is_flipped or prod(shapes[update.magnitude]) != expected[0]):
             raise CheckpointError(
-                f"The adapter {self._adapter.name} has DoRA in {update.module!r}. Outrider merges it only in linear layers."
+                f"The adapter {self._adapter.name} has DoRA in {update.module!r}, but only a linear layer's is read."
             )
         self.factors[name] = Factors(update, form.shape, config.scale(target, a[0] // count), is_flipped)
         return True

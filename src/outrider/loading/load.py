@@ -44,12 +44,14 @@ def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFi
 
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
+    files.use_adapter(options.lora)
     return _fit(files, DrafterFiles.open(files, options), options)
 
 
 def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
     """Downloads and reads the weights, and builds the engine around them."""
     backend = open_backend(options)
+    files.use_adapter(options.lora)
     drafting = DrafterFiles.open(files, options)
     if drafting.model:
         check_vocabulary(drafting.model, files)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.checkpoints.checkpoint import OnDownload
+from outrider.checkpoints.lora.adapter import Adapter
+from outrider.loading.adapted import AdaptedModel
 from outrider.loading.stored import with_confirmed_types, with_stored_types
 from outrider.models import build_circuit, open_checkpoint
 from outrider.models.towers import TowerFiles, find_tower
@@ -26,6 +28,9 @@ class ModelFiles:
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
+        self._base_circuit = self.circuit
+        self._lora: str | os.PathLike[str] | None = None
+        self._adapted: AdaptedModel | None = None
         self._draft_models: dict[str, ModelFiles] = {}
         self._towers: dict[str | os.PathLike[str] | None, TowerFiles] = {}
         self._images: ImageSyntax | str | None = None
@@ -40,12 +45,18 @@ class ModelFiles:
             self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source, self._images
         )
 
+    def use_adapter(self, lora: str | os.PathLike[str] | None) -> None:
+        """Makes the circuit and the tensors those for a value of that option. It downloads an adapter."""
+        if lora != self._lora:
+            self._adapted = None if lora is None else AdaptedModel(Adapter.open(lora), self.name, self._base_circuit)
+            self._lora, self.circuit = lora, self._adapted.circuit if self._adapted else self._base_circuit
+
     def find_tower(self, vision: str | os.PathLike[str] | None) -> TowerFiles:
         """The tower for a value of that option. Raises CheckpointError if there is none."""
         if vision not in self._towers:
             file = None if vision in (None, "on") else Path(os.path.expanduser(vision or ""))  # noqa: PTH111
             self._towers[vision] = find_tower(self.checkpoint, self.circuit.width, file, may_download=vision == "on")
-        return self._towers[vision]
+        return self._adapted.adapt_tower(self._towers[vision]) if self._adapted else self._towers[vision]
 
     def use_images(self, images: ImageSyntax | str) -> None:
         """Tells `prompts` how a plan has the model see images, or why it sees none. That reads no tokenizer."""
@@ -64,6 +75,7 @@ class ModelFiles:
     def open_tensors(self, on_download: OnDownload | None) -> TensorStore:
         """Downloads the weights, whose headers may correct `circuit.stored`. The caller closes the store."""
         store = self.checkpoint.open_tensors(self.circuit.aliases, on_download)
+        store = self._adapted.merge(store) if self._adapted else store
         self.circuit = with_confirmed_types(self.circuit, self.checkpoint, store)
         return store
 

@@ -64,6 +64,8 @@ class LoadedPooling:
 
 def plan_pooling(checkpoint: Checkpoint, options: EngineOptions) -> PoolingPlan:
     """What `load_pooling` would reserve, from the configs alone."""
+    if options.lora is not None:
+        raise OptionError(f"lora is for models that write text, but {checkpoint.name} is an encoder.")
     circuit = build_pooling_circuit(checkpoint)
     longest, budget = circuit.longest_context, memory_budget(options)
     context = options.max_context or min(circuit.recipe.max_context or longest, longest)

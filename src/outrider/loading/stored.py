@@ -9,7 +9,7 @@ from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.circuit import Circuit, Graph, Weight
 from outrider.circuit.stored import StoredAs
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 def with_stored_types(circuit: Circuit, checkpoint: Checkpoint) -> Circuit:
@@ -68,7 +68,7 @@ def _stored_as(weight: Weight, checkpoint: Checkpoint) -> StoredAs | None:
     for source in (weight, *weight.alternatives):
         name = source.name.format(0)  # a GGUF file keeps all the members of a stack in one tensor
         kind = checkpoint.stored_type(name)
-        if kind in _FLOAT_TYPES:
+        if kind in FLOAT_TYPES:
             return StoredAs(kind)
         if kind:
             is_reordered = checkpoint.column_order(name) is not None

@@ -21,6 +21,7 @@ def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> byte
         f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
     )
     digest.update(_describe(graph, runner.model, runner.arithmetic))
+    digest.update(runner.plan.circuit.adapter)  # which is empty without one
     return digest.digest()
 
 

@@ -68,9 +68,10 @@ class Service:
     @property
     def summary(self) -> str:
         """The start-up line."""
-        capacity = self.plan.capacity
+        capacity, lora = self.plan.capacity, self.plan.options.lora
+        name = self.name if lora is None else f"{self.name} with {lora}"
         return (
-            f"{self.name}: {self.plan.circuit.family}, {self.plan.target.weights_format} weights, "
+            f"{name}: {self.plan.circuit.family}, {self.plan.target.weights_format} weights, "
             f"{self.plan.options.kv_cache_dtype} KV, context {capacity.max_context:,}, "
             f"{self.threads} thread{'s' * (self.threads > 1)} ({self.isa}), "
             f"speculation {' + '.join(self.plan.drafter_names) or 'off'}, "
