@@ -14,6 +14,7 @@ from outrider.checkpoints.store import Aliases
 from outrider.circuit import Weight
 from outrider.errors import CheckpointError
 
+_KIMI_GATE = re.compile(r"\.f_[ab]_proj\.")  # transformers moves these, and renames the experts, as it loads them
 _LAYER = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 
@@ -66,6 +67,7 @@ class AdapterFit:
             is_tying = ("lm_head" in prefix) != ("lm_head" in other) and "embed" in prefix + other
             if name.startswith(prefix) and not is_tying:
                 yield other + name.removeprefix(prefix)
+        yield _KIMI_GATE.sub(r".forget_gate\g<0>", name).replace(".block_sparse_moe.", ".mlp.")
 
     def _add_whole(self, spelling: str) -> bool:
         if (name := self._known.get(spelling)) is None:

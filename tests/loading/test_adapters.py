@@ -1,0 +1,81 @@
+"""A merged adapter gives what PEFT gives, whatever form the base model's files have."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.checkpoints.gguf_cases import TOKENS, our_logits
+from tests.images import cases as image_cases
+from tests.support.oracle_cases import CASES
+from tests.support.stepping import open_service
+
+pytest.importorskip("peft")
+from tests.support.adapters import write_adapter
+from tests.support.oracle_torch import logits, write_checkpoint
+
+ENDS = ["embed_tokens", "lm_head"]
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+ADAPTERS = {
+    "plain": ("llama", {}),
+    "rslora": ("llama", {"use_rslora": True}),
+    "patterns": ("llama", {"rank_pattern": {"v_proj": 7}, "alpha_pattern": {r"1\.mlp\.up_proj": 20, "v_proj": 2}}),
+    "dora": ("llama-odd-biases", {"use_dora": True}),
+    "biases": ("llama-odd-biases", {"bias": "all"}),
+    "first-layer": ("llama", {"target_modules": ["q_proj"], "layers_to_transform": [0]}),
+    "ends": ("llama", {"target_modules": ENDS}),
+    "saved": ("llama", {"modules_to_save": [*ENDS, "norm"]}),
+    "tied-embedding": ("qwen2-tied", {"target_modules": ENDS[:1]}),
+    "tied-head": ("qwen2-tied", {"target_modules": ENDS[1:]}),
+    "tied-saved": ("qwen2-tied", {"modules_to_save": ENDS[:1]}),
+    "still-tied": ("qwen2-tied", {"target_modules": ENDS, "ensure_weight_tying": True}),
+    "still-tied-saved": ("qwen2-tied", {"modules_to_save": ENDS[:1], "ensure_weight_tying": True}),
+    "fused-long": ("phi3-old-long", {"use_dora": True}),
+    "nested-hybrid": ("qwen35-vision-tied-bf16", {}),
+    "split-experts": ("qwen3-moe", EXPERTS),
+    "transposed-experts": ("gpt-oss-fused-tied", EXPERTS),
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    @cache
+    def write(case):
+        write_checkpoint(folder := tmp_path_factory.mktemp(case), CASES[case])
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_it_is_within_1e_3_of_peft(base, tmp_path, name):
+    case, config = ADAPTERS[name]
+    expected = logits(write_adapter(base(case), tmp_path, **config), TOKENS)
+    np.testing.assert_allclose(our_logits(base(case), lora=tmp_path, vision="off"), expected, rtol=0, atol=1e-3)
+    assert np.abs(our_logits(base(case), vision="off") - expected).max() > 0.03
+
+
+def test_the_torch_backend(base, tmp_path):
+    expected = logits(write_adapter(base("qwen2-tied"), tmp_path, modules_to_save=["lm_head"]), TOKENS)
+    ours = our_logits(base("qwen2-tied"), lora=tmp_path, backend="torch")
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", image_cases.ONE_EACH)
+def test_a_vision_tower_is_adapted_too(tmp_path, case):
+    model, adapter, merged = image_cases.write_checkpoint(tmp_path / "model", case), tmp_path / "lora", tmp_path / "new"
+    adapted = write_adapter(model, adapter, exclude_modules=r"(?!.*(vis|connector)).*")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "saved")
+    shutil.copytree(model, merged)
+    shutil.copy(tmp_path / "saved/model.safetensors", merged)
+
+    def seen(model, **options):
+        with open_service(
+            model, weights="f32", kv_cache_dtype="f32", speculate="off", vision="on", **options
+        ) as service:
+            return image_cases.logits_of(service, image_cases.CHAT)[1]
+
+    expected = seen(merged)
+    np.testing.assert_allclose(seen(model, lora=adapter), expected, rtol=0, atol=1e-3)
+    assert np.abs(seen(model) - expected).max() > 0.03
