@@ -67,8 +67,15 @@ def test_a_quantised_file_keeps_its_blocks_where_the_adapter_changes_nothing(sou
     before, after = (plan_memory(files, EngineOptions(lora=lora)).circuit.stored for lora in (None, adapter))
     assert {weight.name.rsplit(".", 2)[1] for weight in before.keys() - after.keys()} == {"out_proj"}
     expected = our_logits(file, lora=adapter)
-    assert relative_error(our_logits(file, lora=adapter, weights="auto"), expected) < 0.03
-    assert relative_error(our_logits(file), expected) > 0.1
+    rounding = relative_error(our_logits(file, weights="auto"), our_logits(file))  # of the activations
+    assert relative_error(our_logits(file, lora=adapter, weights="auto"), expected) < 1.5 * rounding
+    assert relative_error(our_logits(file), expected) > 3 * rounding
+
+
+def test_what_a_converter_has_multiplied_out_cannot_be_adapted(source, tmp_path):
+    file = write_gguf(tmp_path / "m.gguf", *convert(source("kimi-k3")))
+    with pytest.raises(OutriderError, match="_res_proj.weight', which a GGUF file keeps only as part of a product"):
+        our_logits(file, lora=write_adapter(tmp_path / "lora", source("kimi-k3")))
 
 
 @settings(max_examples=25)
@@ -101,8 +108,10 @@ def test_universal_bits_hold_for_every_kernel_set_and_thread_count(random_models
 
 
 def test_no_second_copy_of_a_large_matrix_is_held(tmp_path):
-    model = write_random_model(tmp_path / "model", "llama", vocab_size=200_000, num_hidden_layers=1)
-    adapter = write_adapter(tmp_path / "lora", model, "lm_head.weight")
+    model = write_random_model(
+        tmp_path / "model", "llama", vocab_size=200_000, num_hidden_layers=1, tie_word_embeddings=True
+    )
+    adapter = write_adapter(tmp_path / "lora", model, "embed_tokens.weight")
     tracemalloc.start()
     with LLM(model, lora=adapter, threads=1, max_context=64):
         _, most_bytes = tracemalloc.get_traced_memory()
@@ -189,8 +198,8 @@ def test_an_adapter_of_another_model(source, tmp_path, other, cause):
         ({"alpha_pattern": {"(": 1}}, {}, "must map regular expressions to numbers"),
         ({}, {f"{QUERY}.lora_B.weight": None}, "has no lora_B"),
         ({}, {f"{QUERY}.lora_B.weight": np.ones((64, 2))}, "are no pair of matrices"),
-        ({}, {f"{QUERY}.lora_B.weight": np.full((64, 3), np.nan)}, "not finite"),
-        ({}, {f"{QUERY}.lora_B.weight": np.ones((64, 3), np.int8)}, "has dtype I8"),
+        ({}, {f"{QUERY}.lora_B.weight": np.full((128, 3), np.nan)}, "not finite"),
+        ({}, {f"{QUERY}.lora_B.weight": np.ones((128, 3), np.int8)}, "has dtype I8"),
         ({}, {f"{QUERY}.lora_magnitude_vector": np.ones(5)}, "DoRA"),
         ({}, {"base_model.model.score.weight": np.ones((2, 64))}, "'score.weight', which that model does not read"),
         ({}, {"base_model.model.lm_head.weight": np.ones((61, 64))}, "An adapter that adds tokens"),

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints.gguf_cases import TOKENS, our_logits
 from tests.images import cases as image_cases
@@ -15,6 +16,7 @@ pytest.importorskip("peft")
 from tests.support.adapters import write_adapter
 from tests.support.oracle_torch import logits, write_checkpoint
 
+WEIGHTS = "model.safetensors"
 ENDS = ["embed_tokens", "lm_head"]
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ADAPTERS = {
@@ -54,6 +56,18 @@ def test_it_is_within_1e_3_of_peft(base, tmp_path, name):
     expected = logits(write_adapter(base(case), tmp_path, **config), TOKENS)
     np.testing.assert_allclose(our_logits(base(case), lora=tmp_path, vision="off"), expected, rtol=0, atol=1e-3)
     assert np.abs(our_logits(base(case), vision="off") - expected).max() > 0.03
+
+
+def test_transposed_experts_on_a_file_that_has_them_one_by_one(base, tmp_path):
+    model, split = base("gpt-oss-fused-tied"), tmp_path / "split"
+    expected, tensors = logits(write_adapter(model, tmp_path, **EXPERTS), TOKENS), load_file(model / WEIGHTS)
+    for name in [name for name in tensors if name.endswith("gate_up_proj")]:
+        experts, both = name.removesuffix("gate_up_proj"), tensors.pop(name)
+        stacks = {"gate": both[..., ::2], "up": both[..., 1::2], "down": tensors.pop(f"{experts}down_proj")}
+        for part, stack in stacks.items():
+            tensors |= {f"{experts}{index}.{part}_proj.weight": each.T.copy() for index, each in enumerate(stack)}
+    save_file(tensors, shutil.copytree(model, split) / WEIGHTS)
+    np.testing.assert_allclose(our_logits(split, lora=tmp_path), expected, rtol=0, atol=1e-3)
 
 
 def test_the_torch_backend(base, tmp_path):

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 
-from outrider.checkpoints import TensorStore
+from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.checkpoints.lora.adapter import Adapter
 from outrider.circuit import Circuit, Graph, Value, Weight, ops
 from outrider.circuit.stored import StoredAs
+from outrider.errors import CheckpointError
 from outrider.loading.adapter_fit import AdapterFit
 from outrider.loading.stored import FLOAT_TYPES
 from outrider.models.layers.decoder import NESTED
@@ -16,19 +17,27 @@ _LM_HEAD = "lm_head.weight"
 # An adapter has the names of the class that it was trained in, which may have a tower, or no LM head.
 _CLASSES = (*NESTED, ("model.", ""), ("model.", "model.text_model."))
 _OF_IMAGES = re.compile(r"(^|\.)(visual|vision_\w+|embed_vision|multi_modal_projector|connector)\.")
+_MULTIPLIED = re.compile(r"_res_(proj|norm)\.")  # Kimi K3's attention residuals
 _OF_SOUND = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
 
 
 class AdaptedModel:
     """A base model and an adapter that fits it. No weight has been read."""
 
-    def __init__(self, adapter: Adapter, model: str, base: Circuit) -> None:
+    def __init__(self, adapter: Adapter, checkpoint: Checkpoint, base: Circuit) -> None:
+        model = checkpoint.name
         self._model, self._of_images = model, _part(adapter, is_of_images=True)
         embedding, head = base.embedding, replace(base.lm_head, name=_LM_HEAD)
         is_tied = base.lm_head == embedding
         weights = [*base.forward.weights, head if is_tied else base.lm_head]
         self._fit = fit = AdapterFit(_part(adapter, is_of_images=False), model, weights, (*base.aliases, *_CLASSES))
         fit.check_whole_tensors()
+        for name in filter(_MULTIPLIED.search, [*fit.factors, *fit.replaced]):
+            if checkpoint.stored_type(name):
+                raise CheckpointError(
+                    f"The adapter {adapter.name} changes {name!r}, which a GGUF file keeps only as part of a product. "
+                    "Use the model's safetensors."
+                )
         self._renamed = {head.name: embedding.name} if is_tied else {}
         if is_tied:
             self._share_frozen_copy(embedding.name, head.name)

@@ -28,7 +28,7 @@ class ModelFiles:
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
-        self._base_circuit = self.circuit
+        self._base = self.circuit
         self._lora: str | os.PathLike[str] | None = None
         self._adapted: AdaptedModel | None = None
         self._draft_models: dict[str, ModelFiles] = {}
@@ -48,8 +48,8 @@ class ModelFiles:
     def use_adapter(self, lora: str | os.PathLike[str] | None) -> None:
         """Makes the circuit and the tensors those for a value of that option. It downloads an adapter."""
         if lora != self._lora:
-            self._adapted = None if lora is None else AdaptedModel(Adapter.open(lora), self.name, self._base_circuit)
-            self._lora, self.circuit = lora, self._adapted.circuit if self._adapted else self._base_circuit
+            self._adapted = None if lora is None else AdaptedModel(Adapter.open(lora), self.checkpoint, self._base)
+            self._lora, self.circuit = lora, self._adapted.circuit if self._adapted else self._base
 
     def find_tower(self, vision: str | os.PathLike[str] | None) -> TowerFiles:
         """The tower for a value of that option. Raises CheckpointError if there is none."""

@@ -41,7 +41,7 @@ def build_moe(config: Config) -> Circuit:
 def build_next(config: Config) -> Circuit:
     """The circuit of Qwen3-Next, whose checkpoints have an MTP head that their config does not mention."""
     is_separate = config.flag("separate_projections", False)  # as a GGUF file has them
-    project = separate_projections if is_separate else _interleaved_projections
+    project = partial(_interleaved_projections, is_separate=is_separate)
     return _build(config, "Qwen3-Next", project, has_experts=True, default_mtp_layers=1)
 
 
@@ -94,13 +94,20 @@ def _read_axes(config: Config, pairs: int) -> tuple[int, ...]:
     return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
 
 
-def _interleaved_projections(c: CircuitBuilder, x: Value, w: Weights, s: DeltaSizes) -> list[Value]:
-    """The projections from two tensors, which hold each key head's parts side by side."""
+def _interleaved_projections(
+    c: CircuitBuilder, x: Value, w: Weights, s: DeltaSizes, *, is_separate: bool
+) -> list[Value]:
+    """The projections from two tensors, which hold each key head's parts side by side.
+
+    Where a file has them separate, an adapter still names those two.
+    """
     group = s.value_heads // s.key_heads
     sizes = {"qkvz": (s.key_dim, s.key_dim, group * s.value_dim, group * s.value_dim), "ba": (group, group)}
 
     def take(name: str, letters: str) -> Value:
         rows = tuple(rows for letter in letters for rows in per_head_rows(s.key_heads, sizes[name], name.index(letter)))
-        return c.linear(x, w[f"in_proj_{name}"], s.key_heads * sum(sizes[name]), rows=rows)
+        joined = w[f"in_proj_{name}"].tensor("weight", s.key_heads * sum(sizes[name]), x.width, rows=rows)
+        separate = w[f"in_proj_{letters}"].tensor("weight", joined.num_rows, x.width)
+        return c.project(x, separate.or_stored_as(joined) if is_separate else joined)
 
     return [take("qkvz", "qkv"), take("qkvz", "z"), take("ba", "b"), take("ba", "a")]
