@@ -13,7 +13,7 @@ import typer
 from outrider.backends.packed_copies import packed_copies
 from outrider.checkpoints.usage import disk_bytes
 from outrider.cli import output
-from outrider.errors import CheckpointError
+from outrider.errors import OutriderError
 from outrider.loading.card import ModelCard, read_card
 from outrider.models import open_local
 from outrider.sizes import format_size
@@ -76,7 +76,7 @@ def _without_notices() -> Iterator[None]:
 def _card_or_fault(model: "LocalModel") -> ModelCard | str:
     try:
         return read_card(open_local(model))
-    except (CheckpointError, OSError) as error:
+    except (OutriderError, OSError) as error:
         return str(error)
 
 

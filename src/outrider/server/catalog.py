@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from outrider.checkpoints import Checkpoint
 from outrider.checkpoints.local import local_models, without_downloads
@@ -63,14 +63,14 @@ class Entry:
         checkpoint, options = self._open(), self._terms.options
         card, files, budget = read_card(checkpoint), files_of(checkpoint, options), options.memory or 0
         if not isinstance(files, ModelFiles):
-            options = self._terms.options_for(card, plan_pooling(files, replace(options, max_context=None)).circuit)
+            options = self._terms.options_for(card, card.max_context)
             pooling = plan_pooling(files, options)
             files.open_tensors(pooling.circuit.aliases).close()
             info = ModelInfo(self.name, pooling.max_context, MOST_RUNNING, False, pooling.total_bytes)
             vocab_size = pooling.circuit.vocab_size
         else:
             files.open_tensors(None).close()  # so that a damaged file is found before it costs another model its place
-            options = self._terms.options_for(card, files.circuit)
+            options = self._terms.options_for(card, files.circuit.longest_context)
             plan = (plan_memory if self._terms.is_alone else plan_share)(files, options)
             info, options, vocab_size = ModelInfo.of(self.name, plan), plan.options, plan.circuit.vocab_size
         memory_bytes = min(info.memory_bytes + _TOKENIZER_BYTES_PER_TOKEN * vocab_size, budget)
@@ -84,11 +84,6 @@ class Entry:
         return Prepared(replace(card, capabilities=able), info, options, frozenset(filter(tasks.get, tasks)))
 
 
-class _HasContext(Protocol):
-    @property
-    def longest_context(self) -> int: ...
-
-
 @dataclass(frozen=True)
 class Terms:
     """What the server's owner has set for all its models. The options have fixed budgets."""
@@ -97,14 +92,14 @@ class Terms:
     params: SamplingParams
     is_alone: bool = False  # there is one model, which takes any name and the whole budget
 
-    def options_for(self, card: ModelCard, circuit: _HasContext) -> EngineOptions:
+    def options_for(self, card: ModelCard, longest_context: int) -> EngineOptions:
         """Among several, a model takes as much of `max_context` as it can, and options for images only if it sees."""
         options = self.options
         if self.is_alone:
             return options
         if "vision" not in card.capabilities:
             options = replace(options, vision=None, max_image_tokens=None)
-        return replace(options, max_context=options.max_context and min(options.max_context, circuit.longest_context))
+        return replace(options, max_context=options.max_context and min(options.max_context, longest_context))
 
 
 @dataclass(frozen=True)

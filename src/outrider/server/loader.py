@@ -38,6 +38,8 @@ class Loader(Progress):
         self.clients: dict[Entry, EngineClient] = {}
         self._turns = Turns(max(1, host.usable_cores() // threads) if threads else 1)
         self._threads, self._closed = ThreadPoolExecutor(_MOST_THREADS, "outrider-loader"), threading.Event()
+        _free_memory()
+        gc.freeze()  # or each unload's collection would stop every thread to go through all that was imported
 
     @property
     def is_closed(self) -> bool:
@@ -69,6 +71,7 @@ class Loader(Progress):
         self._threads.shutdown()
         for client in list(self.clients.values()):
             client.close()
+        gc.unfreeze()
 
     def _load(self, entry: Entry) -> str | None:
         began = time.perf_counter()
@@ -92,11 +95,11 @@ class Loader(Progress):
         _log.info("Unloaded %s, %s.", entry.name, reason)
 
 
-def report_failure(entry: Entry, error: Exception) -> str:
+def report_failure(entry: Entry, error: Exception, level: int = logging.WARNING) -> str:
     """Logs why a model cannot be loaded, and gives the same words for its requests."""
     cause = str(error) if isinstance(error, OutriderError | OSError) else Failure.of(error).message
     message = f"{entry.name} cannot be loaded. {cause}"
-    _log.warning("%s", message)
+    _log.log(level, "%s", message)
     return message
 
 

@@ -1,6 +1,7 @@
 """Several models in one server. A request loads the one that it names, and holds it until it is answered."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +14,6 @@ from fastapi import HTTPException
 
 from outrider.checkpoints.local_names import find_name
 from outrider.checks import shown
-from outrider.errors import OutriderError
 from outrider.loading.card import ModelCard
 from outrider.server.catalog import Catalog, Entry, Prepared
 from outrider.server.client import EngineClient, EngineLoad, ModelInfo
@@ -76,7 +76,8 @@ class ModelPool:
             if not entry.prepared and entry not in self._unlisted:
                 try:
                     await self._aside(entry.prepare)
-                except (OutriderError, OSError):
+                except Exception as error:  # no one model's files may fail the list
+                    report_failure(entry, error, level=logging.INFO)
                     self._unlisted.add(entry)
             if entry.prepared or self._catalog.is_named:
                 blank = Prepared(ModelCard(), ModelInfo(entry.name, 0, 0), self._catalog.terms.options)
