@@ -7,9 +7,12 @@ import shutil
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from tokenizers import Tokenizer
 
 from outrider.backends.native import weight_cache
 from outrider.checkpoints.local_names import find_name
+from outrider.loading import kept_cards
+from outrider.loading.card import read_card
 from outrider.models import open_checkpoint
 from tests.checkpoints.conftest import hub, marked, source  # noqa: F401
 from tests.checkpoints.fake_hub import REPO
@@ -52,15 +55,15 @@ def contents(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def size(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
+def size(folder, pattern="*"):
+    return sum(file.stat().st_size for file in folder.rglob(pattern) if file.is_file() and not file.is_symlink())
 
 
 def test_a_model_is_pulled_listed_run_offline_and_removed(cli, hub, pull, listed, packed, tmp_path):
     hub.files = contents(TINY)
     assert (cli("list").out, listed()) == ("", {})
     assert "packed" in pull(REPO).out
-    [entry] = packed.iterdir()
+    [entry] = packed.glob("*.weights")
     model, repo = listed()[REPO], tmp_path / "cache/models--owner--model"
     assert (model["files_bytes"], model["packed_bytes"]) == (size(repo), entry.stat().st_size)
     assert (model["family"], model["quantisation"], model["source"]) == ("Qwen3.5", "BF16", "hub")
@@ -68,14 +71,14 @@ def test_a_model_is_pulled_listed_run_offline_and_removed(cli, hub, pull, listed
     assert (header[0], row[:3], total[0]) == ("model", [REPO, "3.9M", "BF16"], "total")
     requests = len(hub.requests)
     assert cli("run", REPO, "Hi", "--max-tokens=1", "--threads=1").status == 0
-    assert (len(hub.requests), list(packed.iterdir())) == (requests, [entry])
+    assert (len(hub.requests), list(packed.glob("*.weights"))) == (requests, [entry])
 
     pull(TINY)
     pull(REPO, "--weights=q4")
     assert listed()[REPO]["packed_bytes"] > model["packed_bytes"]
     outcome = cli("rm", f"hf.co/{REPO}")
     assert (outcome.status, outcome.out.startswith(f"Deleted {REPO}: ")) == (0, True)
-    assert (repo.exists(), len(list(packed.iterdir())), listed("--all")) == (False, 1, {})
+    assert (repo.exists(), len(list(packed.glob("*.weights"))), listed("--all")) == (False, 1, {})
 
 
 def test_pull_refreshes_and_old_versions_count_and_go(cli, hub, pull, listed, packed, marked, tmp_path):
@@ -93,9 +96,9 @@ def test_pull_refreshes_and_old_versions_count_and_go(cli, hub, pull, listed, pa
     [repo] = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
     assert {file.file_name for revision in repo.revisions for file in revision.files} == {"m-Q4_0.gguf"}
     assert len(list((repo.repo_path / "blobs").iterdir())) == 1
-    assert [each["packed_bytes"] for each in listed().values()] == [size(packed)]
+    assert [each["packed_bytes"] for each in listed().values()] == [size(packed, "*.weights")]
     assert cli("rm", f"{REPO}:Q4_0").status == 0
-    assert (repo.repo_path.exists(), size(packed)) == (False, 0)
+    assert (repo.repo_path.exists(), size(packed, "*.weights")) == (False, 0)
 
 
 def test_rm_keeps_a_blob_that_another_file_shares_and_takes_no_near_match(cli, hub, pull, listed, marked):
@@ -146,11 +149,11 @@ def test_other_programs_models_are_listed_and_never_deleted(cli, hub, pull, list
         assert str(open_checkpoint(name).weight_files[0]) == model["path"]
     assert "truncated" in listed("--all")["owner/studio:Q4_0"]["error"]
     pull("llama:0.24.0")
-    assert listed()["llama:0.24.0"]["packed_bytes"] == size(packed) > 0
+    assert listed()["llama:0.24.0"]["packed_bytes"] == size(packed, "*.weights") > 0
     for name, words in {"llama:0.24.0": "`ollama rm`", "owner/studio:Q8_0": "LM Studio's", studio: "a path"}.items():
         outcome = cli("rm", name)
         assert (outcome.status, words in outcome.err) == (2, True), outcome.err
-    assert (contents(home), size(packed), hub.requests) == (before, 0, [])
+    assert (contents(home), size(packed, "*.weights"), hub.requests) == (before, 0, [])
 
 
 def test_rm_deletes_a_link_out_of_the_cache_but_not_its_file(cli, hub, pull, marked, tmp_path):
@@ -169,6 +172,29 @@ def test_a_model_that_cannot_run_costs_no_weights_and_one_that_does_not_fit_is_s
     hub.push(contents(TINY))
     assert "not packed" in pull(REPO, "--memory=1M").err
     assert listed()[REPO]["packed_bytes"] == 0
+
+
+def test_a_second_list_opens_only_the_models_that_have_changed(listed, packed, marked, tmp_path, monkeypatch):
+    (studio := tmp_path / "home/.lmstudio/models/owner/studio").mkdir(parents=True)
+    for tag in ("Q8_0", "Q4_0"):
+        (studio / f"m-{tag}.gguf").write_bytes(marked(1))
+    first, opened, open_local = listed(), [], kept_cards.open_local
+    monkeypatch.setattr(kept_cards, "open_local", lambda model: opened.append(model.name) or open_local(model))
+    assert (listed(), len(first), opened) == (first, 2, [])
+    (studio / "m-Q4_0.gguf").write_bytes(b"GGUF")
+    assert (list(listed()), opened) == (["owner/studio:Q8_0"], ["owner/studio:Q4_0"])
+    (packed / "cards-v1.json").write_text('{"cut')
+    assert list(listed().values()) == [first["owner/studio:Q8_0"]]
+
+
+def test_infill_is_told_from_the_tokenizers_file_alone(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "coder")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for tokens in (["<fim_prefix>"], ["<fim_suffix>", "<fim_middle>"]):
+        assert "insert" not in read_card(open_checkpoint(folder)).capabilities
+        tokenizer.add_special_tokens(tokens)
+        tokenizer.save(str(folder / "tokenizer.json"))
+    assert "insert" in read_card(open_checkpoint(folder)).capabilities
 
 
 def test_a_version_that_the_name_does_not_mean_is_listed_with_its_commit(hub, pull, listed):

@@ -8,6 +8,11 @@ from outrider.backends.native.weight_cache import WeightCache
 from outrider.checkpoints.usage import origin_of
 
 
+def cache_folder() -> Path | None:
+    """None if the cache is off."""
+    return cache.folder if (cache := WeightCache.from_environment()) else None
+
+
 def packed_copies(files: Iterable[Path]) -> list[Path]:
     """The entries, whole or partial, that were packed from these files as they are now."""
     cache, origins = WeightCache.from_environment(), set()

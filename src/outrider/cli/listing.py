@@ -13,9 +13,7 @@ import typer
 from outrider.backends.packed_copies import packed_copies
 from outrider.checkpoints.usage import disk_bytes
 from outrider.cli import output
-from outrider.errors import OutriderError
-from outrider.loading.card import ModelCard, read_card
-from outrider.models import open_local
+from outrider.loading.card import ModelCard
 from outrider.sizes import format_size
 
 if TYPE_CHECKING:
@@ -41,9 +39,12 @@ def list_models(
     They are in the Hugging Face cache, or in Ollama's or LM Studio's folders.
     """
     from outrider.checkpoints.local import local_models  # huggingface_hub is slow to import
+    from outrider.loading.kept_cards import read_cards
 
+    models = local_models()
     with _without_notices():
-        found = [_Listed(model, _card_or_fault(model), packed_copies(model.files)) for model in local_models()]
+        cards = read_cards(models)
+    found = [_Listed(model, card, packed_copies(model.files)) for model, card in zip(models, cards, strict=True)]
     shown = [each for each in found if shows_all or isinstance(each.card, ModelCard)]
     if as_json:
         for each in shown:
@@ -71,13 +72,6 @@ def _without_notices() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def _card_or_fault(model: "LocalModel") -> ModelCard | str:
-    try:
-        return read_card(open_local(model))
-    except (OutriderError, OSError) as error:
-        return str(error)
 
 
 def _sizes(files_bytes: int, packed_bytes: int) -> tuple[str, str]:
