@@ -42,6 +42,14 @@ def test_results_are_in_order_and_flags_are_defaults(cli):
     ]
 
 
+def test_ids_are_carried_through(cli):
+    ids = [{"id": 7}, {"custom_id": "Zürich\n"}, {"id": {"set": ["a", 1]}, "custom_id": None}]
+    lines = [json.dumps(each | {"prompt": prompt}) for prompt in ("x", [10**6]) for each in ids]
+    objects = cli("batch", TINY, "-", "--max-tokens", "1", stdin="\n".join(lines).encode()).objects
+    assert [{key: each[key] for key in ("id", "custom_id") if key in each} for each in objects] == ids * 2
+    assert ["error" in each for each in objects] == [False] * 3 + [True] * 3
+
+
 def test_each_bad_line_gets_an_error_and_the_rest_run(cli):
     bad = {
         b"{oops": "Invalid JSON at character 2",
@@ -113,9 +121,9 @@ def test_the_window_is_filled_and_never_exceeded():
 
     def start(text):
         started.append(text)
-        return SimpleNamespace(has_ended=False, result=lambda: text)
+        return SimpleNamespace(has_ended=False, finish=lambda: text)
 
-    outcomes = in_order(((number, str(number)) for number in range(10)), start, window=4)
+    outcomes = in_order(range(10), lambda number: start(str(number)), window=4)
     assert [(*outcome, len(started)) for outcome in outcomes] == [(n, str(n), min(n + 4, 10)) for n in range(10)]
 
 

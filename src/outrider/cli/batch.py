@@ -4,24 +4,25 @@ import dataclasses
 import io
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Annotated
 
 import typer
 
 from outrider.cli import output
+from outrider.cli.batch_file import ResultFile, open_results
+from outrider.cli.batch_lines import Answer, Format, Job, Line, OwnFormat, Setting, has_failed, parse_lines
+from outrider.cli.batch_stamp import hash_flags, hash_model
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
-from outrider.cli.loading import load
+from outrider.cli.loading import load_any
 from outrider.cli.reading import open_input, read_lines
-from outrider.cli.request_lines import read_fields, take_prompt
-from outrider.cli.wording import explain
-from outrider.errors import OutriderError
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
-from outrider.results import Result
 from outrider.sampling import SamplingParams
-from outrider.service import Generation, GenerationRequest, Service
+from outrider.service import Service
+from outrider.service.opening import open_files
 
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
 _WINDOW_PER_SEQ = 16
@@ -33,11 +34,15 @@ def batch(
         str,
         typer.Argument(
             metavar="FILE.jsonl",
-            help='A request per line: {"prompt": text or token ids} or {"messages": ...}, plus sampling fields. '
-            "- is standard input.",
+            help='A request per line: {"prompt": text or token ids} or {"messages": ...}, plus sampling fields and an '
+            "id; or OpenAI's batch format. - is standard input.",
         ),
     ],
     *,
+    output_path: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the results here, and go on from those it has."),
+    ] = None,
     chat_template_kwargs: TemplateKwargs = None,
     params: SamplingParams,
     options: EngineOptions,
@@ -47,75 +52,94 @@ def batch(
     A bad line gives {"line": N, "error": ...}. The rest still run, and the exit status is 1.
     """
     template_kwargs = parse_object("chat_template_kwargs", chat_template_kwargs)
-    with open_input(path) as file:
-        files = ModelFiles(model, options.chat_template, options.revision)
-        files.prompts.check_early(params)
+    with open_input(path) as file, ExitStack() as stack:
+        files = open_files(model, options)
+        if isinstance(files, ModelFiles):
+            files.prompts.check_early(params)
         total = _count_requests(file)
-        progress = Progress(False if file.isatty() else None)
-        with load(files, options) as service, progress.bar("Generating") as update:
-            began = time.perf_counter()
-            num_done = num_failed = num_tokens = 0
-            start = partial(_start, service, params, template_kwargs)
-            update(0, total)
-            for number, outcome in in_order(read_lines(file), start, _WINDOW_PER_SEQ * service.plan.capacity.max_seqs):
-                if isinstance(outcome, Result):
-                    output.write_json(dataclasses.asdict(outcome))
-                    num_tokens += len(outcome.token_ids)
-                else:
-                    output.write_json({"line": number, "error": _describe(outcome, model)})
-                    num_failed += 1
-                num_done += 1
-                update(num_done, max(total, num_done))
-            seconds = time.perf_counter() - began
-    output.note(
-        f"{output.count(num_done, 'request')}, {num_failed:,} failed | "
-        f"output: {output.count(num_tokens, 'token')} in {seconds:.1f} s"
-    )
+        lines, results = parse_lines(read_lines(file)), None
+        if output_path not in (None, "-"):
+            results = stack.enter_context(open_results(str(output_path), hash_flags(params, template_kwargs)))
+            results.skip_done(lines)
+            options = dataclasses.replace(options, max_context=options.max_context or results.context)
+        service = stack.enter_context(load_any(files, options))
+        if results:
+            context = service.plan.capacity.max_context if isinstance(service, Service) else service.max_context
+            results.begin(hash_model(service, files, options), context)
+        setting = Setting(service, model, params, template_kwargs, is_repeatable=results is not None)
+        with Progress(False if file.isatty() else None).bar("Generating") as update:
+            summary, num_failed = _run(setting, lines, results, lambda done: update(done, max(total, done)))
+    output.note(summary)
     if num_failed:
         raise typer.Exit(1)
 
 
+def _run(
+    setting: Setting, lines: Iterable[Line | None], results: ResultFile | None, on_done: Callable[[int], None]
+) -> tuple[str, int]:
+    """Answers each line. Returns a summary, and how many have failed, in this run or an earlier one."""
+    num_before, num_failed = (results.num_done, results.num_failed) if results else (0, 0)
+    num_done, num_tokens, began = num_before, 0, time.perf_counter()
+    window = _WINDOW_PER_SEQ * setting.service.plan.capacity.max_seqs if isinstance(setting.service, Service) else 1
+    format_for = cache(partial(_open_format, setting))
+
+    def start(line: Line) -> Job:
+        if isinstance(line.request, Exception):
+            raise line.request
+        return format_for(line.is_openai).start(line, line.request)
+
+    on_done(num_done)
+    for line, outcome in in_order(lines, start, window):
+        answer = format_for(line.is_openai).refuse(line, outcome) if isinstance(outcome, Exception) else outcome
+        if results:
+            results.add(line, answer.record)
+        else:
+            output.write_json(answer.record)
+        num_done += 1
+        num_failed += has_failed(answer.record)
+        num_tokens += answer.num_tokens
+        on_done(num_done)
+    before = f" ({num_before:,} from before)" * bool(num_before)
+    return (
+        f"{output.count(num_done, 'request')}{before}, {num_failed:,} failed | "
+        f"output: {output.count(num_tokens, 'token')} in {time.perf_counter() - began:.1f} s"
+    ), num_failed
+
+
+def _open_format(setting: Setting, is_openai: bool) -> Format:
+    if not is_openai:
+        return OwnFormat(setting)
+    from outrider.cli.batch_openai import OpenAiFormat  # slow to import
+
+    return OpenAiFormat(setting)
+
+
 def in_order(
-    lines: Iterable[tuple[int, str] | None], start: Callable[[str], Generation], window: int
-) -> Iterator[tuple[int, Result | Exception]]:
+    lines: Iterable[Line | None], start: Callable[[Line], Job], window: int
+) -> Iterator[tuple[Line, Answer | Exception]]:
     """Each line's outcome, as soon as those before it are out. At most `window` lines are held at once."""
-    pending: deque[tuple[int, Generation | Exception]] = deque()
+    pending: deque[tuple[Line, Job | Exception]] = deque()
     for line in lines:
         if line is not None:
-            number, text = line
             try:
-                pending.append((number, start(text)))
+                pending.append((line, start(line)))
             except Exception as error:  # no line may cost the others their results
-                pending.append((number, error))
+                pending.append((line, error))
         while pending and (len(pending) >= window or _has_ended(pending[0][1])):
             yield _wait(*pending.popleft())
     while pending:
         yield _wait(*pending.popleft())
 
 
-def _has_ended(entry: Generation | Exception) -> bool:
+def _has_ended(entry: Job | Exception) -> bool:
     return isinstance(entry, Exception) or entry.has_ended
 
 
-def _wait(number: int, entry: Generation | Exception) -> tuple[int, Result | Exception]:
+def _wait(line: Line, entry: Job | Exception) -> tuple[Line, Answer | Exception]:
     try:
-        return number, entry if isinstance(entry, Exception) else entry.result()
+        return line, entry if isinstance(entry, Exception) else entry.finish()
     except Exception as error:  # whatever a step raises, the engine goes on to the requests that were waiting
-        return number, error
-
-
-def _start(
-    service: Service, defaults: SamplingParams, template_kwargs: Mapping[str, Any] | None, line: str
-) -> Generation:
-    fields = read_fields(line)
-    prompt = take_prompt(fields, template_kwargs)
-    return service.submit(GenerationRequest([prompt], dataclasses.replace(defaults, **fields)))[0]
-
-
-def _describe(error: Exception, model: str) -> str:
-    if isinstance(error, OutriderError):
-        return explain(error, [model], [EngineOptions])  # in a file, sampling options go by their fields' names
-    return f"The request failed with {type(error).__name__}: {error}"
+        return line, error
 
 
 def _count_requests(file: io.FileIO) -> int:

@@ -31,7 +31,7 @@ class LogFormatter(logging.Formatter):
     """Formats a log record for a terminal. It may name a file, and a file's name may have control characters."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return _defused(super().format(record))
+        return defused(super().format(record))
 
 
 def prepare_streams() -> None:
@@ -49,7 +49,7 @@ def prepare_streams() -> None:
 def write(text: str) -> None:
     """Prints to stdout. A terminal gets no control characters, as it would obey them; a pipe or a file gets all."""
     try:
-        sys.stdout.write(_defused(text.replace("\r", "")) if sys.stdout.isatty() else text)
+        sys.stdout.write(defused(text.replace("\r", "")) if sys.stdout.isatty() else text)
         sys.stdout.flush()
     except OSError as error:
         _discard(sys.stdout)
@@ -61,8 +61,12 @@ def write(text: str) -> None:
 def write_json(value: Any) -> None:
     """Prints one line of strict JSON, valid UTF-8 in any locale. A number that is not finite is null."""
     is_utf8 = codecs.lookup(getattr(sys.stdout, "encoding", None) or "ascii").name == "utf-8"
-    line = json.dumps(_strict(value), ensure_ascii=not is_utf8, allow_nan=False)
-    write(_RISKY_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+    write(json_line(value, is_ascii=not is_utf8))
+
+
+def json_line(value: Any, *, is_ascii: bool = False) -> str:
+    line = json.dumps(_strict(value), ensure_ascii=is_ascii, allow_nan=False)
+    return _RISKY_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
 
 
 def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: Sequence[int]) -> None:
@@ -79,13 +83,13 @@ def write_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeri
 
 def note(paragraph: str, *, end: str = "\n") -> None:
     """Prints one line to stderr. A command does not fail because nobody reads that."""
-    _write_stderr(_defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
+    _write_stderr(defused(re.sub(r"\s*\n\s*", " ", paragraph)) + end)
 
 
 def aside(text: str) -> None:
     """Prints to stderr, line breaks and all, and dimmed on a terminal."""
     is_dimmed = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    text = _defused(text.replace("\r", ""))
+    text = defused(text.replace("\r", ""))
     _write_stderr(f"\x1b[2m{text}\x1b[0m" if is_dimmed else text)
 
 
@@ -101,7 +105,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _defused(text: str) -> str:
+def defused(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -112,7 +116,7 @@ def _strict(value: Any) -> Any:
         case str():
             return value.encode(errors="replace").decode()  # an error may quote a lone surrogate
         case dict():
-            return {key: _strict(item) for key, item in value.items()}
+            return {_strict(key): _strict(item) for key, item in value.items()}
         case list() | tuple():
             return [_strict(item) for item in value]
     return value

@@ -10,6 +10,7 @@ from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 from outrider.text import Conversation, PromptSource
 
+ID_FIELDS = ("id", "custom_id")
 _CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
 _PROMPT_FIELDS = ("prompt", "messages", *_CHAT_FIELDS)
 _ONE_PER_LINE = 'Each line must be one JSON object, such as {"prompt": "Hello"}.'
@@ -32,7 +33,10 @@ def take_prompt(fields: dict[str, Any], template_kwargs: Mapping[str, Any] | Non
 
 
 def read_fields(line: str) -> dict[str, Any]:
-    """A line's fields. One that is null counts as absent."""
+    return check_fields(read_object(line))
+
+
+def read_object(line: str) -> dict[str, Any]:
     text = check_text(line, "The line")
     try:
         request = parse_json(text)
@@ -40,5 +44,11 @@ def read_fields(line: str) -> dict[str, Any]:
         raise RequestError(f"{error} {_ONE_PER_LINE}") from None
     if not isinstance(request, dict):
         raise RequestError(_ONE_PER_LINE)
-    check_names("field", request, [*_PROMPT_FIELDS, *(field.name for field in dataclasses.fields(SamplingParams))])
-    return {name: value for name, value in request.items() if value is not None}
+    return request
+
+
+def check_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+    """A line's fields, without its ids. One that is null counts as absent."""
+    sampling_fields = (field.name for field in dataclasses.fields(SamplingParams))
+    check_names("field", request, [*_PROMPT_FIELDS, *sampling_fields, *ID_FIELDS])
+    return {name: value for name, value in request.items() if value is not None and name not in ID_FIELDS}
