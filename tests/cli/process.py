@@ -28,6 +28,7 @@ class Child:
         self._master, slave = pty.openpty()
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
         settings = {"HF_HUB_OFFLINE": "1", "TERM": "xterm", "COLUMNS": "500", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": ""}
+        settings["OUTRIDER_HISTORY"] = "off"
         inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
         try:
             self.process = subprocess.Popen(

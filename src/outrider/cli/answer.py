@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from outrider.cli import output
 from outrider.media import Image
@@ -13,6 +13,27 @@ from outrider.service import GenerationRequest, Service
 from outrider.text import Conversation, Prompt
 
 Message = dict[str, Any]
+
+
+class _Sink(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Plain:
+    """Prints a text as it is, and ends its last line."""
+
+    _is_in_line = False
+
+    def write(self, text: str) -> None:
+        self._is_in_line = not text.endswith("\n")
+        output.write(text)
+
+    def close(self) -> None:
+        if self._is_in_line:
+            with contextlib.suppress(output.OutputClosed):  # it would hide the Ctrl-C that ended a whole pipeline
+                output.write("\n")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,12 +46,16 @@ class AnswerPrinter:
     template_kwargs: Mapping[str, Any] | None
     as_json: bool
     images: Sequence[Image] = ()  # they come before the text of a conversation's first message
+    is_markdown: bool = False  # whether the text is rendered
+
+    @property
+    def opening(self) -> list[Message]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
 
     def question(self, text: str, history: Sequence[Message] = ()) -> Conversation | str:
         if self.is_raw:
             return text
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        messages = [*system, *history, self.message(text, history)]
+        messages = [*self.opening, *history, self.message(text, history)]
         return Conversation.checked(messages, template_kwargs=self.template_kwargs)
 
     def message(self, text: str, history: Sequence[Message]) -> Message:
@@ -39,6 +64,7 @@ class AnswerPrinter:
 
     def answer(self, service: Service, prompt: Conversation | str | Prompt, shown: list[str]) -> None:
         """Prints one answer. Its text also goes into `shown`, so that the caller has it even after Ctrl-C."""
+        sink = self._open_sink()
         [generation] = service.submit(GenerationRequest([prompt], self.params, streams=not self.as_json))
         is_in_reasoning = False
         try:
@@ -55,15 +81,21 @@ class AnswerPrinter:
                             is_in_reasoning = False
                             output.aside("\n\n")
                         shown.append(delta.text)
-                        output.write(delta.text)
+                        sink.write(delta.text)
         finally:
             generation.cancel()
             if is_in_reasoning:
                 output.aside("\n")
-            if not self.as_json and shown and not shown[-1].endswith("\n"):
-                with contextlib.suppress(output.OutputClosed):  # it would hide the Ctrl-C that ended a whole pipeline
-                    output.write("\n")
+            if not self.as_json and shown:
+                sink.close()
         output.note(describe(generation.result(), self.params))
+
+    def _open_sink(self) -> _Sink:
+        if not self.is_markdown:
+            return _Plain()
+        from outrider.cli.markdown import MarkdownStream  # slow to import
+
+        return MarkdownStream()
 
 
 def describe(result: Result, params: SamplingParams) -> str:

@@ -58,7 +58,7 @@ def run(
     plan.check_length(checked.token_ids, room_for_output=1)
     with load(files, options) as service:
         if is_chat:
-            chat(service, printer)
+            chat(service, printer, images or ())
         else:
             printer.answer(service, checked, [])
 

@@ -1,0 +1,128 @@
+"""Renders Markdown on a terminal while it is still being written."""
+
+import time
+from collections.abc import Iterator
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich import markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.segment import Segment, SegmentLines
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+from rich.theme import Theme
+
+from outrider.cli import output
+
+_LEAST_PAUSE_SECONDS = 0.05
+_PAUSE_PER_DRAWING = 20  # the model wants the cores, so drawing gets a twentieth of one
+# rich would leave out HTML, such as the <int> of vector<int>, and the addresses of images and references.
+_PARSER = MarkdownIt("js-default").disable(["image", "reference"])
+_THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})  # with no background, as that may be light
+
+_Line = list[Segment]
+
+
+class MarkdownStream:
+    """Prints a text as it grows. Only its last block is drawn again; those before it are left to scroll."""
+
+    def __init__(self) -> None:
+        self._console = Console(theme=_THEME)
+        self._live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
+        self._source = ""  # from the start of the last block
+        self._num_fixed_lines = 0  # of that block, if it is taller than the screen
+        self._has_blocks = False
+        self._due_at = 0.0
+
+    def write(self, text: str) -> None:
+        self._source += output.defused(text.replace("\r", ""))
+        if (began := time.monotonic()) >= self._due_at:
+            self._draw(is_final=False)
+            self._due_at = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_DRAWING * (time.monotonic() - began))
+
+    def close(self) -> None:
+        try:
+            self._draw(is_final=True)
+        finally:
+            self._live.stop()
+
+    def _draw(self, *, is_final: bool) -> None:
+        fixed: list[_Line] = []
+        for block in self._take_blocks(is_final):
+            fixed += self._render(block)[self._num_fixed_lines :]
+            self._num_fixed_lines, self._has_blocks = 0, True
+        lines = self._render(self._source)[self._num_fixed_lines :]
+        excess = max(0, len(lines) - max(1, self._console.height - 2))  # the cursor cannot go back above the screen
+        fixed += lines[:excess]
+        self._num_fixed_lines += excess
+        self._live.start()
+        self._live.update(SegmentLines([[*[Segment.line()] * bool(i), *line] for i, line in enumerate(lines[excess:])]))
+        self._console.print(SegmentLines(fixed, new_lines=True))  # it goes above the live lines, and draws them again
+
+    def _take_blocks(self, is_final: bool) -> Iterator[str]:
+        """Takes the blocks that have ended. Only a whole line can end one, as "2" may yet be a list's "2."."""
+        lines = self._source.split("\n")
+        tokens = _PARSER.parse("\n".join(lines if is_final else lines[:-1]))
+        starts = [token.map[0] for token in tokens if token.level == 0 and token.map][1:] + [len(lines)] * is_final
+        self._source = "\n".join(lines[starts[-1] :]) if starts else self._source
+        return ("\n".join(lines[start:end]) for start, end in zip([0, *starts], starts, strict=False))
+
+    def _render(self, source: str) -> list[_Line]:
+        if not source.strip():
+            return []
+        lines = [self._trimmed(line) for line in self._console.render_lines(_Markdown(source), pad=False)]
+        shown = [index for index, line in enumerate(lines) if line]
+        return [*[[]] * self._has_blocks, *lines[shown[0] : shown[-1] + 1]] if shown else []
+
+    @staticmethod
+    def _trimmed(line: _Line) -> _Line:
+        """Without the spaces that fill it, which a copy would have, and with no control that an entity spelled."""
+        while line and not line[-1].text.strip():
+            line = line[:-1]
+        line = [*line[:-1], line[-1]._replace(text=line[-1].text.rstrip())] if line else []
+        return [segment._replace(text=output.defused(segment.text)) for segment in line]
+
+
+class _Code(markdown.CodeBlock):
+    """With no margin, so that it can be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Heading(markdown.Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text.assemble(self.text, style="bold")
+
+
+class _Table(markdown.TableElement):
+    """Its cells wrap, where rich would cut a long word."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Markdown(markdown.Markdown):
+    elements: ClassVar = {
+        **markdown.Markdown.elements,
+        "fence": _Code,
+        "code_block": _Code,
+        "heading_open": _Heading,
+        "table_open": _Table,
+    }
+
+    def __init__(self, source: str) -> None:
+        super().__init__("", code_theme="ansi_dark", hyperlinks=False)  # a link shows where it leads
+        self.parsed: list[Token] = _PARSER.parse(source)
+        for token in self.parsed:
+            for child in token.children or ():
+                if child.type == "softbreak":  # a model means its line ends, as in a poem
+                    child.type = "hardbreak"
