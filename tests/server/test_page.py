@@ -1,76 +1,16 @@
 """The chat page, in Chromium."""
 
 import base64
-import json
-import os
 import re
-import shutil
-from contextlib import contextmanager
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.server.browsing import HTML, answer_with, choose, finished, needs_chromium, opened, say
 from tests.server.running import events, serving, user, wait_until
 from tests.support import GREETING
 from tests.support.pictures import data_url, printed, saved, shape
 
-CHROMIUM = shutil.which("chromium")
-HTML = '<img src="x" onerror="window.ran = 1"><script>window.ran = 1</script>'
-
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs `apt install chromium`")
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
-        yield browser
-
-
-@contextmanager
-def opened(browser, server):
-    """No script may fail, break the security policy, or ask another server for anything."""
-    problems = []
-    with browser.new_page() as page:
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(server.url) or problems.append(request.url))
-        assert "default-src 'none'" in page.goto(server.url).headers["content-security-policy"]
-        choose(page, Temperature="0")
-        yield page
-    assert not problems
-
-
-@pytest.fixture
-def page(browser, server):
-    with opened(browser, server) as page:
-        yield page
-
-
-def choose(page, **settings):
-    page.get_by_role("button", name="Settings").click()
-    for label, value in settings.items():
-        page.get_by_label(label).fill(value)
-    page.keyboard.press("Tab")
-    page.keyboard.press("Escape")
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.locator(".answer").last
-
-
-def finished(answer):
-    expect(answer).to_have_attribute("aria-busy", "false")
-    return answer
-
-
-def answer_with(page, text):
-    """For what the tiny model cannot write."""
-    chunks = [{"choices": [{"delta": {"content": text[i : i + 7]}}]} for i in range(0, len(text), 7)]
-    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body), times=1)
+pytestmark = needs_chromium
 
 
 def test_a_chat(page, server):
@@ -134,17 +74,43 @@ def test_markdown_is_rendered_and_html_stays_text(page):
     assert page.evaluate("window.ran") is None
 
     for source, html in [
-        ("# A\n**b *c*** `d*e*`", "<h2>A</h2><p><strong>b <em>c</em></strong> <code>d*e*</code></p>"),
-        ("f_g_h 2 * 3 * 4\nnext", "<p>f_g_h 2 * 3 * 4<br>next</p>"),
-        ("3. a\n   - b\n\n4. c", '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'),
-        ("|a|b|\n|-|-|\n|1|2|", "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table>"),
+        ("# A\n**b *c*** `d*e*` &lt;", "<h2>A</h2><p><strong>b <em>c</em></strong> <code>d*e*</code> &lt;</p>"),
+        ("f_g_h 2 * 3 * 4\n$5 or $6\n\n[1]: a", "<p>f_g_h 2 * 3 * 4<br>$5 or $6</p><p>[1]: a</p>"),
+        ("3. a\n   - b\n\n4. c", '<ol start="3"><li><p>a</p><ul><li>b</li></ul></li><li><p>c</p></li></ol>'),
         (
-            "> a\n\n---\n```py\nif a:\n\n  b",
-            "<blockquote><p>a</p></blockquote><hr><pre><code>if a:\n\n  b\n</code></pre>",
+            "> a\n\n---\n|b|\n|-:|",
+            '<blockquote><p>a</p></blockquote><hr><table><thead><tr><th class="align-right">b</th></tr></thead>'
+            "<tbody></tbody></table>",
         ),
     ]:
         answer_with(page, source)
         assert finished(say(page, "Go on")).locator(".text").inner_html() == html
+
+
+def test_code_is_coloured_and_copied_as_it_was_written(page):
+    code = 'if a:\n\n\treturn "<b>$x$"'
+    text = f"1. Run:\n\n```Python\n{code}\n```\n```constructor\nif\n```\n```extend\nif"
+    page.context.grant_permissions(["clipboard-read"])
+    answer_with(page, text)
+    answer = finished(say(page, "Go on"))
+    assert answer.locator(".t-keyword").all_text_contents() == ["if", "return"]
+    assert answer.locator("pre").all_text_contents() == [code + "\n", "if\n", "if"]
+    for place, expected in [(".code", code), (".answer footer", text), (".asked", "Go on")]:
+        page.locator(place).first.get_by_role("button", name="Copy").click()
+        assert page.evaluate("navigator.clipboard.readText()") == expected
+
+
+def test_formulas_are_set_and_can_do_nothing_else(page):
+    inline, display = [r"a_1 * b_1 * \vec c", r"\pmb{\mathbb R}"], [r"\boxed{\frac12}", "\nx\n=\n- y\n"]
+    hostile = r"$\href{http://localhost/}{a} \includegraphics{http://localhost/a.png} \htmlClass{answer}{b}$"
+    text = f"${inline[0]}$ \\({inline[1]}\\) \\[{display[0]}\\]\n$${display[1]}$$\n\n`$c$` $\\frac{{$ {hostile}"
+    answer_with(page, text + r" $\def\a{\a\a}\a$")
+    answer = finished(say(page, "Go on")).locator(".text")
+    assert answer.locator("annotation").all_text_contents()[:4] == inline + display
+    assert answer.locator(".katex-display").count() == 2
+    assert answer.locator("code").all_text_contents() == ["$c$", "\\frac{", r"\def\a{\a\a}\a"]
+    assert answer.locator("a, img, .answer").count() == 0
+    assert page.evaluate("document.fonts.load('1em KaTeX_AMS').then((fonts) => fonts.length)") == 1
 
 
 def test_the_key_is_asked_for(browser, service):
@@ -188,6 +154,10 @@ def test_images_are_pasted_dropped_and_chosen(browser, seeing):
             finished(say(page, "Is it round?"))
         image, _ = asked.value.post_data_json["messages"][0]["content"]
         assert image["image_url"]["url"] == data_url(circle, "application/octet-stream")
+
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        page.reload()
+        expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 512)
 
         page.get_by_role("button", name="New chat").click()
         bring(page, "drop", word)  # a JPEG, under a PNG's name

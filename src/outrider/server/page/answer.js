@@ -1,6 +1,7 @@
 // One of the assistant's turns, as it grows.
 
-import { renderMarkdown } from "./markdown.js";
+import { copies, fromTemplate } from "./dom.js";
+import { MarkdownView } from "./markdown.js";
 
 const count = (number) => Math.round(number).toLocaleString("en");
 
@@ -11,14 +12,17 @@ function setText(element, text) {
 export class Answer {
   text = "";
   reasoning = "";
-  element = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
+  model = "";
+  element = fromTemplate("answer");
+  #error = "";
   #decoder = new TextDecoder();
   #raw = ""; // all that the tokens spell, tags included
-  #drafted = []; // for each unit of #raw
+  #drafted = ""; // a 0 or 1 for each unit of #raw
   #numTokens = 0;
   #lastLength = 0; // of the last token
   #endLength = 0; // of the end token, once there is one
   #shown = {};
+  #views = {};
   #status = "";
 
   constructor(isTinted) {
@@ -26,6 +30,22 @@ export class Answer {
     toggle.onchange = () => this.element.classList.toggle("tinted", toggle.checked);
     toggle.checked = isTinted;
     toggle.onchange();
+    copies(this.find(".copy"), () => this.text);
+  }
+
+  static restore({ model, text, reasoning, status, error, raw, drafted }) {
+    const answer = Object.assign(new Answer(false), { model, text, reasoning });
+    [answer.#status, answer.#error, answer.#raw, answer.#drafted] = [status, error, raw, drafted];
+    answer.end();
+    answer.render();
+    return answer;
+  }
+
+  // What is stored. An answer in progress is too, in case the page is closed before its end.
+  get record() {
+    const status = this.#isBusy ? `Unfinished after ${count(this.#numTokens)} tokens` : this.#status;
+    const { model, text, reasoning } = this;
+    return { model, text, reasoning, status, error: this.#error, raw: this.#body, drafted: this.#drafted };
   }
 
   find(selector) {
@@ -38,7 +58,7 @@ export class Answer {
     for (const token of tokens) {
       const piece = this.#decoder.decode(Uint8Array.from(token.bytes), { stream: true });
       this.#raw += piece;
-      this.#drafted.push(...Array(piece.length).fill(token.drafted));
+      this.#drafted += (token.drafted ? "1" : "0").repeat(piece.length);
       this.#lastLength = piece.length;
       this.#numTokens++;
     }
@@ -48,36 +68,37 @@ export class Answer {
 
   end(error) {
     this.element.ariaBusy = "false";
-    this.#shown = {};
+    [this.#shown, this.#views] = [{}, {}]; // only now is it sure which tokens spell the text
     if (error?.name === "AbortError") this.#status = `Stopped after ${count(this.#numTokens)} tokens`;
-    else if (error) Object.assign(this.find(".error"), { hidden: false, textContent: error.message });
+    else if (error) this.#error = error.message;
+    Object.assign(this.find(".error"), { hidden: !this.#error, textContent: this.#error });
   }
 
   render() {
     this.find("details").hidden = !this.reasoning;
-    const isReasoning = !this.text && this.element.ariaBusy === "true";
-    setText(this.find("summary"), isReasoning ? "Reasoning…" : "Reasoning");
+    this.find(".copy").hidden = !this.text;
+    setText(this.find("summary"), !this.text && this.#isBusy ? "Reasoning…" : "Reasoning");
+    setText(this.find(".model"), this.model);
     setText(this.find(".stats"), this.#status);
     this.#show(".reasoning", this.reasoning, () => this.#raw.indexOf(this.reasoning));
     // A short text may also be found in the reasoning before it, or in the end token after it.
-    const beforeEnd = () => this.#raw.slice(0, this.#raw.length - this.#endLength);
-    this.#show(".text", this.text, () => beforeEnd().lastIndexOf(this.text));
+    this.#show(".text", this.text, () => this.#body.lastIndexOf(this.text));
+  }
+
+  get #isBusy() {
+    return this.element.ariaBusy === "true";
+  }
+
+  get #body() {
+    return this.#raw.slice(0, this.#raw.length - this.#endLength);
   }
 
   #show(selector, source, findStart) {
     if (source === this.#shown[selector]) return;
     this.#shown[selector] = source;
     const start = findStart();
-    const write = (parent, text, at) => {
-      const isDrafted = (index) => start >= 0 && this.#drafted[start + at + index];
-      for (let first = 0, end = 0; first < text.length; first = end) {
-        while (end < text.length && isDrafted(end) === isDrafted(first)) end++;
-        const run = text.slice(first, end);
-        const tinted = () => Object.assign(document.createElement("span"), { className: "drafted", textContent: run });
-        parent.append(isDrafted(first) ? tinted() : run);
-      }
-    };
-    this.find(selector).replaceChildren(renderMarkdown(source, write));
+    this.#views[selector] ??= new MarkdownView(this.find(selector));
+    this.#views[selector].show(source, (at) => start >= 0 && this.#drafted[start + at] === "1");
   }
 
   #summary(stats, reason) {

@@ -9,8 +9,8 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-export async function servedModel(key) {
-  return (await (await call("v1/models", key)).json()).data[0];
+export async function servedModels(key) {
+  return (await (await call("v1/models", key)).json()).data;
 }
 
 // Yields the choice of each chunk.

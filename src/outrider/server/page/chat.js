@@ -1,111 +1,105 @@
-import { Answer } from "./answer.js";
-import { servedModel, streamChat } from "./api.js";
-import { allowImages, pictures, takeImages } from "./images.js";
+// The page: which chat it shows, and the composer. The address names the chat, so each tab has its own.
 
-const REDRAW_MS = 60; // the browser may share its cores with the model
+import { Conversation } from "./conversation.js";
+import { byId, download, fitHeight, onEnter } from "./dom.js";
+import { takeImages } from "./images.js";
+import { chooseModel } from "./settings.js";
+import { showChats } from "./sidebar.js";
+import { deleteChat, explain, listChats, loadChat, onChangeElsewhere } from "./store.js";
 
-const byId = (id) => document.getElementById(id);
-const [turns, scroller, prompt, settings] = ["turns", "scroller", "prompt", "settings"].map(byId);
-const exchanges = []; // each has a question, its images and an Answer
-let running = null; // the AbortController of the answer in progress
+const [scroller, prompt, notice] = ["scroller", "prompt", "notice"].map(byId);
+const unsafe = new Set(); // the conversations that the store does not have whole
+const events = { changed, branched: (conversation) => show(conversation, "pushState") };
+let current;
 
-function request() {
-  const { system, temperature, max_tokens, seed, reasoning } = settings.elements;
-  const messages = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  for (const exchange of exchanges) {
-    const { question, images, answer } = exchange;
-    const isLast = exchange === exchanges.at(-1);
-    if (!isLast && !answer.text && !answer.reasoning) continue; // it failed, and may have been why
-    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-    messages.push({ role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question });
-    if (!isLast) messages.push({ role: "assistant", content: answer.text, reasoning_content: answer.reasoning });
-  }
-  const numbers = [temperature, max_tokens, seed].filter((input) => input.value);
-  return {
-    messages,
-    ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
-    ...(reasoning.value && { chat_template_kwargs: { enable_thinking: reasoning.value === "on" } }),
-  };
+const addressed = () => location.hash.slice(1);
+const unsafeById = (id) => [...unsafe].find((conversation) => conversation.id === id);
+
+function changed(conversation) {
+  if (conversation.isSafe) unsafe.delete(conversation);
+  else unsafe.add(conversation);
+  if (conversation === current && addressed() === current.address) setAddress("replaceState");
+  refresh();
 }
 
-// Follows the end of the chat, unless the reader has scrolled away from it.
-function redraw(answer) {
-  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
-  answer.render();
-  if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
+function setAddress(how) {
+  current.address = current.isEmpty ? "" : current.id;
+  if (current.address !== addressed()) history[how](null, "", current.address ? `#${current.id}` : location.pathname);
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-async function answerLast() {
-  const exchange = exchanges.at(-1);
-  const answer = new Answer([...turns.querySelectorAll("[role=switch]")].at(-1)?.checked ?? false);
-  exchange.answer?.element.remove();
-  exchange.answer = answer;
-  answer.find(".regenerate").onclick = answerLast;
-  turns.append(answer.element);
+function show(conversation, how) {
+  current = conversation;
+  byId("turns").replaceChildren(current.element);
   scroller.scrollTop = scroller.scrollHeight;
-  prompt.focus();
-
-  setRunning(new AbortController());
-  const timer = setInterval(redraw, REDRAW_MS, answer);
-  try {
-    for await (const choice of streamChat(request(), settings.elements.key.value, running.signal)) answer.add(choice);
-    answer.end();
-  } catch (error) {
-    answer.end(error);
-  }
-  clearInterval(timer);
-  redraw(answer);
-  setRunning(null);
+  setAddress(how);
+  refresh();
 }
 
-function fitPrompt() {
-  prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight}px`;
+async function refresh() {
+  byId("send").hidden = current.isRunning;
+  byId("stop").hidden = !current.isRunning;
+  notice.hidden = !current.failure && !current.hasSplit;
+  notice.firstElementChild.textContent = current.failure
+    ? `This chat is not saved: ${explain(current.failure)}.`
+    : "Another tab changed this chat meanwhile, so this tab's turns are saved as a chat of their own.";
+  const stored = await listChats().catch(() => []); // saving says what is wrong
+  showChats([...unsafe, ...stored.filter(({ id }) => !unsafeById(id))], current.id, remove);
 }
 
-async function showModel() {
-  try {
-    const model = await servedModel(settings.elements.key.value);
-    byId("model").textContent = model.id;
-    allowImages(model.input_modalities.includes("image"));
-  } catch (error) {
-    byId("model").textContent = error.message;
-  }
+async function openAddressed() {
+  const id = addressed();
+  const stored = id && (await loadChat(id).catch(() => null));
+  if (id !== addressed()) return;
+  show(unsafeById(id) ?? new Conversation(events, stored || {}), "replaceState");
+  if (current.model) chooseModel(current.model);
 }
+
+async function remove(id) {
+  const conversation = id === current.id ? current : unsafeById(id);
+  unsafe.delete(conversation);
+  if (conversation === current) show(new Conversation(events), "replaceState");
+  await conversation?.discard();
+  await deleteChat(id).catch((error) => conversation?.revision === 0 || alert(`It is not deleted: ${error.message}`));
+  for (const other of unsafe) if (other.failure) other.save();
+  refresh();
+}
+
+onChangeElsewhere(async (id) => {
+  for (const other of unsafe) if (other.failure && !other.isRunning) other.save(); // there may be room now
+  const [shown, stored] = [current, id === current.id && (await loadChat(id))];
+  // What is being written here is kept. If both tabs go on, the second to save begins a chat of its own.
+  const isIdle = shown === current && current.isSafe && !current.element.querySelector(".editing");
+  if (id !== shown.id || !isIdle || stored?.revision === shown.revision) return refresh();
+  const { scrollTop } = scroller;
+  const isAtEnd = scroller.scrollHeight - scrollTop - scroller.clientHeight < 48;
+  show(new Conversation(events, stored), "replaceState");
+  if (!isAtEnd) scroller.scrollTop = scrollTop;
+});
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running) return;
+  if (current.isRunning) return;
   const [question, images] = [prompt.value, takeImages()];
   if (!question.trim() && !images.length) return;
-  exchanges.push({ question, images });
-  if (images.length) turns.append(pictures(images));
-  const bubble = Object.assign(document.createElement("div"), { className: "question", textContent: question });
-  if (question.trim()) turns.append(bubble);
   prompt.value = "";
-  fitPrompt();
-  answerLast();
+  fitHeight(prompt);
+  current.ask(question, images);
 };
-prompt.oninput = fitPrompt;
-prompt.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("stop").onclick = () => running?.abort();
+onEnter(prompt, () => byId("composer").requestSubmit());
+byId("stop").onclick = () => current.stop();
 byId("clear").onclick = () => {
-  running?.abort();
-  exchanges.length = 0;
   takeImages();
-  turns.replaceChildren();
+  show(new Conversation(events), "pushState");
   prompt.focus();
 };
-settings.onsubmit = (event) => event.preventDefault();
-settings.elements.key.onchange = showModel;
-showModel();
+for (const button of document.querySelectorAll(".download")) {
+  button.onclick = () => download("chat.jsonl", `${JSON.stringify({ messages: current.messages })}\n`);
+}
+window.onhashchange = openAddressed;
+window.onbeforeunload = (event) => {
+  for (const conversation of unsafe) if (conversation.isRunning) conversation.save();
+  if ([...unsafe].some((conversation) => conversation.failure)) event.preventDefault();
+};
+current = new Conversation(events);
+if (addressed()) openAddressed();
+else show(current, "replaceState");

@@ -1,11 +1,10 @@
 // The images that wait to be sent. They are pasted, dropped or chosen.
 
-const byId = (id) => document.getElementById(id);
+import { byId, create } from "./dom.js";
+
 const [attached, refusal, files, attach] = ["attached", "refusal", "files", "attach"].map(byId);
 let isAllowed = true; // until the server says otherwise
 let adding = Promise.resolve(); // keeps the images in their order
-
-const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 export function allowImages(allowed) {
   isAllowed = allowed;

@@ -1,107 +1,89 @@
-// Markdown to DOM nodes. Nothing is ever parsed as HTML.
-// Every line keeps its offset in the source, so that `write(parent, text, offset)` can tint parts of it.
+// Markdown to DOM nodes, from markdown-it's tokens. Nothing is ever parsed as HTML.
 
-const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^ {0,3}(#{1,6}) +/;
-const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const BULLET = /^ *(?:[-*+]|(\d{1,9})[.)]) +/;
-const DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~|#>!+.-])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>/,
-    /!?\[(?<a>[^[\]]{1,999})\]\((?<url>(?:https?:\/\/|mailto:)[^\s)]{1,1999})\)/,
-    /\*\*(?<strong>\S.{0,999}?)\*\*(?!\*)/,
-    /~~(?<del>\S.{0,999}?)~~/,
-    /(?<!\w)(?<mark>[*_])(?<em>[^\s*_].{0,999}?)(?<!\s)\k<mark>(?!\w)/,
-  ]
-    .map((part) => part.source)
-    .join("|"),
-  "gd",
-);
-const MAX_DEPTH = 12;
+import { renderCode } from "./code.js";
+import { create } from "./dom.js";
+import { findMath, renderMath } from "./math.js";
+import MarkdownIt from "./vendor/markdown-it.js";
 
-const add = (parent, tag) => parent.appendChild(document.createElement(tag));
-const from = (line, start) => ({ text: line.text.slice(start), at: line.at + start });
-const indent = (line) => line.text.search(/\S|$/);
-const isBlank = (line) => !line.text.trim();
+// A reference's definition would vanish, and a model's list of sources looks like one.
+const parser = new MarkdownIt().disable("reference").use(findMath);
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 
-export function renderMarkdown(source, write) {
-  function inline(parent, { text, at }) {
-    let done = 0;
-    for (const match of text.matchAll(INLINE)) {
-      write(parent, text.slice(done, match.index), at + done);
-      const name = ["escaped", "code", "a", "strong", "del", "em"].find((group) => match.groups[group]);
-      const inner = { text: match.groups[name], at: at + match.indices.groups[name][0] };
-      const element = name === "escaped" ? parent : add(parent, name);
-      if (name === "a") Object.assign(element, { href: match.groups.url, target: "_blank", rel: "noreferrer" });
-      if (name === "escaped" || name === "code") write(element, inner.text, inner.at);
-      else inline(element, inner);
-      done = match.index + match[0].length;
-    }
-    write(parent, text.slice(done), at + done);
+const link = (href) => create("a", { href, title: href, target: "_blank", rel: "noreferrer" });
+
+function open(token) {
+  if (token.tag === "a") return link(token.attrGet("href"));
+  if (token.type === "heading_open") return create(`h${Math.min(Number(token.tag[1]) + 1, 6)}`);
+  const element = create(token.tag);
+  if (token.attrGet("start") !== null) element.start = token.attrGet("start");
+  if (token.attrGet("style")) element.className = token.attrGet("style").replace("text-align:", "align-");
+  return element;
+}
+
+function build(root, tokens, write) {
+  const parents = [root];
+  for (const token of tokens.filter((token) => !token.hidden)) {
+    const parent = parents.at(-1);
+    if (token.nesting > 0) parents.push(parent.appendChild(open(token)));
+    else if (token.nesting < 0) parents.pop();
+    else if (token.type === "inline") build(parent, token.children, write);
+    else if (token.type === "math") parent.append(renderMath(token));
+    else if (token.type === "fence" || token.type === "code_block") parent.append(renderCode(token, write));
+    else if (token.type === "code_inline") write(parent.appendChild(create("code")), token.content);
+    else if (token.tag === "br" || token.tag === "hr") parent.append(create(token.tag));
+    // An image would be fetched, so it becomes a link.
+    else if (token.type === "image") write(parent.appendChild(link(token.attrGet("src"))), token.content || "image");
+    else write(parent, token.content);
   }
+  return root;
+}
 
-  function blocks(parent, lines, depth) {
-    let next = 0;
-    let paragraph = null;
-    const takeWhile = (belongs) => {
-      const start = next;
-      while (next < lines.length && belongs(lines[next])) next++;
-      return lines.slice(start, next);
-    };
-    while (next < lines.length) {
-      const line = lines[next++];
-      const open = paragraph;
-      paragraph = null;
-      let match;
-      if (isBlank(line)) continue;
-      if ((match = FENCE.exec(line.text))) {
-        const code = add(add(parent, "pre"), "code");
-        for (const row of takeWhile((row) => !row.text.trim().startsWith(match[1]))) {
-          const { text, at } = from(row, Math.min(indent(row), indent(line)));
-          write(code, `${text}\n`, at);
-        }
-        next++;
-      } else if ((match = HEADING.exec(line.text))) {
-        inline(add(parent, `h${Math.min(match[1].length + 1, 6)}`), from(line, match[0].length));
-      } else if (RULE.test(line.text)) {
-        add(parent, "hr");
-      } else if (depth < MAX_DEPTH && QUOTE.test(line.text)) {
-        const rows = [line, ...takeWhile((row) => QUOTE.test(row.text))];
-        blocks(add(parent, "blockquote"), rows.map((row) => from(row, QUOTE.exec(row.text)[0].length)), depth + 1);
-      } else if (depth < MAX_DEPTH && (match = BULLET.exec(line.text))) {
-        const tag = match[1] ? "ol" : "ul";
-        const list = parent.lastChild?.localName === tag ? parent.lastChild : add(parent, tag);
-        if (match[1] && !list.firstChild) list.start = match[1];
-        const width = match[0].length;
-        const rest = takeWhile((row) => isBlank(row) || indent(row) > indent(line) + 1);
-        const rows = [from(line, width), ...rest.map((row) => from(row, Math.min(indent(row), width)))];
-        blocks(add(list, "li"), rows, depth + 1);
-      } else if (line.text.includes("|") && DIVIDER.test(lines[next]?.text ?? "")) {
-        next++;
-        table(add(parent, "table"), [line, ...takeWhile((row) => row.text.includes("|"))]);
-      } else {
-        if (open) add(open, "br");
-        paragraph = open ?? add(parent, "p");
-        inline(paragraph, line);
+// The outermost blocks, each with its tokens, its text and the offset of that.
+function blocks(source) {
+  const starts = [0, ...[...source.matchAll(/\r\n?|\n/g)].map((end) => end.index + end[0].length), source.length];
+  const found = [];
+  for (const token of parser.parse(source, {})) {
+    if (token.level === 0 && token.nesting >= 0) found.push({ tokens: [], at: starts[token.map[0]] });
+    found.at(-1).tokens.push(token);
+  }
+  return found.map((block, index) => ({ ...block, text: source.slice(block.at, found[index + 1]?.at) }));
+}
+
+// Tokens do not say where they were. They come in order, so each line of one is looked for after the last.
+function writer(block, isDrafted) {
+  let searched = 0;
+  return (parent, text) => {
+    for (const line of text.split(/(?<=\n)/)) {
+      const at = block.text.indexOf(line, searched);
+      if (at >= 0) searched = at + line.length;
+      const isTinted = (index) => at >= 0 && isDrafted(block.at + at + index);
+      for (let first = 0, end = 0; first < line.length; first = end) {
+        while (end < line.length && isTinted(end) === isTinted(first)) end++;
+        const run = line.slice(first, end);
+        parent.append(isTinted(first) ? create("span", { className: "drafted", textContent: run }) : run);
       }
     }
+  };
+}
+
+// An element that shows a growing text. A block that has not changed is left alone, with any selection in it.
+export class MarkdownView {
+  #element;
+  #texts = []; // of the element's children
+
+  constructor(element) {
+    this.#element = element;
   }
 
-  function table(element, rows) {
-    for (const [index, row] of rows.entries()) {
-      const cells = add(element, "tr");
-      for (const cell of row.text.matchAll(/(?:\\\||[^|])+/g)) {
-        const isMargin = !cell[0].trim() && (cell.index === 0 || cell.index + cell[0].length === row.text.length);
-        if (!isMargin) inline(add(cells, index ? "td" : "th"), { text: cell[0], at: row.at + cell.index });
-      }
+  // `isDrafted` takes an offset in the source.
+  show(source, isDrafted) {
+    const all = blocks(source);
+    let kept = 0;
+    while (kept < all.length && all[kept].text === this.#texts[kept]) kept++;
+    while (this.#element.children.length > kept) this.#element.lastChild.remove();
+    for (const block of all.slice(kept)) {
+      this.#element.append(build(document.createDocumentFragment(), block.tokens, writer(block, isDrafted)));
     }
+    this.#texts = all.map((block) => block.text);
   }
-
-  const fragment = document.createDocumentFragment();
-  const lines = [...source.matchAll(/^(?<!\r(?=\n)).*/gm)].map((match) => ({ text: match[0], at: match.index }));
-  blocks(fragment, lines, 0);
-  return fragment;
 }
