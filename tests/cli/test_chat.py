@@ -100,7 +100,7 @@ def test_saving_writes_over_no_other_file(tmp_path):
     assert line["messages"][0]["content"][0]["image"] == str(tmp_path / "a.png")
 
 
-def rendered(*pieces, rows=8):
+def rendered(*pieces, rows=8, is_cut=False):
     """The screen after a text has come in these pieces, and all that the terminal was sent."""
     screen, sent = Screen(40, rows), []
 
@@ -116,8 +116,9 @@ def rendered(*pieces, rows=8):
         stream = markdown.MarkdownStream()
         for piece in pieces:
             stream.write(piece)
+        before_end = len(sent)
         stream.close()
-    screen.feed("".join(sent).replace("\n", "\r\n").encode())
+    screen.feed("".join(sent[: before_end if is_cut else None]).replace("\n", "\r\n").encode())
     return screen, "".join(sent)
 
 
@@ -127,6 +128,10 @@ def test_markdown_is_rendered_and_nothing_is_left_out():
     assert screen.rows[0][0].bold
     assert screen.rows[3][0].fg != screen.rows[3][3].fg
     assert rendered(f"|a|b|\n|-|-|\n|{'x' * 70}|y|")[0].text.count("x") == 70
+
+
+def test_an_answer_shows_before_it_ends():
+    assert rendered("# A\n\nSome **bo", "ld** wor", is_cut=True)[0].text == "A\n\nSome bold wor"
 
 
 def test_a_model_cannot_command_the_terminal():
@@ -142,7 +147,7 @@ BLOCKS = [
     "Some **bold** words, which fill more than one line of the screen.",
     "1. one\n\n2. two\n   - inner",
     "```python\n" + "".join(f"x{i} = {i}\n\n" for i in range(6)) + "```",
-    "| a | b |\n|---|---|\n| 1 | wider |",
+    "| a | b |\n|---|---|\n" + "| 1 | some words that fit at first |\n" * 6 + "| a cell that makes them wrap | 2 |",
     "> quoted\n> 北京",
 ]
 

@@ -88,7 +88,11 @@ class AnswerPrinter:
                 output.aside("\n")
             if not self.as_json and shown:
                 sink.close()
-        output.note(describe(generation.result(), self.params))
+        statistics = describe(generation.result(), self.params)
+        if self.is_markdown:
+            output.aside(f"{statistics}\n\n")
+        else:
+            output.note(statistics)
 
     def _open_sink(self) -> _Sink:
         if not self.is_markdown:

@@ -1,7 +1,7 @@
 """Renders Markdown on a terminal while it is still being written."""
 
 import time
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -17,8 +17,8 @@ from rich.theme import Theme
 
 from outrider.cli import output
 
-_LEAST_PAUSE_SECONDS = 0.05
-_PAUSE_PER_DRAWING = 20  # the model wants the cores, so drawing gets a twentieth of one
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 0.5
+_PAUSE_PER_DRAWING = 10  # the model wants the cores, so drawing gets about a tenth of one
 # rich would leave out HTML, such as the <int> of vector<int>, and the addresses of images and references.
 _PARSER = MarkdownIt("js-default").disable(["image", "reference"])
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})  # with no background, as that may be light
@@ -35,15 +35,16 @@ class MarkdownStream:
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
         self._source = ""  # from the start of the last block
-        self._num_fixed_lines = 0  # of that block, if it is taller than the screen
         self._has_blocks = False
         self._due_at = 0.0
 
     def write(self, text: str) -> None:
         self._source += output.defused(text.replace("\r", ""))
-        if (began := time.monotonic()) >= self._due_at:
+        if time.monotonic() >= self._due_at:
+            began = time.thread_time()
             self._draw(is_final=False)
-            self._due_at = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_DRAWING * (time.monotonic() - began))
+            pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_DRAWING * (time.thread_time() - began))
+            self._due_at = time.monotonic() + min(pause, _MOST_PAUSE_SECONDS)
 
     def close(self) -> None:
         try:
@@ -52,40 +53,42 @@ class MarkdownStream:
             self._live.stop()
 
     def _draw(self, *, is_final: bool) -> None:
+        """It changes nothing until it has rendered, so `close` has all the text if Ctrl-C comes meanwhile."""
+        *ended, last = _split(self._source, is_final)
         fixed: list[_Line] = []
-        for block in self._take_blocks(is_final):
-            fixed += self._render(block)[self._num_fixed_lines :]
-            self._num_fixed_lines, self._has_blocks = 0, True
-        lines = self._render(self._source)[self._num_fixed_lines :]
-        excess = max(0, len(lines) - max(1, self._console.height - 2))  # the cursor cannot go back above the screen
-        fixed += lines[:excess]
-        self._num_fixed_lines += excess
+        for block in ended:
+            fixed += self._render(block, has_gap=self._has_blocks or bool(fixed))
+        has_blocks = self._has_blocks or bool(fixed)
+        # The cursor cannot go back above the screen, so of a taller block only the end shows until it is whole.
+        live = self._render(last, has_gap=has_blocks)[-max(1, self._console.height - 2) :]
+        self._source, self._has_blocks = last, has_blocks
         self._live.start()
-        self._live.update(SegmentLines([[*[Segment.line()] * bool(i), *line] for i, line in enumerate(lines[excess:])]))
-        self._console.print(SegmentLines(fixed, new_lines=True))  # it goes above the live lines, and draws them again
+        joined = [[*[Segment.line()] * bool(index), *line] for index, line in enumerate(live)]
+        with self._console:  # in one write, which does not flicker
+            self._live.update(SegmentLines(joined), refresh=True)
+            if fixed:
+                self._console.print(SegmentLines(fixed, new_lines=True))  # it goes above the live lines
 
-    def _take_blocks(self, is_final: bool) -> Iterator[str]:
-        """Takes the blocks that have ended. Only a whole line can end one, as "2" may yet be a list's "2."."""
-        lines = self._source.split("\n")
-        tokens = _PARSER.parse("\n".join(lines if is_final else lines[:-1]))
-        starts = [token.map[0] for token in tokens if token.level == 0 and token.map][1:] + [len(lines)] * is_final
-        self._source = "\n".join(lines[starts[-1] :]) if starts else self._source
-        return ("\n".join(lines[start:end]) for start, end in zip([0, *starts], starts, strict=False))
-
-    def _render(self, source: str) -> list[_Line]:
-        if not source.strip():
-            return []
-        lines = [self._trimmed(line) for line in self._console.render_lines(_Markdown(source), pad=False)]
+    def _render(self, source: str, *, has_gap: bool) -> list[_Line]:
+        lines = [_trimmed(line) for line in self._console.render_lines(_Markdown(source), pad=False)]
         shown = [index for index, line in enumerate(lines) if line]
-        return [*[[]] * self._has_blocks, *lines[shown[0] : shown[-1] + 1]] if shown else []
+        return [*[[]] * has_gap, *lines[shown[0] : shown[-1] + 1]] if shown else []
 
-    @staticmethod
-    def _trimmed(line: _Line) -> _Line:
-        """Without the spaces that fill it, which a copy would have, and with no control that an entity spelled."""
-        while line and not line[-1].text.strip():
-            line = line[:-1]
-        line = [*line[:-1], line[-1]._replace(text=line[-1].text.rstrip())] if line else []
-        return [segment._replace(text=output.defused(segment.text)) for segment in line]
+
+def _split(source: str, is_final: bool) -> list[str]:
+    """The blocks that have ended, and then the rest. Only a whole line ends one, as "2" may yet be a list's "2."."""
+    lines = source.split("\n")
+    tokens = _PARSER.parse("\n".join(lines if is_final else lines[:-1]))
+    starts = [token.map[0] for token in tokens if token.level == 0 and token.map][1:] + [len(lines)] * is_final
+    return ["\n".join(lines[start:end]) for start, end in pairwise([0, *starts, len(lines)])]
+
+
+def _trimmed(line: _Line) -> _Line:
+    """Without the spaces that fill it, which a copy would have, and with no control that an entity spelled."""
+    while line and not line[-1].text.strip():
+        line = line[:-1]
+    line = [*line[:-1], line[-1]._replace(text=line[-1].text.rstrip())] if line else []
+    return [segment._replace(text=output.defused(segment.text)) for segment in line]
 
 
 class _Code(markdown.CodeBlock):
