@@ -26,7 +26,9 @@ from pathlib import Path
 
 name, arguments, env = Path(sys.argv[0]).name, sys.argv[1:], os.environ
 flags = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
-if name == "codex":
+if arguments == ["--help"]:
+    sys.exit(env.get("STAND_IN_FLAGS"))
+elif name == "codex":
     lines = [argument.removeprefix("--config=") for argument in arguments if argument.startswith("--config=")]
     config = tomllib.loads("\\n".join(lines))
     provider = config["model_providers"][config["model_provider"]]
@@ -189,6 +191,13 @@ def test_an_agent_that_cannot_start_is_named(cli, install):
     program.write_text("#!/no/such/interpreter\n")
     outcome = cli("launch", "codex", TINY, *SMALL)
     assert (outcome.status, f"Cannot start {program}" in outcome.err) == (2, True)
+
+
+def test_opencode_2_is_kept_from_its_background_server(cli, install, monkeypatch):
+    install("opencode")
+    monkeypatch.setenv("STAND_IN_FLAGS", "--standalone --server")
+    [seen] = cli("launch", "opencode", TINY, *SMALL, "--", "run", "--", "Hi").objects
+    assert seen["arguments"] == ["run", "--standalone", "--", "Hi"]
 
 
 def test_any_folder_s_name_is_safe_in_the_settings(cli, install, tmp_path):

@@ -63,10 +63,10 @@ def launch(
                 f"Warning: the context is {endpoint.context:,} tokens, and {title} needs about {least_context:,}. "
                 "Raise --max-context, if the model and the memory allow."
             )
-        setup = AGENTS[agent].set_up(endpoint, arguments or [], Path(folder))
-        # People leave an agent with several Ctrl-Cs. One too many must not cut the cache's flush short.
-        foreground = to_the_end.enter_context(Foreground())
         try:
+            setup = AGENTS[agent].set_up(endpoint, program, arguments or [], Path(folder))
+            # People leave an agent with several Ctrl-Cs. One too many must not cut the cache's flush short.
+            foreground = to_the_end.enter_context(Foreground())
             status = foreground.run([program, *setup.arguments], os.environ | _no_proxy() | setup.environment)
         except OSError as error:
             raise OutriderError(f"Cannot start {program}: {error.strerror}.") from None

@@ -5,6 +5,7 @@ command line, which other users can read.
 """
 
 import json
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,15 +40,15 @@ class Setup:
 
 @dataclass(frozen=True)
 class Agent:
-    """A program that can be launched. `set_up` gets the user's arguments, and a private folder for its files."""
+    """A program that can be launched. `set_up` gets its path, the user's arguments and a private folder."""
 
     title: str
     installation: str
     least_context: int  # for its own prompt, and some work
-    set_up: Callable[[Endpoint, list[str], Path], Setup]
+    set_up: Callable[[Endpoint, str, list[str], Path], Setup]
 
 
-def _codex(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
+def _codex(endpoint: Endpoint, program: str, arguments: list[str], folder: Path) -> Setup:
     settings = {
         "model": endpoint.model,
         "model_provider": "outrider",
@@ -62,7 +63,7 @@ def _codex(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
     return Setup([*flags, *arguments], {"OUTRIDER_API_KEY": endpoint.key})
 
 
-def _claude(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
+def _claude(endpoint: Endpoint, program: str, arguments: list[str], folder: Path) -> Setup:
     roles = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")]
     roles += ["ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"]
     clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
@@ -82,7 +83,7 @@ def _claude(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
     return Setup(["--settings", settings, *arguments], environment)
 
 
-def _aider(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
+def _aider(endpoint: Endpoint, program: str, arguments: list[str], folder: Path) -> Setup:
     model = f"openai/{endpoint.model}"
     facts = {
         **dict.fromkeys(("max_tokens", "max_input_tokens", "max_output_tokens"), endpoint.context),
@@ -105,7 +106,7 @@ def _aider(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
     return Setup([*(f"--{name}={value}" for name, value in flags.items()), *arguments])
 
 
-def _opencode(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
+def _opencode(endpoint: Endpoint, program: str, arguments: list[str], folder: Path) -> Setup:
     model = {
         "name": endpoint.model,
         "tool_call": True,
@@ -123,6 +124,11 @@ def _opencode(endpoint: Endpoint, arguments: list[str], folder: Path) -> Setup:
         "enabled_providers": ["outrider"],
         **dict.fromkeys(("model", "small_model"), f"outrider/{endpoint.model}"),
     }
+    # OpenCode 2 would otherwise join its background server, which has the user's own provider.
+    usage = subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True)
+    if b"--standalone" in usage.stdout + usage.stderr and "--standalone" not in arguments:
+        end = [*arguments, "--"].index("--")
+        arguments = [*arguments[:end], "--standalone", *arguments[end:]]
     return Setup(arguments, {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
 
 
