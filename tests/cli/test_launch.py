@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -48,8 +49,8 @@ else:
     url, key, context = options["baseURL"], options["apiKey"], models[model]["limit"]["context"]
 
 
-def ask(key):
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
+def ask(key, text="Hello"):
+    body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
     request = urllib.request.Request(url + "/chat/completions", body, {"authorization": "Bearer " + key})
     try:
         return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
@@ -114,12 +115,14 @@ def test_an_agent_gets_a_server_for_one_run_and_no_file_changes(cli, install, ag
     assert_stopped(seen["url"])
 
 
-def test_the_log_goes_to_a_file_and_each_run_has_a_new_key(cli, install, tmp_path):
-    install("aider", "report(); os.kill(os.getpid(), signal.SIGKILL)")
-    first, second = (cli("launch", "aider", TINY, *SMALL, "--log", tmp_path / "log") for _ in range(2))
+def test_a_second_run_has_a_new_key_and_the_first_one_s_cache_and_log(cli, install, tmp_path):
+    install("aider", "report(); ask(key, 'word ' * 500); os.kill(os.getpid(), signal.SIGKILL)")
+    flags = "--log", tmp_path / "log", "--cache-dir", tmp_path / "cache", "--max-tokens=1"
+    first, second = (cli("launch", "aider", TINY, *SMALL, *flags) for _ in range(2))
     assert first.status == second.status == 128 + signal.SIGKILL
     assert first.objects[0]["key"] != second.objects[0]["key"]
-    assert (tmp_path / "log").read_text().count("/v1/chat/completions 200") == 2
+    _, cold, _, warm = map(int, re.findall(r"(\d+) cached", (tmp_path / "log").read_text()))
+    assert cold < 32 < 400 < warm
 
 
 def test_ctrl_c_is_the_agent_s_and_sigterm_ends_both(spawn, install):
