@@ -47,7 +47,7 @@ def serve(
     params: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs, and a chat page; or a model's embeddings or reranking.
+    """Serve the OpenAI, Anthropic and Ollama APIs, and a chat page; or a model's embeddings or reranking.
 
     Sampling options are defaults for what a request leaves unset, and --max-tokens is a cap.
     """
