@@ -21,7 +21,7 @@ REQUESTS = [
     {"custom_id": "b", "url": "/v1/chat/completions", "body": {"messages": user(SHARED), "n": 2, "logprobs": True}},
     {"id": "bad", "prompt": [10**6]},
     {"messages": user("Say Zürich."), "logprobs": 1},
-    {"custom_id": "e", "url": "/v1/completions", "body": {"prompt": SHARED}},
+    {"custom_id": "e", "url": "/v1/completions", "body": {"prompt": SHARED, "seed": -1}},
 ]
 LINES = [json.dumps(request).encode() + b"\n" for request in REQUESTS * 6]
 

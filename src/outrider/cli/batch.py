@@ -61,8 +61,10 @@ def batch(
         if output_path not in (None, "-"):
             results = stack.enter_context(open_results(str(output_path), hash_flags(params, template_kwargs)))
             results.skip_done(lines)
-            options = dataclasses.replace(options, max_context=options.max_context or results.context)
-        service = stack.enter_context(load_any(files, options))
+            if not options.max_context and not options.kv_tokens:
+                options = dataclasses.replace(options, max_context=results.context)
+        service = load_any(files, options)
+        stack.callback(service.close)
         if results:
             context = service.plan.capacity.max_context if isinstance(service, Service) else service.max_context
             results.begin(hash_model(service, files, options), context)

@@ -54,8 +54,10 @@ class ResultFile:
     def begin(self, model: str, context: int) -> None:
         """Checks that this model wrote the results so far, and drops a last line that a kill tore."""
         if self._stamp and self._stamp.context != context:
-            cause = f"a context of {self._stamp.context} tokens, not {context}"
-            raise OutriderError(f"{self._name} was written with {cause}. Leave out --max-context, or {_ELSEWHERE}.")
+            raise OutriderError(
+                f"{self._name} was written with a context of {self._stamp.context} tokens, not {context}. Give that as "
+                f"--max-context, or {_ELSEWHERE}."
+            )
         if self._stamp and self._stamp.model != model:
             raise OutriderError(
                 f"{self._name} was written with another model, chat template, storage format or arithmetic, so its "
