@@ -74,7 +74,7 @@ def test_a_quantised_file_keeps_its_blocks_where_the_adapter_changes_nothing(sou
 
 def test_what_a_converter_has_multiplied_out_cannot_be_adapted(source, tmp_path):
     file = write_gguf(tmp_path / "m.gguf", *convert(source("kimi-k3")))
-    with pytest.raises(OutriderError, match="_res_proj.weight', which a GGUF file keeps only as part of a product"):
+    with pytest.raises(OutriderError, match=r"_res_proj\.weight', which a GGUF file keeps only as part of a product"):
         our_logits(file, lora=write_adapter(tmp_path / "lora", source("kimi-k3")))
 
 

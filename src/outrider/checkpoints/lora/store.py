@@ -92,6 +92,9 @@ class MergedStore(TensorStore):
     def identity(self) -> str:
         return xxh3_128_hexdigest(f"{self._base.identity()} {self._own.identity()}".encode() + self._digest)
 
+    def origin(self) -> str:
+        return self._base.origin()
+
     @property
     def names(self) -> Collection[str]:
         return {*self._base.names, *self._replaced, *self._renamed}.difference(self._hidden)
