@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from threading import Event
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from outrider.errors import RequestError
 from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.service import need_pooling, open_service
+from tests.support import TINY
 from tests.support.pooling_models import TEXTS, write_json, write_judge, write_modules
 
 SMALL = {"threads": 1, "memory": "1GiB"}
@@ -52,6 +54,25 @@ def test_texts_to_embed_stay_out_of_the_prefix_cache_and_survive_preemption(pool
     with open_service(pooled, options, Progress(False)) as service, LLM(pooled, **SMALL, max_seqs=1) as alone:
         np.testing.assert_array_equal(need_pooling(service).embed(texts).values, alone.embed(texts))
         assert service.engine.cache.index.used_blocks == 0
+
+
+def test_a_hybrid_has_the_same_bits_in_any_chunks(tmp_path):
+    model = write_modules(shutil.copytree(TINY, tmp_path / "model"), pooling={"pooling_mode": ["mean", "lasttoken"]})
+    texts = ["import os\n" * count for count in (1, 30, 31, 90)]
+    with LLM(model, **SMALL, prefill_chunk=24) as together, LLM(model, **SMALL, prefix_cache=False) as alone:
+        np.testing.assert_array_equal(together.embed(texts), np.concatenate([alone.embed(text) for text in texts]))
+
+
+def test_a_request_is_cancelled_in_the_middle_of_a_text(pooled, monkeypatch):
+    cancelled, may_go_on = Event(), Event()
+    with open_service(pooled, EngineOptions(**SMALL, prefill_chunk=16), Progress(False)) as service:
+        step = service.engine.runner.step
+        monkeypatch.setattr(service.engine.runner, "step", lambda b: (cancelled.set(), may_go_on.wait(), step(b))[-1])
+        try:
+            with pytest.raises(RequestError, match="cancelled"):
+                need_pooling(service).embed("a" * 140, cancelled=cancelled)
+        finally:
+            may_go_on.set()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,11 @@ def test_fewer_dimensions_are_the_first_ones_normalised_again(embedder):
     )
 
 
+def test_the_models_files_may_keep_fewer_dimensions(embedder, tmp_path):
+    with LLM(write_embedder(tmp_path, truncate_dim=7), **SMALL) as llm:
+        np.testing.assert_array_equal(llm.embed(TEXTS), embedder.embed(TEXTS, dimensions=7))
+
+
 def test_prompts_come_from_the_models_files(embedder, tmp_path):
     np.testing.assert_array_equal(embedder.embed("a", prompt_name="query"), embedder.embed("query: a"))
     with LLM(write_embedder(tmp_path, prompts=PROMPTS, default_prompt_name="document"), **SMALL) as llm:

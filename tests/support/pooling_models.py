@@ -51,7 +51,8 @@ def write_modules(folder, *, pooling=None, normalise=True, dense=None, **setting
         {"idx": i, "name": str(i), "path": f"{i}_{step}" * bool(i), "type": f"sentence_transformers.models.{step}"}
         for i, step in enumerate(steps)
     ]
-    width = json.loads((folder / "config.json").read_text())["hidden_size"]
+    config = json.loads((folder / "config.json").read_text())
+    width = config.get("text_config", config)["hidden_size"]
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width, **(pooling or {})})
     if dense:

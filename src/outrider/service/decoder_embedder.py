@@ -66,7 +66,7 @@ class _DecoderEmbedder(Embedder):
             service.prompts.need_tokenizer(),
             vocab_size=plan.circuit.vocab_size,
             max_context=min(plan.options.max_context or recipe.max_context or context, context),
-            width=len(recipe.pooling) * plan.circuit.width,
+            width=recipe.kept(len(recipe.pooling) * plan.circuit.width),
         )
 
     def _results(self, items: list[Item], cancelled: Event | None) -> Iterator[Floats]:

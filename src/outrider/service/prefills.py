@@ -15,6 +15,7 @@ from outrider.text.items import Item
 
 # Of a batch. Each item holds a row of logits, and may hold its hidden states.
 _MOST_ITEMS, _MOST_ROWS = 32, 2048
+_POLL_SECONDS = 0.2
 
 
 class Prefill(Generation):
@@ -29,6 +30,13 @@ class Prefill(Generation):
         kept = rows.hidden[max(self.first - rows.start, 0) :]
         self.rows[max(rows.start - self.first, 0) :][: len(kept)] = kept
 
+    def wait(self, cancelled: Event | None) -> None:
+        """A long text takes minutes, so it does not wait for the end to see that it is not wanted."""
+        check_wanted(cancelled)
+        while not self._ended.wait(_POLL_SECONDS):
+            check_wanted(cancelled)
+        self.result()
+
 
 def prefill(
     service: Service, items: list[Item], make: Callable[[Item], Prefill], cancelled: Event | None
@@ -38,8 +46,7 @@ def prefill(
 
     def finish(count: int) -> Iterator[Prefill]:
         for _ in range(count):
-            check_wanted(cancelled)
-            running[0].result()
+            running[0].wait(cancelled)
             yield running.popleft()
 
     try:

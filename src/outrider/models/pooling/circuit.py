@@ -29,5 +29,5 @@ class PoolingCircuit:
     def width(self) -> int:
         """Of an item's result."""
         if HEAD in self.graphs:
-            return self.graphs[HEAD].output.width
-        return len(self.recipe.pooling) * self.graphs[ROWS].output.width
+            return self.recipe.kept(self.graphs[HEAD].output.width)
+        return self.recipe.kept(len(self.recipe.pooling) * self.graphs[ROWS].output.width)

@@ -52,6 +52,10 @@ class Recipe:
     lowercases: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # by name: what goes before a text
     default_prompt: str = ""
+    dimensions: int | None = None  # the most of a vector's that are kept
+
+    def kept(self, width: int) -> int:
+        return min(width, self.dimensions or width)
 
 
 def lists_pooling(checkpoint: Checkpoint) -> bool:
@@ -89,6 +93,7 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
         lowercases=text.flag("do_lower_case", False),
         prompts=prompts,
         default_prompt=default or "",
+        dimensions=model.count("truncate_dim") if model.get("truncate_dim") else None,
     )
 
 
