@@ -13,7 +13,14 @@ from outrider.host.files import (
     write_at,
 )
 from outrider.host.locks import lock_file, lock_folder
-from outrider.host.memory import available_memory_bytes, map_file, reserve, return_freed_memory, total_memory_bytes
+from outrider.host.memory import (
+    available_memory_bytes,
+    map_file,
+    reserve,
+    return_freed_memory,
+    total_memory_bytes,
+    use_one_heap,
+)
 from outrider.host.processes import Foreground
 from outrider.host.terminal import without_echo
 
@@ -35,6 +42,7 @@ __all__ = [
     "total_memory_bytes",
     "touch",
     "usable_cores",
+    "use_one_heap",
     "without_echo",
     "write_at",
 ]

@@ -14,6 +14,7 @@ from outrider.host import linux
 from outrider.sizes import format_size
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
+_M_ARENA_MAX = -8
 
 
 def total_memory_bytes() -> int:
@@ -24,6 +25,12 @@ def total_memory_bytes() -> int:
 def available_memory_bytes() -> int:
     """What can be taken now, without swapping or passing a container's limit."""
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in linux.memory_limits())]))
+
+
+def use_one_heap() -> None:
+    """Has new threads share glibc's main heap, which is the only one that `return_freed_memory` can empty."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:

@@ -38,6 +38,7 @@ class Loader(Progress):
         self.clients: dict[Entry, EngineClient] = {}
         self._turns = Turns(max(1, host.usable_cores() // threads) if threads else 1)
         self._threads, self._closed = ThreadPoolExecutor(_MOST_THREADS, "outrider-loader"), threading.Event()
+        host.use_one_heap()
         _free_memory()
         gc.freeze()  # or each unload's collection would stop every thread to go through all that was imported
 
