@@ -158,13 +158,13 @@ def test_a_base_model_goes_on_with_the_text_or_fills_a_gap(tmp_path):
 
 
 def test_an_image_is_seen(seeing):
-    question = "What colour is the object?"
+    question, image = "What colour is the object?", saved(shape("red", "circle"), "JPEG")
     with client_of(seeing) as client:
         assert "vision" in client.show("any").capabilities
-        chat = client.chat("any", [{"role": "user", "content": question, "images": [saved(shape("red", "circle"))]}])
-        generated = client.generate("any", question, images=[saved(shape("blue", "square"), "JPEG")])
+        chat = client.chat("any", [{"role": "user", "content": question, "images": [image]}])
+        generated = client.generate("any", question, images=[image])  # from the cache
     assert "red" in chat.message.content.lower()
-    assert "blue" in generated.response.lower()
+    assert generated.response == chat.message.content
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
