@@ -212,6 +212,13 @@ def test_files_that_ask_for_something_else_are_refused(models, tmp_path, filenam
         LLM(model, **SMALL)
 
 
+def test_an_empty_list_of_modules_is_damaged_and_not_absent(models, tmp_path):
+    model = shutil.copytree(models["bert"], tmp_path / "model")
+    (model / "modules.json").write_bytes(b"")
+    with pytest.raises(CheckpointError, match="damaged"):
+        LLM(model, **SMALL)
+
+
 def test_files_as_windows_saves_them_read_alike(models, embedder, tmp_path):
     model = shutil.copytree(models["bert"], tmp_path / "model")
     for path in model.rglob("*.json"):

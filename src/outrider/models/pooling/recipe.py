@@ -104,7 +104,7 @@ def _read(checkpoint: Checkpoint, filename: str) -> Config:
 def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Each step's class and folder."""
     try:
-        entries = json.loads(checkpoint.read_text(_MODULES) or "[]")
+        entries = [] if (text := checkpoint.read_text(_MODULES)) is None else json.loads(text)
         return [(entry["type"].rpartition(".")[2], entry["path"].strip("/")) for entry in entries]
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
         raise CheckpointError(
