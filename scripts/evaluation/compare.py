@@ -10,6 +10,7 @@ from outrider.loading import ModelFiles
 from tests.server.running import command
 
 MOST_ERROR = 1e-3
+FLAGS = ("--weights=f32", "--kv-cache-dtype=f32", "--max-context=512", "--threads=1")
 WAYS = ({"num_concurrent": 1, "batch_size": 1}, {"num_concurrent": 16, "batch_size": 1}, {"batch_size": 16})
 TASK = {
     "task": "questions",
@@ -41,7 +42,7 @@ def check(model: str) -> bool:
     print(f"{model}: {len(expected)} questions, accuracy {accuracy:.3f} through transformers")
     runs = []
     for way in WAYS:  # each on a new server, so that it finds nothing in the cache
-        with command("--weights=f32", "--kv-cache-dtype=f32", "--max-context=512", model=model) as (_, server):
+        with command(*FLAGS, model=model) as (_, server):
             scores, accuracy = evaluate(
                 "local-completions", model=folder, base_url=f"{server.url}/v1/completions", **way
             )
