@@ -85,6 +85,11 @@ def test_what_a_tokenizer_adds_to_a_text_has_no_width():
         assert (echo.text, [token.offset for token in echo.tokens]) == (text or "<s> a b", offsets)
 
 
+def test_an_answer_that_would_take_gigabytes_is_refused(server):
+    response = server.http.post("/v1/completions", json={"prompt": [5] * 2000, "n": 128, "prompt_logprobs": 20})
+    assert "over 4,194,304 entries" in response.json()["error"]["message"]
+
+
 def test_it_is_no_default_of_a_server():
     with pytest.raises(OutriderError, match="prompt_logprobs must be asked for by each request"):
         Defaults({}, SamplingParams(prompt_logprobs=0))

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from outrider.backends import Logprobs
+from outrider.errors import RequestError
 from outrider.text import Tokenizer
 
 _CUES = (b":", b"?", b"\n")
 _LONGEST_CHOICE_TOKENS = 256
+_MOST_ENTRIES = 1 << 22  # each takes some hundred bytes on its way to the caller
 
 
 class SpelledToken(NamedTuple):
@@ -27,6 +29,15 @@ class Echo(NamedTuple):
 
     text: str
     tokens: list[PromptToken]
+
+
+def check_echo_size(num_tokens: int, num_top: int) -> None:
+    """`num_tokens` counts the prompts of all choices."""
+    if num_tokens * (1 + num_top) > _MOST_ENTRIES:
+        raise RequestError(
+            f"The prompts' tokens and their likeliest rivals would make over {_MOST_ENTRIES:,} entries. "
+            "Send fewer prompts, or lower n or the count of logprobs."
+        )
 
 
 def spell_prompt(tokenizer: Tokenizer, text: str | None, token_ids: list[int], scores: Sequence[Logprobs]) -> Echo:

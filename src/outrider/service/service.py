@@ -16,7 +16,7 @@ from outrider.errors import RequestError
 from outrider.loading import ModelFiles, Progress, load
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams, complete, read_defaults
-from outrider.service.echo import find_cue, spell_prompt
+from outrider.service.echo import check_echo_size, find_cue, spell_prompt
 from outrider.service.generation import Generation
 from outrider.service.request import GenerationRequest
 from outrider.service.vision import Vision
@@ -122,6 +122,9 @@ class Service:
                 prompt.token_ids, room_for_output=request.outputs.tokens and request.params.max_tokens != 0
             )
             self.prompts.check_params(request.params)
+            if request.wants_echo:
+                num_tokens = sum(len(each.prompt_ids) for each in generations) + request.n * len(prompt.token_ids)
+                check_echo_size(num_tokens, request.params.prompt_logprobs or 0)
             images = self._place_images(prompt)
             for params in each_params:
                 if abandoned and abandoned.is_set():
