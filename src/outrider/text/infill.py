@@ -70,8 +70,7 @@ class Infill:
 def has_fim_tokens(has_token: Callable[[str], bool], settings: Mapping[str, Any]) -> bool:
     """Whether `FimFormat.find` would find a format, for a caller that has built no tokenizer."""
     named = [settings.get(f"{role}_token") for role in _Tags._fields]
-    kinds = (tags[: 2 if tags is _MISTRAL else 3] for tags in _KNOWN_TAGS)
-    return any(all(type(tag) is str and has_token(tag) for tag in tags) for tags in (named, *kinds))
+    return any(all(type(tag) is str and has_token(tag) for tag in tags) for tags in (named, *_KNOWN_TAGS))
 
 
 class FimFormat:
