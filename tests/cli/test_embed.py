@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from outrider.cli import embed
 from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.service import open_service
-from tests.support.pooling_models import write_embedder
+from tests.server.running import command, user
+from tests.support import GREETING, TINY
+from tests.support.pooling_models import write_embedder, write_modules
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LINES = ["A cat sits.", "", "Zürich, 你好", "Last"]
@@ -54,3 +57,16 @@ def test_an_encoders_plan_needs_no_weights_and_is_what_it_loads(cli, tmp_path):
     assert plan["parameters"] == sum(values.size for values in tensors.values())
     assert "tokens in a text, of the model's 160" in cli("plan", model).out
     assert "the memory budget is" in cli("plan", model, "--memory=100KiB").err
+
+
+def test_a_decoder_that_embeds_still_runs_plans_and_serves(cli, tmp_path):
+    model = write_modules(shutil.copytree(TINY, tmp_path / "model"), pooling={"pooling_mode": "lasttoken"})
+    small = "--threads=1", "--memory=1G"
+    assert GREETING in cli("run", model, "Hello", "--temperature=0", *small).out
+    plain, pooled = (cli("plan", each, "--json", *small).objects[0]["items"] for each in (TINY, model))
+    assert pooled == plain
+    vectors = cli("embed", model, *small, stdin=b"Hello").objects
+    with command(*small, model=model) as (_, server):
+        reply = server.openai.chat.completions.create(model="any", messages=user("Hello"), temperature=0)
+        assert reply.choices[0].message.content == GREETING
+        assert [server.http.post("/v1/embeddings", json={"input": "Hello"}).json()["data"][0]["embedding"]] == vectors
