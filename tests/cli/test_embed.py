@@ -10,7 +10,7 @@ from outrider.cli import embed
 from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.service import open_service
-from tests.server.running import command, user
+from tests.server.running import serving, user
 from tests.support import GREETING, TINY
 from tests.support.pooling_models import write_embedder, write_modules
 
@@ -66,7 +66,10 @@ def test_a_decoder_that_embeds_still_runs_plans_and_serves(cli, tmp_path):
     plain, pooled = (cli("plan", each, "--json", *small).objects[0]["items"] for each in (TINY, model))
     assert pooled == plain
     vectors = cli("embed", model, *small, stdin=b"Hello").objects
-    with command(*small, model=model) as (_, server):
+    with (
+        open_service(model, EngineOptions(threads=1, memory="1G"), Progress(False)) as service,
+        serving(service) as server,
+    ):
         reply = server.openai.chat.completions.create(model="any", messages=user("Hello"), temperature=0)
         assert reply.choices[0].message.content == GREETING
         assert [server.http.post("/v1/embeddings", json={"input": "Hello"}).json()["data"][0]["embedding"]] == vectors
