@@ -58,10 +58,12 @@ def test_flags_are_defaults_and_nothing_streams(cli):
         line(CHAT, messages=user("Hello")),
         line(COMPLETIONS, prompt="def"),
         line(COMPLETIONS, prompt="def", max_tokens=20, ignore_eos=True),
+        line(COMPLETIONS, prompt="import os", max_tokens=0, echo=True, logprobs=1),
     ]
     bodies = [record["response"]["body"] for record in run(cli, lines, *DIRECT, "--max-tokens", "2").objects]
     assert bodies[0]["choices"][0]["message"]["content"] == GREETING
-    assert [body["usage"]["completion_tokens"] for body in bodies[1:]] == [2, 2, 20]
+    assert [body["usage"]["completion_tokens"] for body in bodies[1:]] == [2, 2, 20, 0]
+    assert "".join(bodies[-1]["choices"][0]["logprobs"]["tokens"]) == "import os"
 
 
 def test_a_line_that_names_no_request_gets_an_error_and_no_response(cli):

@@ -117,12 +117,12 @@ def test_two_tabs_follow_each_other_and_neither_writes_over_the_other(page):
 
 
 def test_a_full_store_says_so_and_loses_nothing(page, server):
-    limit = {"origin": server.url, "quotaSize": 400_000}
+    limit = {"origin": server.url, "quotaSize": 100_000}
     session = page.context.new_cdp_session(page)
     session.send("Storage.overrideQuotaForOrigin", limit)
     exchange(page, "Small", "1")
     page.get_by_role("button", name="New chat").click()
-    large = secrets.token_urlsafe(1_000_000)
+    large = secrets.token_urlsafe(200_000)
     page.evaluate("document.styleSheets[1].insertRule('.question, #prompt { white-space: pre !important }')")
     exchange(page, large, "2")
     expect(page.locator("#notice")).to_contain_text("This chat is not saved: this browser's storage is full")

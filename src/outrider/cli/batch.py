@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from outrider.checkpoints import Checkpoint
 from outrider.cli import output
 from outrider.cli.batch_file import ResultFile, open_results
 from outrider.cli.batch_lines import Answer, Format, Job, Line, OwnFormat, Setting, has_failed, parse_lines
@@ -18,7 +19,7 @@ from outrider.cli.batch_stamp import hash_flags, hash_model
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load_any
 from outrider.cli.reading import open_input, read_lines
-from outrider.loading import ModelFiles, Progress
+from outrider.loading import ModelFiles, Progress, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import Service
@@ -61,8 +62,7 @@ def batch(
         if output_path not in (None, "-"):
             results = stack.enter_context(open_results(str(output_path), hash_flags(params, template_kwargs)))
             results.skip_done(lines)
-            if not options.max_context and not options.kv_tokens:
-                options = dataclasses.replace(options, max_context=results.context)
+            options = _with_context(files, options, results.context)
         service = load_any(files, options)
         stack.callback(service.close)
         if results:
@@ -74,6 +74,15 @@ def batch(
     output.note(summary)
     if num_failed:
         raise typer.Exit(1)
+
+
+def _with_context(files: ModelFiles | Checkpoint, options: EngineOptions, context: int | None) -> EngineOptions:
+    """The options that give the context of the results so far. The default one depends on the memory that is free."""
+    if context is None or options.max_context:
+        return options
+    if isinstance(files, ModelFiles) and plan_memory(files, options).capacity.max_context == context:
+        return options
+    return dataclasses.replace(options, max_context=context)
 
 
 def _run(

@@ -71,7 +71,7 @@ class OpenAiFormat:
         params, kwargs = setting.defaults(line), dict(setting.template_kwargs or {})
         if body.max_tokens is None:  # the flag is a default here, where the server's is also a cap
             body.max_tokens = params.max_tokens
-        if body.seed is None:  # also where it was -1
+        if setting.is_repeatable and body.seed is None:  # also where it was -1
             body.seed = params.seed
         encoder: ChoicesEncoder
         if isinstance(body, ChatRequest):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self
 import xxhash
 
 from outrider.checkpoints import Checkpoint
+from outrider.errors import RequestError
 from outrider.loading import ModelFiles
 from outrider.options import EngineOptions
 from outrider.runner.fingerprint import fingerprint
 from outrider.sampling import SamplingParams
-from outrider.service import PoolingService, Service
+from outrider.service import PoolingService, Service, need_pooling
 from outrider.text.template_file import read_template
 
 VERSION = "v1"
@@ -47,17 +48,26 @@ def hash_flags(params: SamplingParams, template_kwargs: Mapping[str, Any] | None
 def hash_model(service: Service | PoolingService, files: ModelFiles | Checkpoint, options: EngineOptions) -> str:
     checkpoint = files.checkpoint if isinstance(files, ModelFiles) else files
     texts = [checkpoint.read_text(name) for name in _TEXT_FILES]
-    if isinstance(service, PoolingService):  # it has no fingerprint, but a vector's bits depend on all the same
-        probe = service.embed("A", truncate=True) if service.task == "embed" else service.rerank("A", ["B"])
-        return _hash(texts, probe.values.tobytes())
+    if isinstance(service, PoolingService):
+        return _hash(texts, _probe_pooling(service))
     circuit, tower = service.plan.circuit, service.plan.vision
     return _hash(
         texts,
+        _probe_pooling(service),
         [fingerprint(service.engine.runner, graph) for graph in (circuit.forward, circuit.logits)],
         sorted(checkpoint.generation_config.items()),
         None if options.chat_template is None else read_template(options.chat_template),
         None if isinstance(tower, str) else (tower.processor.max_tokens, str(options.vision or "on")),
     )
+
+
+def _probe_pooling(service: Service | PoolingService) -> object:
+    """Pooling has no fingerprint, but one vector's bits depend on all that one would cover."""
+    try:
+        model = need_pooling(service)
+        return model.max_context, model.embed("A", truncate=True).values.tobytes()
+    except RequestError:  # it gives no vectors
+        return None
 
 
 def _hash(*facts: object) -> str:
