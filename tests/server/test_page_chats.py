@@ -111,7 +111,8 @@ def test_two_tabs_follow_each_other_and_neither_writes_over_the_other(page):
     exchange(tab, "D", "4")
     answer("3")
     expect_titles(page, "A", "A")
-    assert page.url != tab.url
+    page.wait_for_url(lambda url: url != tab.url)
+    expect(page.locator("#notice")).to_contain_text("Another tab changed this chat")
     expect_turns(second_tab(page), "A", "1", "B", "2", "C", "3")
     expect_turns(second_tab(tab), "A", "1", "B", "2", "C", "", "D", "4")
 

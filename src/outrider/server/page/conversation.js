@@ -154,12 +154,21 @@ export class Conversation {
     byId("prompt").focus();
 
     const redraw = () => this.#follow(() => answer.render());
-    const timers = [setInterval(redraw, REDRAW_MS), setInterval(() => this.#numSaves || this.save(), SAVE_MS)];
+    let hasNews = false;
+    const saveNews = () => {
+      if (!hasNews || this.#numSaves) return;
+      hasNews = false;
+      this.save();
+    };
+    const timers = [setInterval(redraw, REDRAW_MS), setInterval(saveNews, SAVE_MS)];
     try {
       await modelsListed;
       answer.model = chosenModel();
       const request = { ...requestFields(), messages: this.messages };
-      for await (const choice of streamChat(request, apiKey(), running.signal)) answer.add(choice);
+      for await (const choice of streamChat(request, apiKey(), running.signal)) {
+        answer.add(choice);
+        hasNews ||= Boolean(choice.tokens);
+      }
       answer.end();
     } catch (error) {
       answer.end(error);
