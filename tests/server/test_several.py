@@ -135,7 +135,7 @@ def test_no_name_reaches_a_file_or_the_hub(start, hub, folder):  # noqa: F811
     with start("ab") as server:
         for name in names:
             with pytest.raises(openai.NotFoundError, match=r"was not found\. This server has a, b\.") as error:
-                server.openai.completions.create(model=name, prompt="x")
+                server.openai.chat.completions.create(model=name, messages=user("Hi"))
             assert error.value.code == "model_not_found"
         with pytest.raises(anthropic.NotFoundError):
             server.anthropic.messages.create(model="c", max_tokens=1, messages=user("Hi"))
