@@ -17,7 +17,8 @@ def new_scheduler(max_seqs=4, prefill_chunk=8, kv_blocks=100, max_draft_tokens=0
 
 
 def add(scheduler, prompt_tokens, new_tokens=5, caller=None):
-    request = SimpleNamespace(prompt=[0] * prompt_tokens, listener=SimpleNamespace(cancelled=False), images=None)
+    listener, params = SimpleNamespace(cancelled=False), SimpleNamespace(prompt_logprobs=None)
+    request = SimpleNamespace(prompt=[0] * prompt_tokens, params=params, listener=listener, images=None)
     max_length = min(prompt_tokens + new_tokens, CONTEXT)
     sequence = Sequence(request, None, [0] * prompt_tokens, max_length, caller=caller or object())
     scheduler.add(sequence)
