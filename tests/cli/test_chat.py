@@ -108,8 +108,9 @@ def rendered(*pieces, rows=8, is_cut=False):
         encoding, isatty, flush, write = "utf-8", lambda: True, lambda: None, sent.append
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"TERM": "xterm", "COLUMNS": "40", "LINES": str(rows), "NO_COLOR": ""}.items():
+        for name, value in {"TERM": "xterm", "COLUMNS": "40", "LINES": str(rows)}.items():
             patch.setenv(name, value)
+        patch.delenv("NO_COLOR", raising=False)
         patch.setattr(sys, "stdout", Tty)
         patch.setattr(markdown, "_LEAST_PAUSE_SECONDS", 0)
         patch.setattr(markdown, "_PAUSE_PER_DRAWING", 0)
