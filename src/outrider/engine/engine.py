@@ -43,7 +43,10 @@ class Engine:
         max_length = min(len(request.prompt) + (request.params.max_tokens or max_context), max_context)
         sampler = self.runner.model.new_sampler(request.params, request.prompt, self._num_tokens)
         logits = _empty_logits(request.outputs.logit_rows, self.runner.plan.circuit.vocab_size)
-        self.scheduler.add(Sequence(request, sampler, list(request.prompt), max_length, logits, caller or object()))
+        sequence = Sequence(request, sampler, list(request.prompt), max_length, logits, caller or object())
+        if (top := request.params.prompt_logprobs) is not None:
+            sequence.scores = PromptScores(sequence.keys.copy(), top, sequence.salt)
+        self.scheduler.add(sequence)
 
     def fail_all(self, error: Exception, *, waiting_too: bool) -> None:
         for sequence in [*self.scheduler.running, *(self.scheduler.waiting if waiting_too else ())]:

@@ -47,10 +47,6 @@ class Sequence:
     first_step_at: float | None = None
     first_token_at: float | None = None
 
-    def __post_init__(self) -> None:
-        if (top := self.request.params.prompt_logprobs) is not None:
-            self.scores = PromptScores(self.keys.copy(), top, self.salt)
-
     @property
     def num_unfed(self) -> int:
         return len(self.tokens) - self.num_fed

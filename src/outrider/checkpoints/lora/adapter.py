@@ -60,7 +60,7 @@ class Adapter:
             with (folder / WEIGHTS_FILE).open("rb") as file:
                 shapes = {entry.name: entry.shape for entry in read_header(folder / WEIGHTS_FILE, file.fileno())}
                 file.seek(0)
-                digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, xxhash.xxh3_128)
         except OSError as error:
             raise CheckpointError(f"Cannot read {folder / WEIGHTS_FILE}: {error.strerror}.") from None
         if not shapes:
