@@ -15,7 +15,9 @@ import psutil
 import pytest
 
 from outrider.cli.app import execute
+from outrider.errors import OutriderError
 from outrider.options import EngineOptions
+from outrider.server import local_ray
 from tests.server.running import ENDLESS, command, user, wait_until
 from tests.support import GREETING, TINY
 
@@ -89,6 +91,13 @@ def test_two_replicas(server, record_property):
         assert "Traceback" not in log, log
         assert process.wait() == 0
     wait_until(lambda: all(has_ended(member) for member in family))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_a_local_cluster_that_does_not_start():
+    with mock.patch("ray.init", side_effect=Exception("The node timed out.")), pytest.raises(OutriderError) as caught:
+        local_ray.start(1)
+    assert str(caught.value) == "Ray did not start: The node timed out."
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")

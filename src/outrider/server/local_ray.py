@@ -6,6 +6,8 @@ import secrets
 from typing import Any
 from unittest import mock
 
+from outrider.errors import OutriderError
+
 _OBJECT_STORE_BYTES = 256 << 20  # only requests and tokens pass through it
 
 
@@ -24,16 +26,19 @@ def start(num_cpus: int) -> None:
 
     # Even with no dashboard and no statistics, the API server asks the clouds' metadata addresses where it runs.
     with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            address="local",
-            num_cpus=num_cpus,
-            num_gpus=0,
-            resources={"TPU": 0},  # finding one also asks a metadata address
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        try:
+            ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                num_gpus=0,
+                resources={"TPU": 0},  # finding one also asks a metadata address
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except Exception as error:  # when its processes are slow to start, Ray raises this very class
+            raise OutriderError(f"Ray did not start: {error}") from error
 
 
 def keep_replica_on_loopback() -> None:
