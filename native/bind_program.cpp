@@ -258,7 +258,7 @@ class BoundProgram {
   }
 
   void item_attention(const FloatRows& q, const FloatRows& k, const FloatRows& v, const FloatRows& out, int dim,
-                      float scale, bool causal, bool may_round, const FloatVector& packed) {
+                      float scale, bool may_round, const FloatVector& packed) {
     const Rows queries = input(q), keys = input(k);
     require(dim > 0 && dim <= kMaxHeadDim && keys.width % dim == 0 && queries.width % keys.width == 0, "bad heads");
     require(scale > 0, "bad scale");
@@ -266,8 +266,8 @@ class BoundProgram {
                 is_aligned(packed.data()),
             "too little room to pack the keys");
     limits().needs_chunks = true;
-    program_.add(ItemAttention{queries, keys, input(v, keys.width), output(out, queries.width), dim, scale, causal,
-                               may_round, keep(packed).data()});
+    program_.add(ItemAttention{queries, keys, input(v, keys.width), output(out, queries.width), dim, scale, may_round,
+                               keep(packed).data()});
   }
 
   void store_latent(const FloatRows& latent, const FloatRows& shared, const ByteRows& blocks, Format format) {
@@ -620,7 +620,7 @@ void bind_program(nb::module_& module) {
            "scale"_a, "first_position"_a, array("partials"), "window"_a = 0, optional("ring"), optional("sinks"),
            optional("bias"), optional("chosen"), "bidirectional"_a = false)
       .def("item_attention", &P::item_attention, array("q"), array("k"), array("v"), array("out"), "head_dim"_a,
-           "scale"_a, "causal"_a, "may_round"_a, array("packed"))
+           "scale"_a, "may_round"_a, array("packed"))
       .def("store_latent", &P::store_latent, array("latent"), array("shared"), array("blocks"), "format"_a)
       .def("latent_attention", &P::latent_attention, array("q"), array("shared_q"), array("out"), array("blocks"),
            "format"_a, "latent_dim"_a, "shared_dim"_a, "scale"_a, array("partials"), "first_position"_a = 0)

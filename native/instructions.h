@@ -284,7 +284,6 @@ struct ItemAttention {
   Rows q, k, v, out;
   int head_dim;
   float scale;
-  bool is_causal;
   bool may_round;  // its operands, to 16-bit integers
   float* packed;   // room for kItemPackedWords for each value of k
 };

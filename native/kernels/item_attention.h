@@ -151,16 +151,11 @@ class ItemTile {
     std::memset(out_, 0, dim * sizeof out_[0]);
   }
 
-  // Takes in the block's first `keys`. Query i sees those up to number `last_seen + i`.
-  void add(const KeyBlock<Form>& block, int keys, int last_seen) {
+  void add(const KeyBlock<Form>& block) {
     Floats scores[kItemBlockKeys][kVectors], products[kMaxHeadDim][kVectors], kept[kVectors], added[kVectors];
-    const int key_words = dim_ / Form::kPerWord, value_words = ceil_div(keys, Form::kPerWord);
+    const int keys = block.count, key_words = dim_ / Form::kPerWord, value_words = ceil_div(keys, Form::kPerWord);
     multiply_lanes<Form>(block.keys, keys, key_words, 1, q_, key_words, scores);
-    for (int v = 0; v < kVectors; ++v) {
-      for (int key = last_seen + 1; key < keys; ++key)
-        scores[key][v] = lane_numbers() + (v * kLanes + last_seen) < key ? splat(-kInfinity) : scores[key][v];
-      if (keys % Form::kPerWord) scores[keys][v] = splat(-kInfinity);
-    }
+    if (keys % Form::kPerWord) std::fill_n(scores[keys], kVectors, splat(-kInfinity));
     weigh(scores, value_words, kIsShort ? block.scales[dim_] : 1.f, kept, added);
     multiply_lanes<Form>(block.values, dim_, 1, dim_, scores, value_words, products);
     for (int d = 0; d < dim_; ++d) {
@@ -234,12 +229,10 @@ inline Rows head_rows(const Rows& rows, int row, int head, int dim) {
 template <class Form, int kVectors>
 __attribute__((noinline)) void attend_in_item(const ItemAttention& op, const Chunk& chunk, int head, int first,
                                               int queries) {
-  const int dim = op.head_dim, row = chunk.first_row + first, end = op.is_causal ? first + queries : chunk.rows;
+  const int dim = op.head_dim, row = chunk.first_row + first;
   ItemTile<Form, kVectors> tile(head_rows(op.q, row, head, dim), queries, dim, op.scale);
-  for (int start = 0; start < end; start += kItemBlockKeys) {
-    const KeyBlock<Form> block(op, chunk, head / (op.q.width / op.k.width), start);
-    tile.add(block, std::min(block.count, end - start), op.is_causal ? first - start : block.count);
-  }
+  for (int start = 0; start < chunk.rows; start += kItemBlockKeys)
+    tile.add(KeyBlock<Form>(op, chunk, head / (op.q.width / op.k.width), start));
   tile.finish(head_rows(op.out, row, head, dim));
 }
 

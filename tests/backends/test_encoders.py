@@ -18,8 +18,8 @@ pytestmark = pytest.mark.kernels
 
 MOST_ROWS, WIDTH = 700, 37
 FREQUENCIES, AXES = (1.0, 0.3, 1.0, 0.3), (0, 0, 1, 1)
-# Query heads, KV heads, their size, and whether it is causal.
-SHAPES = {"gqa": (4, 2, 72, False), "causal": (2, 1, 32, True), "odd": (3, 3, 5, False), "tiny": (1, 1, 2, True)}
+# Query heads, KV heads, and their size.
+SHAPES = {"gqa": (4, 2, 72), "mqa": (2, 1, 32), "odd": (3, 3, 5), "tiny": (1, 1, 2)}
 RANDOM = np.random.default_rng(0)
 TENSORS = {
     "norm.weight": RANDOM.normal(size=WIDTH),
@@ -41,9 +41,9 @@ def _graphs():
         "look_up": c.look_up(Weight("table", (9, WIDTH)), c.split(places, 1)[0]),
         "angles": c.angles(places, FREQUENCIES, AXES),
     }
-    for name, (heads, kv_heads, dim, causal) in SHAPES.items():
+    for name, (heads, kv_heads, dim) in SHAPES.items():
         q, k, v = c.split(c.given(name, (heads + 2 * kv_heads) * dim), heads * dim, *[kv_heads * dim] * 2)
-        outputs[name] = c.item_attention(q, k, v, dim, causal=causal)
+        outputs[name] = c.item_attention(q, k, v, dim)
     return {name: (c.graph(output), MOST_ROWS) for name, output in outputs.items()}
 
 
@@ -62,16 +62,16 @@ def open_encoder(tmp_path_factory):
 
 def inputs(rows, seed=1):
     random = np.random.default_rng(seed)
-    values = {name: 1.5 * random.normal(size=(rows, (h + 2 * kv) * dim)) for name, (h, kv, dim, _) in SHAPES.items()}
+    values = {name: 1.5 * random.normal(size=(rows, (h + 2 * kv) * dim)) for name, (h, kv, dim) in SHAPES.items()}
     values |= {"x": 1 + 4 * random.normal(size=(rows, WIDTH)), "places": random.integers(-2, 12, (rows, 2))}
     return {name: array.astype(np.float32) for name, array in values.items()}
 
 
-def attention(qkv, heads, kv_heads, dim, causal):
+def attention(qkv, heads, kv_heads, dim):
     q, k, v = np.split(qkv.reshape(len(qkv), -1, dim).transpose(1, 0, 2), [heads, heads + kv_heads])
     k, v = (x.repeat(heads // kv_heads, 0) for x in (k, v))
     scores = q @ k.transpose(0, 2, 1) / dim**0.5
-    weights = np.exp(scores - scores.max(-1, keepdims=True)) * (np.tri(len(qkv)) if causal else 1)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(len(qkv), -1)
 
 

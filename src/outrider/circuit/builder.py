@@ -191,10 +191,8 @@ class CircuitBuilder:
         kv = self.store_kv(k, v, head_dim, layer=layer, storage=storage, window=window, ring=ring)
         return self.attend(q, kv, scale=scale, first_position=first_position, sinks=sinks)
 
-    def item_attention(
-        self, q: Value, k: Value, v: Value, head_dim: int, *, scale: float | None = None, causal: bool = False
-    ) -> Value:
-        return self._add(ops.ItemAttention(head_dim, scale or head_dim**-0.5, causal), q, k, v)
+    def item_attention(self, q: Value, k: Value, v: Value, head_dim: int, *, scale: float | None = None) -> Value:
+        return self._add(ops.ItemAttention(head_dim, scale or head_dim**-0.5), q, k, v)
 
     def store_kv(
         self,

@@ -386,7 +386,6 @@ class ItemAttention:
 
     head_dim: int
     scale: float
-    is_causal: bool
 
 
 @dataclass(frozen=True)

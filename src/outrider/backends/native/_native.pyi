@@ -238,7 +238,6 @@ class Program:
         out: _Floats,
         head_dim: int,
         scale: float,
-        causal: bool,
         may_round: bool,
         packed: _Floats,
     ) -> None: ...

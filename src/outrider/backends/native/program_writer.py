@@ -116,12 +116,10 @@ class ProgramWriter:
                 program.pointwise(Function.EXACT_GELU if exact else Function.GELU, inputs[0], None, out)
             case ops.Clamp():
                 program.clamp(inputs[0], inputs[1], inputs[2], out)
-            case ops.ItemAttention(head_dim, scale, is_causal):
+            case ops.ItemAttention(head_dim, scale):
                 packed = self._place(self._lowered.buffers.packed_keys[value]).view(np.float32)
                 may_round = self._operands.layout.workload.weights not in ("f32", "bf16")
-                program.item_attention(
-                    inputs[0], inputs[1], inputs[2], out, head_dim, scale, is_causal, may_round, packed
-                )
+                program.item_attention(inputs[0], inputs[1], inputs[2], out, head_dim, scale, may_round, packed)
             case ops.L2Norm(group, eps, gain):
                 program.norm(inputs[0], None, out, group, eps / group, gain * group**-0.5)
             case ops.L2Clip(group, eps, threshold):

@@ -111,7 +111,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, group: Group, how: Scoring, keys: Te
 def attend_in_items(op: ops.ItemAttention, inputs: list[Tensor]) -> Tensor:
     """Q, K and V are [items, rows, width], as is the result."""
     q, k, v = (x.unflatten(2, (-1, op.head_dim)).transpose(1, 2) for x in inputs)
-    out = scaled_dot_product_attention(q, k, v, is_causal=op.is_causal, scale=op.scale, enable_gqa=True)
+    out = scaled_dot_product_attention(q, k, v, scale=op.scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(2)
 
 
