@@ -49,7 +49,9 @@ class Tokenizer:
             raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, so it can run only on token ids.")
         try:
             backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library raises a bare Exception, or a Rust panic, which is not even that
             raise CheckpointError(f"{checkpoint.folder / 'tokenizer.json'} is damaged: {error}.") from None
         config = TokenizerConfig.load(checkpoint)
         # Left over from training, these would cut or pad a prompt without a word.
