@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -109,6 +110,8 @@ def test_rm_keeps_a_blob_that_another_file_shares_and_takes_no_near_match(cli, h
     refusals = {
         f"{REPO}:F16": "Did you mean",
         f"{REPO}:Q4_0": "means 2 models",
+        f"{REPO}:latest": "means 4 models",
+        REPO: "means 4 models",
         "owner/other": "is not in",
         "": "is not",
     }
@@ -119,8 +122,60 @@ def test_rm_keeps_a_blob_that_another_file_shares_and_takes_no_near_match(cli, h
     assert list(listed()) == names
     assert cli("rm", names[3], names[0]).status == 0
     assert list(listed()) == [f"{REPO}:BF16", f"{REPO}:Q4_0"]
-    assert cli("rm", REPO).status == 0
+    assert cli("rm", *listed()).status == 0
     assert listed("--all") == {}
+
+
+def test_rm_takes_one_model_of_a_repo_and_no_other_weights(cli, hub, pull, listed, marked):
+    hub.files = contents(TINY) | {"m-Q8_0.gguf": marked(1), "m.onnx": b"onnx"}
+    pull(REPO)
+    pull(f"{REPO}:Q8_0")
+    onnx = Path(huggingface_hub.hf_hub_download(REPO, "m.onnx"))
+    assert cli("rm", REPO, f"hf.co/{REPO}").status == 0
+    assert (list(listed("--all")), size(onnx.parents[2]) < 1e6 + len(marked(1))) == ([f"{REPO}:Q8_0"], True)
+    assert (cli("rm", REPO).status, listed(), onnx.read_bytes()) == (0, {}, b"onnx")
+    assert (cli("rm", REPO).status, listed("--all")) == (0, {})
+
+
+def test_rm_leaves_a_download_in_progress_and_a_linked_folder(cli, hub, pull, listed, marked, tmp_path):
+    hub.files = {"m-Q8_0.gguf": marked(1)}
+    pull(f"{REPO}:Q8_0")
+    repo = tmp_path / "cache/models--owner--model"
+    (repo / "blobs/abc.incomplete").write_bytes(b"half")
+    assert (cli("rm", f"{REPO}:Q8_0").status, (repo / "blobs/abc.incomplete").exists()) == (0, True)
+    (own := tmp_path / "own").mkdir()
+    for tag in ("Q4_0", "Q5_0"):
+        (own / f"m-{tag}.gguf").write_bytes(marked(2))
+    (repo / "snapshots" / ("b" * 40)).symlink_to(own)
+    assert ("is a link to" in cli("rm", f"{REPO}:Q4_0").err, len(contents(own))) == (True, 2)
+
+
+def test_what_else_lies_in_the_cache_is_no_model(cli, hub, pull, listed, marked, tmp_path):
+    hub.files = {"m-Q8_0.gguf": marked(1)}
+    pull(f"{REPO}:Q8_0")
+    for name in ("models--owner--model copy", "models--a--b--c", "models--"):
+        shutil.copytree(tmp_path / "cache/models--owner--model", tmp_path / "cache" / name, symlinks=True)
+    (tmp_path / "cache/models--owner--model.tar").write_bytes(b"archive")
+    assert (list(listed("--all")), cli("rm", f"{REPO}.tar").status) == ([f"{REPO}:Q8_0"], 2)
+
+
+def test_ollamas_name_for_a_repos_model_is_not_the_hubs_copy(cli, hub, pull, listed, marked, tmp_path):
+    hub.files = {"m-Q8_0.gguf": marked(1)}
+    pull(f"{REPO}:Q8_0")
+    manifests = shutil.copytree(STORE, tmp_path / "home/.ollama/models") / "manifests"
+    (manifests / "hf.co" / REPO).mkdir(parents=True, exist_ok=True)
+    shutil.copy(manifests / "registry.ollama.ai/library/llama/0.24.0", manifests / "hf.co" / REPO / "Q8_0")
+    before = listed()
+    assert {f"hf.co/{REPO}:Q8_0", f"{REPO}:Q8_0"} <= before.keys()
+    assert ("`ollama rm`" in cli("rm", f"hf.co/{REPO}:Q8_0").err, listed()) == (True, before)
+
+
+def test_packed_copies_of_no_listed_model_are_told_of(cli, pull, packed):
+    pull(TINY)
+    assert f"{packed} also has " in cli("list").err
+    assert ("--packed" in cli("rm", TINY).err, cli("rm", "--packed", TINY, "typo").status) == (True, 2)
+    assert "Deleted the packed copies" in cli("rm", "--packed", TINY).out
+    assert (size(packed, "*.weights"), "also has" in cli("list").err) == (0, False)
 
 
 def test_rm_leaves_a_fork_and_takes_a_damaged_repo(cli, hub, pull, listed, tmp_path):
@@ -153,6 +208,8 @@ def test_other_programs_models_are_listed_and_never_deleted(cli, hub, pull, list
     for name, words in {"llama:0.24.0": "`ollama rm`", "owner/studio:Q8_0": "LM Studio's", studio: "a path"}.items():
         outcome = cli("rm", name)
         assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+    assert size(packed, "*.weights")  # a command that fails has deleted nothing
+    assert cli("rm", "--packed", "llama:0.24.0", "owner/studio:Q8_0").status == 0
     assert (contents(home), size(packed, "*.weights"), hub.requests) == (before, 0, [])
 
 
@@ -160,10 +217,11 @@ def test_rm_deletes_a_link_out_of_the_cache_but_not_its_file(cli, hub, pull, mar
     hub.files = {"m-Q8_0.gguf": marked(1)}
     pull(f"{REPO}:Q8_0")
     (own := tmp_path / "own.gguf").write_bytes(marked(2))
-    for name in (f"{REPO}:Q4_0", REPO):
-        (open_checkpoint(f"{REPO}:Q8_0").folder / "m-Q4_0.gguf").symlink_to(own)
+    folder = open_checkpoint(f"{REPO}:Q8_0").folder
+    for link, name in (("m-Q4_0.gguf", f"{REPO}:Q4_0"), ("mmproj.gguf", REPO)):
+        (folder / link).symlink_to(own)
         assert cli("rm", name).status == 0
-    assert own.read_bytes() == marked(2)
+    assert (own.read_bytes(), folder.exists()) == (marked(2), False)
 
 
 def test_a_model_that_cannot_run_costs_no_weights_and_one_that_does_not_fit_is_still_pulled(cli, hub, pull, listed):

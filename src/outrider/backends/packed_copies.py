@@ -13,6 +13,10 @@ def cache_folder() -> Path | None:
     return cache.folder if (cache := WeightCache.from_environment()) else None
 
 
+def all_packed_copies() -> list[Path]:
+    return cache.files_from([""]) if (cache := WeightCache.from_environment()) else []
+
+
 def packed_copies(files: Iterable[Path]) -> list[Path]:
     """The entries, whole or partial, that were packed from these files as they are now."""
     cache, origins = WeightCache.from_environment(), set()

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Self
 
 from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from outrider.checkpoints.hub_name import is_commit
 from outrider.checkpoints.quantised import MODELOPT_FILE
@@ -117,9 +119,17 @@ def write_commit(repo_id: str, file: Path, commit: str) -> None:
 
 
 def cached_repos() -> list[str]:
-    """The id of each model's repo that has a folder in the cache."""
-    names = glob.glob("models--*", root_dir=constants.HF_HUB_CACHE)  # noqa: PTH207 - it never raises
-    return sorted(name.removeprefix("models--").replace("--", "/") for name in names)
+    """The id of each model's repo that has a folder in the cache. A user's archives and copies may lie there too."""
+    names = glob.glob("models--*/", root_dir=constants.HF_HUB_CACHE)  # noqa: PTH207 - it never raises
+    return sorted(filter(_is_repo_id, (Path(name).name.removeprefix("models--").replace("--", "/") for name in names)))
+
+
+def _is_repo_id(text: str) -> bool:
+    try:
+        validate_repo_id(text)
+    except HFValidationError:
+        return False
+    return True
 
 
 def repo_folder(repo_id: str) -> Path:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from outrider.backends.packed_copies import packed_copies
+from outrider.backends.packed_copies import all_packed_copies, packed_copies
 from outrider.checkpoints.usage import disk_bytes
 from outrider.cli import output
 from outrider.loading.card import ModelCard
@@ -60,6 +60,11 @@ def list_models(
         output.note("There is no model here that Outrider runs. `outrider pull MODEL` downloads one.")
     if hidden := len(found) - len(shown):
         output.note(f"`outrider list --all` also shows {output.count(hidden, 'other')} that it cannot run, and why.")
+    if others := set(all_packed_copies()).difference(*(each.packed for each in found)):
+        output.note(
+            f"{min(others).parent} also has {format_size(disk_bytes(others))} packed from paths, from files that have "
+            "gone, or by an older Outrider. It is safe to delete."
+        )
 
 
 @contextmanager
