@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 from outrider.engine.turns import Turns
 from outrider.loading import Progress
@@ -50,21 +51,34 @@ def main() -> None:
 
         def write() -> int:
             [generation] = need_generation(chat).submit(GenerationRequest(["Once upon a time"], REPLY))
+            generation.watch(lambda: token_times.append(time.perf_counter()))
             return len(generation.result().token_ids)
 
         def embed() -> int:
             return sum(need_pooling(embedder).embed(TEXTS).token_counts)
 
         rounds: dict[str, list[list[float]]] = {"alone": [], "taking turns": [], "fighting": []}
+        token_times: list[float] = []
+
+        def longest_pause() -> float:
+            """Between two of the chat's tokens, since this was last asked."""
+            seconds = max(later - earlier for earlier, later in pairwise(token_times))
+            token_times.clear()
+            return seconds
+
         for _ in range(args.rounds):
-            rounds["alone"].append([*rates([write], args.seconds / 2), *rates([embed], args.seconds / 2)])
+            alone = [*rates([write], args.seconds / 2), *rates([embed], args.seconds / 2)]
+            rounds["alone"].append([*alone, longest_pause()])
             for name, turns in (("taking turns", Turns()), ("fighting", None)):
                 chat.turn.turns = embedder.turn.turns = turns
-                rounds[name].append(rates([write, embed], args.seconds))
+                rounds[name].append([*rates([write, embed], args.seconds), longest_pause()])
     medians = {name: [*map(statistics.median, zip(*each, strict=True))] for name, each in rounds.items()}
-    for name, (written, embedded) in medians.items():
+    for name, (written, embedded, pause) in medians.items():
         shares = written / medians["alone"][0], embedded / medians["alone"][1]
-        print(f"{name:13} chat {written:6.1f} tokens/s ({shares[0]:.0%}), embeddings {embedded:6.0f} ({shares[1]:.0%})")
+        print(
+            f"{name:13} chat {written:6.1f} tokens/s ({shares[0]:.0%}), longest pause {1000 * pause:3.0f} ms, "
+            f"embeddings {embedded:6.0f} ({shares[1]:.0%})"
+        )
 
 
 if __name__ == "__main__":
