@@ -109,7 +109,7 @@ def serving(service, template_kwargs=None, params=None, **settings):
     options = ServerOptions(port=0, drain_seconds=0, **settings)
     worker = open_worker(service)
     worker.close = lambda: None
-    one = OneModel(worker, options.served_model_name, lambda: read_card(open_checkpoint(service.name)))
+    one = OneModel(worker, options.served_model_name, read_card(open_checkpoint(service.name)))
     with listening(one, options, template_kwargs, params) as clients:
         yield clients
 

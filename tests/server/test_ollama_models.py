@@ -1,11 +1,14 @@
 """Ollama's client against a server with several models: names, `keep_alive`, and requests that only load."""
 
+import shutil
 from datetime import UTC, datetime, timedelta
 
 import ollama
 import pytest
 
+from outrider.cli.serve import _open_models
 from outrider.cli.serve_several import open_pool
+from outrider.loading.card import ModelCard
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.server.options import ServerOptions
@@ -45,10 +48,33 @@ def test_models_are_listed_and_shown_without_loading(client):
     assert not client.ps().models
 
 
+@pytest.mark.parametrize("idle_minutes", [None, 10])
+def test_a_model_is_shown_as_it_is_served(tmp_path, idle_minutes):
+    base = shutil.copytree(TINY, tmp_path / "base")
+    template = (base / "chat_template.jinja").rename(tmp_path / "chat.jinja")
+    settings = ServerOptions(port=0, drain_seconds=0, idle_minutes=idle_minutes)
+    options = EngineOptions(threads=1, max_context=128, chat_template=template)
+    with (
+        _open_models([str(base)], options, settings, SamplingParams()) as models,
+        listening(models, settings) as server,
+        client_of(server) as client,
+    ):
+        if idle_minutes is None:  # it is loaded for good, and needs its files no more
+            shutil.rmtree(base)
+        assert client.show("any").capabilities == ["completion", "tools", "thinking"]
+        assert client.generate("any", "Hello", options=GREEDY).response == GREETING
+
+
+def test_a_model_sees_only_with_its_tower():
+    assert ModelCard(capabilities=("completion", "vision")).with_vision(False).capabilities == ("completion",)
+    assert ModelCard().with_vision(True).capabilities == ("completion", "vision")
+
+
 def test_keep_alive_decides_how_long_a_model_stays(client):
     loaded = client.generate("tiny:latest", keep_alive="2h")
     assert (loaded.done, loaded.done_reason, loaded.response, loaded.model) == (True, "load", "", "tiny:latest")
-    assert len(client.embed("embedder", "Hi", keep_alive=5 * 3600).embeddings) == 1
+    embedded = client.embed("embedder", "Hi", keep_alive=5 * 3600)
+    assert (len(embedded.embeddings), 1 < embedded.load_duration < embedded.total_duration) == (1, True)
     assert list(hours_left(client).items()) == [("embedder:latest", 5), ("tiny:latest", 2)]
 
     [line] = client.chat("tiny", keep_alive=-1, stream=True)

@@ -1,6 +1,7 @@
 """Several models in one server."""
 
 import asyncio
+import json
 import math
 import random
 import shutil
@@ -58,8 +59,8 @@ def model_bytes(folder):
 @pytest.fixture
 def start(model_bytes):
     @contextmanager
-    def start(names="abce", room=2.7, idle_minutes=None, **options):
-        settings = ServerOptions(port=0, drain_seconds=0, idle_minutes=idle_minutes)
+    def start(names="abce", room=2.7, idle_minutes=None, api_key=None, **options):
+        settings = ServerOptions(port=0, drain_seconds=0, idle_minutes=idle_minutes, api_key=api_key)
         options = EngineOptions(**SIZES, memory=int(room * model_bytes), **options)
         with open_pool(list(names), options, settings, SamplingParams()) as pool, listening(pool, settings) as server:
             server.pool = pool
@@ -100,7 +101,7 @@ def test_mixed_requests_get_the_answers_that_they_have_alone(start, model_bytes,
         }
     assert dict(enumerate(answers)) == alone
     assert (len(unlike), all(text or numbers for text, numbers in answers)) == (3, True)
-    assert len(services) > 4
+    assert len(services) >= 4  # in which order the requests come decides how many more
     assert 2 * model_bytes <= max(most_alive) <= 2.7 * model_bytes
 
 
@@ -149,7 +150,7 @@ def test_with_no_model_named_those_on_the_machine_are_served_as_they_come_and_go
 
     def answer():
         requests = len(hub.requests)
-        listed, response = server.openai.models.list().data, complete(server, REPO, temperature=0, logprobs=0)
+        response, listed = complete(server, REPO, temperature=0, logprobs=0), server.openai.models.list().data
         assert (len(listed), len(hub.requests)) == (response.status_code == 200, requests)
         return response.json()["choices"][0]["logprobs"] if listed else response.status_code
 
@@ -164,6 +165,31 @@ def test_with_no_model_named_those_on_the_machine_are_served_as_they_come_and_go
         wait_until(lambda: loaded(server) == [REPO])
         assert execute(["rm", REPO]) == 0
         assert answer() == 404
+        wait_until(lambda: not loaded(server))
+
+
+def test_a_download_beside_a_model_does_not_unload_it_and_what_cannot_run_is_not_found(start, hub, folder, tmp_path):  # noqa: F811
+    hub.files = {file.name: file.read_bytes() for file in (folder / "a").iterdir()}
+    assert execute(["pull", REPO, "--threads=1"]) == 0
+    (tmp_path / "cache/models--owner--half/snapshots").mkdir(parents=True)
+    with start([]) as server:
+        assert complete(server, REPO).status_code == 200
+        clients = dict(server.pool._loader.clients)
+        (tmp_path / "cache/models--owner--model/blobs/abc.incomplete").write_bytes(b"half")
+        assert [model.id for model in server.openai.models.list()] == [REPO]
+        assert (complete(server, REPO).status_code, server.pool._loader.clients) == (200, clients)
+        response = complete(server, "owner/half")
+        assert (response.status_code, "`outrider pull owner/half`" in response.text) == (404, True)
+
+
+def test_a_tokenizer_that_panics_leaves_the_room_to_others(start, folder, tmp_path):
+    file = shutil.copytree(folder / "b", tmp_path / "broken") / "tokenizer.json"
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": "AAA!"}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"normalizer": normalizer}))
+    with start(["a", str(file.parent)], room=1.5) as server:
+        response = complete(server, str(file.parent))
+        assert (response.status_code, "tokenizer.json is damaged" in response.text) == (500, True)
+        assert complete(server, "a").status_code == 200
 
 
 @pytest.mark.parametrize("damaged", ["config.json", "model.safetensors", "tokenizer.json"])
@@ -228,12 +254,19 @@ def test_a_prefix_cache_comes_back_from_its_folder(start, tmp_path, has_folder):
         assert [cached(model) for model in "abab"] == [False, False, has_folder, has_folder]
 
 
-def test_an_idle_model_leaves_and_takes_its_memory_along(start):
+def test_an_idle_model_leaves_and_takes_its_memory_along(start, monkeypatch):
+    engines, load = [], Entry.load
+
+    def watched(entry, progress):
+        service = load(entry, progress)
+        engines.append(weakref.ref(service.engine))
+        return service
+
+    monkeypatch.setattr(Entry, "load", watched)
     with start("a", idle_minutes=0.002) as server:
         assert complete(server, "any name").json()["model"] == "a"
-        engines = [weakref.ref(client._service.engine) for client in list(server.pool._loader.clients.values())]
         wait_until(lambda: not server.pool._residency.residents)
-        assert not any(engine() for engine in engines)
+        assert [engine() for engine in engines] == [None]
         assert complete(server, None).status_code == 200
 
 
@@ -252,6 +285,18 @@ def test_a_request_sets_how_long_its_model_stays(start):
         call(stay("a", 0))
         wait_until(lambda: loaded(server) == ["b"])
         call(call(server.pool.get("b")).unload())
+        assert loaded(server) == []
+
+
+def test_every_route_asks_for_the_key_and_refuses_a_foreign_page(start):
+    with start(api_key="key") as server:
+        paths = server.http.get("/openapi.json", headers={"x-api-key": "key"}).json()["paths"]
+        routes = [(method, path) for path in paths if path != "/health" for method in paths[path]]
+        routes += [("post", "/api/pull"), ("delete", "/api/delete"), ("head", "/api/tags")]
+        assert {("post", "/api/chat"), ("get", "/api/version"), ("post", "/infill")} <= set(routes)
+        for headers, status in (({}, 401), ({"x-api-key": "key", "origin": "http://site.example"}, 403)):
+            responses = [server.http.request(*route, json={"model": "a"}, headers=headers) for route in routes]
+            assert {response.status_code for response in responses} == {status}
         assert loaded(server) == []
 
 

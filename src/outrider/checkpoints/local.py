@@ -17,7 +17,7 @@ from outrider.checkpoints.gguf.names import model_files, part_names, projector_f
 from outrider.checkpoints.hub_name import MAIN, HubName
 from outrider.checkpoints.opening import Mappings, is_downloaded_repo, open_gguf, open_ollamas, read_configs
 from outrider.checkpoints.snapshot import Snapshot, cached_repos, repo_folder
-from outrider.checkpoints.usage import files_in
+from outrider.checkpoints.usage import files_digest, files_in
 from outrider.errors import CheckpointError
 
 Source = Literal["hub", "ollama", "lm-studio"]
@@ -34,17 +34,28 @@ class LocalModel:
     open: Callable[[Mappings], Checkpoint] = field(repr=False, compare=False)
     revision: str | None = None  # its commit, if the name alone means a version that is not here
 
+    @property
+    def version(self) -> str:
+        """It changes when the name comes to mean other files, but not while those are being downloaded."""
+        files = [file for file in self.files if file.is_relative_to(self.path)] if self.path.is_dir() else self.files
+        return f"{self.path} {files_digest(sorted(files))}"
 
-def local_models() -> list[LocalModel]:
-    """By name. Of copies with one name, the first is the one that the name means."""
-    found = [model for repo_id in cached_repos() for model in repo_models(repo_id)]
+
+def local_models(named: str | None = None) -> list[LocalModel]:
+    """By name. Of copies with one name, the first is the one that the name means. To ask for one name is quicker."""
+
+    def is_wanted(part: str) -> bool:
+        return named is None or part in named
+
+    found = [model for repo_id in cached_repos() if is_wanted(repo_id) for model in _repo_models(repo_id)]
     for repo_id, folder in lm_studio.list_folders().items():
-        found += _gguf_models(repo_id, "lm-studio", copies.whole_models(folder), [folder])
-    found += (_ollama_model(name, manifest) for name, manifest in ollama.list_models())
-    return sorted(found, key=lambda model: model.name.casefold())
+        if is_wanted(repo_id):
+            found += _gguf_models(repo_id, "lm-studio", copies.whole_models(folder), [folder])
+    found += (_ollama_model(name, manifest) for name, manifest in ollama.list_models() if is_wanted(name))
+    return sorted((model for model in found if named in (None, model.name)), key=lambda model: model.name.casefold())
 
 
-def repo_models(repo_id: str) -> list[LocalModel]:
+def _repo_models(repo_id: str) -> list[LocalModel]:
     """Those of one repo in the Hub's cache."""
     try:
         snapshots = Snapshot.all(repo_id)

@@ -9,7 +9,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
@@ -108,7 +107,7 @@ def _serving(files: ModelFiles, options: EngineOptions, defaults: Defaults, log:
     key, name = secrets.token_hex(24), _short_name(files.name)
     settings = ServerOptions(port=0, api_key=key, drain_seconds=0)
     with bind(settings) as listener, closing(Worker(load(files, options))) as worker:
-        server = Server(listener, OneModel(worker, name, partial(read_card, files.checkpoint)), settings, defaults)
+        server = Server(listener, OneModel(worker, name, read_card(files)), settings, defaults)
         thread = threading.Thread(target=server.serve_until_stopped, name="outrider-server")
         endpoint = Endpoint(url_of(listener), key, name, worker.model_info.max_context, worker.model_info.sees_images)
         with logging_to(log.fileno(), output.LogFormatter("%(asctime)s %(message)s", "%H:%M:%S")):

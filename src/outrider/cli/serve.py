@@ -4,9 +4,8 @@ import dataclasses
 import math
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
@@ -91,10 +90,6 @@ def _open(model: str, options: EngineOptions, params: SamplingParams) -> ModelFi
     return files
 
 
-def _card_reader(files: ModelFiles | Checkpoint) -> Callable[[], ModelCard]:
-    return partial(read_card, files.checkpoint if isinstance(files, ModelFiles) else files)
-
-
 @contextmanager
 def _one_engine(
     model: str, options: EngineOptions, settings: ServerOptions, params: SamplingParams
@@ -104,7 +99,7 @@ def _one_engine(
 
     files = _open(model, options, params)
     with closing(open_worker(load_any(files, options))) as worker:
-        yield OneModel(worker, settings.served_model_name, _card_reader(files))
+        yield OneModel(worker, settings.served_model_name, read_card(files))
 
 
 @contextmanager
@@ -118,15 +113,14 @@ def _replicas(
     from outrider.server import local_ray
     from outrider.server.served import OneModel
 
-    read: Callable[[], ModelCard] = ModelCard
+    files = None
     if settings.ray_address is None:
         if isinstance(files := _open(model, options, params), ModelFiles):
             plan_memory(files, options)  # finds most mistakes before Ray starts
-        read = _card_reader(files)
         local_ray.prepare_environment()
     from outrider.server.cluster import open_cluster
 
     with open_cluster(model, options, settings.replicas or 1, settings.ray_address) as cluster:
         for index, summary in enumerate(cluster.summaries):
             output.note(f"Replica {index}: {summary}")
-        yield OneModel(cluster, settings.served_model_name, read)
+        yield OneModel(cluster, settings.served_model_name, read_card(files) if files else ModelCard())

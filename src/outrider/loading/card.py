@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from outrider.checkpoints import Checkpoint
 from outrider.checkpoints.usage import files_digest
 from outrider.errors import CheckpointError
+from outrider.loading.model_files import ModelFiles
 from outrider.models import build_circuit
 from outrider.models.pooling import build_pooling_circuit, is_encoder, is_pooled, is_pooled_to_rank
 from outrider.models.towers import find_tower
@@ -37,9 +38,15 @@ class ModelCard:
     modified_at: float = 0  # in seconds since the epoch
     digest: str = ""  # 32 hex digits, which change when a file does
 
+    def with_vision(self, sees_images: bool) -> Self:
+        """The card as the model is served: a plan may leave its tower out, or take one from elsewhere."""
+        others = tuple(each for each in self.capabilities if each != "vision")
+        return replace(self, capabilities=(*others, "vision") if sees_images else others)
 
-def read_card(checkpoint: Checkpoint) -> ModelCard:
+
+def read_card(files: ModelFiles | Checkpoint) -> ModelCard:
     """The card of a model whose weights are here. Raises CheckpointError if Outrider does not run it."""
+    checkpoint, source = (files.checkpoint, files.template_source) if isinstance(files, ModelFiles) else (files, None)
     capabilities: list[Capability] = []
     if not is_encoder(checkpoint):
         circuit = build_circuit(checkpoint)
@@ -47,7 +54,7 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
         if is_pooled(checkpoint):
             capabilities = ["rerank" if is_pooled_to_rank(checkpoint) else "embedding"]
         else:
-            capabilities += _text_capabilities(checkpoint, width)
+            capabilities += _text_capabilities(checkpoint, width, source)
     else:
         pooling = build_pooling_circuit(checkpoint)
         family, graphs, width = pooling.family, dict(pooling.graphs), pooling.width
@@ -69,9 +76,9 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     )
 
 
-def _text_capabilities(checkpoint: Checkpoint, width: int) -> Iterator[Capability]:
+def _text_capabilities(checkpoint: Checkpoint, width: int, template_source: str | None) -> Iterator[Capability]:
     yield "completion"
-    if template := ChatTemplate.load(checkpoint):
+    if template := ChatTemplate.load(checkpoint, template_source):
         yield "tools"  # a template with none gets them in its system prompt
         form = find_format(template)
         if form.efforts or template.mentions(form.think_close.strip()) or template.mentions("enable_thinking"):

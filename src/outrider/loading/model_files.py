@@ -24,7 +24,7 @@ class ModelFiles:
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
     ) -> None:
-        self._template_source = None if chat_template is None else read_template(chat_template)
+        self.template_source = None if chat_template is None else read_template(chat_template)
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = self.checkpoint.name
         self.circuit = with_stored_types(build_circuit(self.checkpoint), self.checkpoint)
@@ -42,7 +42,7 @@ class ModelFiles:
     @cached_property
     def prompts(self) -> PromptBuilder:
         return PromptBuilder(
-            self.checkpoint, self.tokenizer, self.circuit.vocab_size, self._template_source, self._images
+            self.checkpoint, self.tokenizer, self.circuit.vocab_size, self.template_source, self._images
         )
 
     def use_adapter(self, lora: str | os.PathLike[str] | None) -> None:

@@ -1,7 +1,7 @@
 """The models that a server may load. A request's name is only ever compared with their names, and opens nothing."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from outrider.service.opening import files_of, load_service
 Task = Literal["write text", "embed", "rerank"]
 
 _TOKENIZER_BYTES_PER_TOKEN = 1 << 10  # no plan counts the tokenizer, or the grammars' copy of it
+_MODEL_SUFFIXES = (".safetensors", ".gguf", ".json", ".jinja", ".model")  # a log may grow in a model's folder
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Entry:
 
     def _prepare(self) -> Prepared:
         checkpoint, options = self._open(), self._terms.options
-        card, files, budget = read_card(checkpoint), files_of(checkpoint, options), options.memory or 0
+        files, budget = files_of(checkpoint, options), options.memory or 0
+        card = read_card(files)
         if not isinstance(files, ModelFiles):
             options = self._terms.options_for(card, card.max_context)
             pooling = plan_pooling(files, options)
@@ -74,14 +76,14 @@ class Entry:
             plan = (plan_memory if self._terms.is_alone else plan_share)(files, options)
             info, options, vocab_size = ModelInfo.of(self.name, plan), plan.options, plan.circuit.vocab_size
         memory_bytes = min(info.memory_bytes + _TOKENIZER_BYTES_PER_TOKEN * vocab_size, budget)
-        able = tuple(each for each in card.capabilities if each != "vision" or info.sees_images)
+        card = card.with_vision(info.sees_images)
         tasks: dict[Task, object] = {
             "write text": isinstance(files, ModelFiles),
-            "embed": "embedding" in able,
-            "rerank": "rerank" in able or checkpoint.text_defaults.rerank_prompt,
+            "embed": "embedding" in card.capabilities,
+            "rerank": "rerank" in card.capabilities or checkpoint.text_defaults.rerank_prompt,
         }
-        info = info._replace(memory_bytes=memory_bytes, capabilities=able)
-        return Prepared(replace(card, capabilities=able), info, options, frozenset(filter(tasks.get, tasks)))
+        info = info._replace(memory_bytes=memory_bytes, capabilities=card.capabilities)
+        return Prepared(card, info, options, frozenset(filter(tasks.get, tasks)))
 
 
 @dataclass(frozen=True)
@@ -104,19 +106,20 @@ class Terms:
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's files are, and how to open them with no download."""
+    """How to open a model with no download, and how to tell that its files have changed."""
 
-    list_files: Callable[[], list[Path]]
+    read_version: Callable[[], str]
     open: Callable[[], Checkpoint]
 
     @classmethod
     def of_path(cls, name: str, path: Path) -> "Source":
         """A folder or a file, which is opened afresh, as its owner may change it."""
 
-        def list_files() -> list[Path]:
-            return sorted(filter(Path.is_file, path.glob("*"))) if path.is_dir() else [path]
+        def read_version() -> str:
+            files = sorted(file for file in path.glob("*") if file.suffix.lower() in _MODEL_SUFFIXES)
+            return files_digest(files or [path])
 
-        return cls(list_files, lambda: replace(open_checkpoint(path), name=name))
+        return cls(read_version, lambda: replace(open_checkpoint(path), name=name))
 
     @classmethod
     def of_download(cls, checkpoint: Checkpoint) -> "Source":
@@ -126,10 +129,10 @@ class Source:
 
         def open_unchanged() -> Checkpoint:
             if files_digest(files) != version:
-                raise CheckpointError("Its files have changed or gone since the server started.")
+                raise CheckpointError("Its files have changed or gone since the server started. Start it again.")
             return checkpoint
 
-        return cls(lambda: files, open_unchanged)
+        return cls(partial(files_digest, files), open_unchanged)
 
 
 class Catalog:
@@ -143,17 +146,20 @@ class Catalog:
     def look(self) -> dict[str, Entry]:
         """The entries by name. One whose files are as they were is the same object. It blocks."""
         with self._lock:
-            entries = {}
-            for name, source in (_local_sources() if self._sources is None else self._sources).items():
-                known, version = self.entries.get(name), files_digest(source.list_files())
+            entries: dict[str, Entry] = {}
+            for name, version, opener in self._find():
+                known = self.entries.get(name)
                 is_same = known and known.version == version
-                entries[name] = known if known and is_same else Entry(name, source.open, version, self.terms)
+                entries.setdefault(name, known if known and is_same else Entry(name, opener, version, self.terms))
             self.entries = entries
             return entries
 
+    def is_current(self, entry: Entry) -> bool:
+        """Whether a look would keep it. It blocks, but reads no other model's folder."""
+        return next((version for _, version, _ in self._find(entry.name)), None) == entry.version
 
-def _local_sources() -> dict[str, Source]:
-    sources: dict[str, Source] = {}
-    for model in local_models():
-        sources.setdefault(model.name, Source(partial(list, model.files), partial(open_local, model)))
-    return sources
+    def _find(self, named: str | None = None) -> Iterator[tuple[str, str, Callable[[], Checkpoint]]]:
+        """Each model's name, version and opener. Of those with one name, the first counts."""
+        if self._sources is None:
+            return ((model.name, model.version, partial(open_local, model)) for model in local_models(named))
+        return ((name, each.read_version(), each.open) for name, each in self._sources.items() if named in (None, name))

@@ -54,7 +54,7 @@ class Failure:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: BaseException) -> "Failure":
         match error:
             case RequestValidationError():
                 return _invalid(error.errors(), error.body)

@@ -63,8 +63,11 @@ class Loader(Progress):
 
     async def unload(self, entry: Entry, reason: str) -> None:
         """When it returns, the model's prefix cache is on disk, and its memory is free."""
-        if not self.is_closed:
+        try:
             await asyncio.get_running_loop().run_in_executor(self._threads, self._unload, entry, reason)
+        except RuntimeError:
+            if not self.is_closed:  # else the threads have shut down, and `close` unloads it
+                raise
 
     def close(self) -> None:
         """Stops the loads, and closes every engine. It blocks."""
@@ -82,8 +85,8 @@ class Loader(Progress):
             self.clients[entry] = open_worker(service)
         except _Abandoned:
             return "The server is shutting down."
-        except Exception as error:  # only its words are kept, as its traceback holds what was loaded
-            fault = report_failure(entry, error)
+        except BaseException as error:  # a Rust library's panic too, or the model would keep its room for ever
+            fault = report_failure(entry, error)  # only words are kept, as a traceback holds what was loaded
         else:
             _log.info("Loaded in %.1f s: %s", time.perf_counter() - began, service.summary)
             return None
@@ -96,9 +99,12 @@ class Loader(Progress):
         _log.info("Unloaded %s, %s.", entry.name, reason)
 
 
-def report_failure(entry: Entry, error: Exception, level: int = logging.WARNING) -> str:
+def report_failure(entry: Entry, error: BaseException, level: int = logging.WARNING) -> str:
     """Logs why a model cannot be loaded, and gives the same words for its requests."""
-    cause = str(error) if isinstance(error, OutriderError | OSError) else Failure.of(error).message
+    if isinstance(error, MemoryError):
+        cause = "The machine ran out of memory. Lower --memory, so that fewer models stay loaded."
+    else:
+        cause = str(error) if isinstance(error, OutriderError | OSError) else Failure.of(error).message
     message = f"{entry.name} cannot be loaded. {cause}"
     _log.log(level, "%s", message)
     return message

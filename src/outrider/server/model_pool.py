@@ -4,16 +4,17 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from fastapi import HTTPException
 
+from outrider.checkpoints.hub_name import LATEST
 from outrider.checkpoints.local_names import find_name
 from outrider.checks import shown
+from outrider.errors import CheckpointError
 from outrider.loading.card import ModelCard
 from outrider.server.catalog import Catalog, Entry, Prepared
 from outrider.server.client import EngineClient, EngineLoad, ModelInfo
@@ -22,8 +23,6 @@ from outrider.server.loader import Loader, load_error, report_failure
 from outrider.server.pooled_model import PooledModel
 from outrider.server.residency import Claim, Residency, Resident, Room
 from outrider.server.served import LoadedModel, ServedModel
-
-T = TypeVar("T")
 
 _MOST_NAMED = 20  # in an error
 
@@ -50,7 +49,7 @@ class ModelPool:
         self._residency = Residency[Entry](Room(options.memory or 0, int(options.gpu_memory or 0)))
         self._stays: dict[Resident[Entry], _Stay] = {}
         self._grants: dict[Claim[Entry], asyncio.Future[_Stay | None]] = {}
-        self._files = ThreadPoolExecutor(4, "outrider-catalog")
+        self._planners = ThreadPoolExecutor(4, "outrider-catalog")
         self._unlisted: set[Entry] = set()  # those that a listing has found no use for
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -60,22 +59,24 @@ class ModelPool:
 
     async def get(self, name: str | None, keep_alive: float | None = None) -> ServedModel:
         entries = self._catalog.entries
-        entry = entries.get(find_name(name or "", entries) or "")
-        if entry not in self._residency.residents:  # its files may have changed, come or gone
-            entry = self._choose(name, await self._aside(self._catalog.look))
-        assert entry
+        entry = entries.get(name or "") or entries.get((name or "").removesuffix(f":{LATEST}"))
+        if entry is None or not await asyncio.to_thread(self._catalog.is_current, entry):
+            entry = self._choose(name, await self._look())
         try:
-            return PooledModel(self, entry, entry.prepared or await self._aside(entry.prepare), keep_alive)
+            return PooledModel(self, entry, entry.prepared or await self._prepare(entry), keep_alive)
         except Exception as error:
-            raise load_error(report_failure(entry, error), is_closed=not self.is_ready) from None
+            fault = report_failure(entry, error)
+            if isinstance(error, CheckpointError) and not self._catalog.is_named:  # it is in no list
+                raise UnknownModelError(f"The model {shown(name)} was not found among those served. {fault}") from None
+            raise load_error(fault, is_closed=not self.is_ready) from None
 
     async def listed(self) -> list[ServedModel]:
         """One that cannot be loaded is listed only if the command named it."""
         models: list[ServedModel] = []
-        for entry in (await self._aside(self._catalog.look)).values():
+        for entry in (await self._look()).values():
             if not entry.prepared and entry not in self._unlisted:
                 try:
-                    await self._aside(entry.prepare)
+                    await self._prepare(entry)
                 except Exception as error:  # no one model's files may fail the list
                     report_failure(entry, error, level=logging.INFO)
                     self._unlisted.add(entry)
@@ -117,9 +118,6 @@ class ModelPool:
         """The model's client. Until the block ends, the model stays."""
         self._loop, claim = asyncio.get_running_loop(), Claim(entry, Room(info.memory_bytes, info.gpu_bytes))
         granted = self._grants[claim] = self._loop.create_future()
-        for other in list(self._residency.residents):
-            if other.name == entry.name and other is not self._catalog.entries.get(entry.name):
-                self._dismiss(other, "as its files have changed")
         self._residency.claim(claim)
         try:
             self._advance()
@@ -138,6 +136,16 @@ class ModelPool:
     async def unload(self, entry: Entry) -> None:
         if entry in self._residency.residents and (unloading := self._dismiss(entry, "as was asked").unloading):
             await asyncio.shield(unloading)
+
+    async def _look(self) -> dict[str, Entry]:
+        """The catalog's entries as they are now. The models that it has lost leave."""
+        await asyncio.to_thread(self._catalog.look)
+        entries = self._catalog.entries
+        self._unlisted.intersection_update(entries.values())
+        for entry in list(self._residency.residents):
+            if entry is not entries.get(entry.name):
+                self._dismiss(entry, "as its files have changed or gone")
+        return entries
 
     def _dismiss(self, entry: Entry, reason: str) -> _Stay:
         """Has a resident leave as soon as it is idle."""
@@ -161,8 +169,9 @@ class ModelPool:
             raise HTTPException(400, f"model is required. {hint}")
         raise UnknownModelError(f"The model {shown(name)} was not found. {hint}")
 
-    async def _aside(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._files, work)
+    async def _prepare(self, entry: Entry) -> Prepared:
+        """It has threads of its own, so that no request to a model that is ready waits for one."""
+        return await asyncio.get_running_loop().run_in_executor(self._planners, entry.prepare)
 
     def _advance(self) -> None:
         """Does what the residency decides. Every change ends here."""
@@ -193,6 +202,8 @@ class ModelPool:
             )
 
     def _expire(self, resident: Resident[Entry], reason: str) -> None:
+        if not self.is_ready:  # `close` unloads all, and leaves their timers
+            return
         resident.is_unloading = True
         self._stays[resident].unloading = asyncio.create_task(self._unload(resident, reason))
         self._advance()

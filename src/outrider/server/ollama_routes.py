@@ -1,7 +1,6 @@
 """The routes of Ollama's API."""
 
 import time
-from functools import partial
 
 from fastapi import APIRouter, Response
 from starlette.responses import JSONResponse
@@ -61,7 +60,7 @@ def _add_generation(router: APIRouter, serving: Serving) -> None:
         name = model.model_info.name
         if body.is_empty:
             return JSONResponse(GenerateLines(body, name).without_reply(await _load_or_unload(model, body)))
-        card = await model.card()  # with no family, the files are on another machine
+        card = model.card  # with no family, the files are on another machine
         request = body.translate(kwargs, has_template="tools" in card.capabilities or not card.family)
         turns = body.turns if isinstance(request.prompts[0], Conversation) else None
         return respond(model, body, request, GenerateLines(body, name, turns))
@@ -75,7 +74,9 @@ def _add_embedding(router: APIRouter, serving: Serving) -> None:
         if not body.input:
             await _load_or_unload(model, body)
             return JSONResponse({"model": name, "embeddings": []})
-        return serving.pool(model, body.translate(), partial(body.answer, model=name, arrived_at=arrived_at))
+        return serving.pool(
+            model, body.translate(), lambda pooled: body.answer(pooled, name, arrived_at, model.load_seconds)
+        )
 
     @router.post("/api/embeddings")
     async def ollama_embeddings(body: OlderEmbedRequest) -> Response:
@@ -90,17 +91,17 @@ def _add_lists(router: APIRouter, serving: Serving) -> None:
     @router.head("/api/tags", include_in_schema=False)
     @router.get("/api/tags")
     async def ollama_tags() -> Json:
-        return {"models": [models.listed(each.model_info, await each.card()) for each in await serving.models.listed()]}
+        return {"models": [models.listed(each.model_info, each.card) for each in await serving.models.listed()]}
 
     @router.get("/api/ps")
     async def ollama_ps() -> Json:
         loaded = sorted(serving.models.loaded(), key=lambda each: -each.expires_at)
-        return {"models": [models.running(model.model_info, await model.card(), until) for model, until in loaded]}
+        return {"models": [models.running(model.model_info, model.card, until) for model, until in loaded]}
 
     @router.post("/api/show")
     async def ollama_show(body: models.ShowRequest) -> Json:
         model = await serving.models.get(body.model or body.name or None)
-        return models.shown(model.model_info, await model.card())
+        return models.shown(model.model_info, model.card)
 
     @router.head("/api/version", include_in_schema=False)
     @router.get("/api/version")

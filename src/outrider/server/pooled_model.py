@@ -1,12 +1,11 @@
 """A route's handle on one of several models."""
 
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager, aclosing
-from functools import partial
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Protocol
 
 from outrider.errors import RequestError
-from outrider.loading.card import ModelCard
 from outrider.server.catalog import Entry, Prepared, Task
 from outrider.server.client import EmbedRequest, EngineClient, ModelInfo, PoolingRequest, Started
 from outrider.service import Delta, GenerationRequest, Pooled
@@ -25,12 +24,8 @@ class PooledModel:
     """A `ServedModel` of the pool, for one request."""
 
     def __init__(self, pool: Pool, entry: Entry, prepared: Prepared, keep_alive: float | None = None) -> None:
-        self.model_info = prepared.info
-        self._pool, self._entry, self._prepared = pool, entry, prepared
-        self._lease = partial(pool.lease, entry, prepared.info, keep_alive)
-
-    async def card(self) -> ModelCard:
-        return self._prepared.card
+        self.model_info, self.card, self.load_seconds = prepared.info, prepared.card, 0.0
+        self._pool, self._entry, self._tasks, self._keep_alive = pool, entry, prepared.tasks, keep_alive
 
     async def load(self) -> None:
         async with self._lease():
@@ -58,7 +53,14 @@ class PooledModel:
         async with self._lease() as client:
             return await client.detokenize(token_ids)
 
+    @asynccontextmanager
+    async def _lease(self) -> AsyncIterator[EngineClient]:
+        asked_at = time.perf_counter()
+        async with self._pool.lease(self._entry, self.model_info, self._keep_alive) as client:
+            self.load_seconds += time.perf_counter() - asked_at
+            yield client
+
     def _need(self, task: Task) -> None:
         """A request to the wrong kind of model must not cost another model its place."""
-        if task not in self._prepared.tasks:
+        if task not in self._tasks:
             raise RequestError(f"{self.model_info.name} cannot {task}. /v1/models lists what each model can do.")

@@ -1,9 +1,7 @@
 """How a route finds the model that a request names, whether the server has one or several."""
 
-import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable
-from functools import cache
+from collections.abc import AsyncGenerator
 from typing import NamedTuple, Protocol
 
 from outrider.loading.card import ModelCard
@@ -15,7 +13,8 @@ from outrider.text import Conversation
 class ServedModel(ModelClient, Protocol):
     """A model that need not be loaded. Each call loads it if need be, and keeps it loaded until the call ends."""
 
-    async def card(self) -> ModelCard: ...
+    card: ModelCard
+    load_seconds: float  # for which this request has waited for the model
 
     async def load(self) -> None:
         """Loads it now, with no request."""
@@ -67,14 +66,12 @@ class ServedModels(Protocol):
 class OneModel:
     """The `ServedModels` of `outrider serve MODEL`, and its `ServedModel`: always loaded, and it takes any name."""
 
-    engine_label = "replica"
+    engine_label, load_seconds = "replica", 0.0
 
-    def __init__(
-        self, client: EngineClient, name: str | None = None, read_card: Callable[[], ModelCard] = ModelCard
-    ) -> None:
+    def __init__(self, client: EngineClient, name: str | None, card: ModelCard) -> None:
         self.model_info: ModelInfo = client.model_info._replace(name=name or client.model_info.name)
         self.may_see_images = self.model_info.sees_images
-        self._client, self._read_card = client, cache(read_card)
+        self._client, self.card = client, card.with_vision(self.may_see_images)
 
     @property
     def is_ready(self) -> bool:
@@ -94,9 +91,6 @@ class OneModel:
 
     def close(self) -> None:
         self._client.close()
-
-    async def card(self) -> ModelCard:
-        return await asyncio.to_thread(self._read_card)
 
     async def load(self) -> None:
         pass

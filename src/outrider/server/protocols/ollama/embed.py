@@ -28,7 +28,7 @@ class OllamaEmbedRequest(ModelFields):
         items: list[str | list[int]] = [self.input] if isinstance(self.input, str) else [*self.input]
         return EmbedRequest(items, None, self.truncate, self.dimensions or None, self.prompt_name)
 
-    def answer(self, pooled: Pooled, model: str, arrived_at: float) -> Json:
+    def answer(self, pooled: Pooled, model: str, arrived_at: float, load_seconds: float) -> Json:
         """Every vector has length 1, which clients count on. One that the model has normalised keeps its bits."""
         norms = np.linalg.norm(pooled.values, axis=1, keepdims=True)
         vectors = pooled.values / np.where((abs(norms - 1) < 1e-4) | (norms == 0), np.float32(1), norms)
@@ -36,6 +36,7 @@ class OllamaEmbedRequest(ModelFields):
             "model": model,
             "embeddings": (vector.tolist() for vector in vectors),
             "total_duration": nanoseconds(time.perf_counter() - arrived_at),
+            "load_duration": nanoseconds(load_seconds),
             "prompt_eval_count": sum(pooled.token_counts),
         }
 
