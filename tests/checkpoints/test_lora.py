@@ -26,7 +26,10 @@ from tests.checkpoints.gguf_cases import (
     write_gguf,
 )
 from tests.support import TINY
+from tests.support.heads import write_head
+from tests.support.on_gpu import assert_same_outputs, open_on_cpu, open_on_gpu
 from tests.support.random_model import write_random_model
+from tests.support.stepping import Job, run_jobs
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -58,6 +61,33 @@ def test_a_gguf_base_gives_what_its_checkpoint_gives(source, tmp_path, case):
     file, expected = write_gguf(tmp_path / "m.gguf", *convert(source(case))), our_logits(source(case), lora=adapter)
     np.testing.assert_allclose(our_logits(file, lora=adapter), expected, rtol=0, atol=1e-4)
     assert relative_error(our_logits(file), expected) > 0.05
+
+
+@pytest.mark.parametrize("case", ["llama", "kimi-linear"])
+def test_dora_on_a_gguf_base(source, tmp_path, case):
+    """The converter permutes the rows of q_proj, and transposes half of kv_b_proj."""
+    adapter = write_adapter(tmp_path / "lora", source(case))
+    rows = {name: len(values) for name, values in load_file(adapter / WEIGHTS).items() if name.endswith("B.weight")}
+    change_tensors(adapter, {name[:-8] + "magnitude_vector": np.linspace(0.5, 1.5, n) for name, n in rows.items()})
+    file, expected = write_gguf(tmp_path / "m.gguf", *convert(source(case))), our_logits(source(case), lora=adapter)
+    np.testing.assert_allclose(our_logits(file, lora=adapter), expected, rtol=0, atol=1e-4)
+
+
+def test_square_experts_follow_the_others_of_an_older_peft(source, tmp_path):
+    """It took the other axis as the inputs. gate_up_proj is 64 by 64, so that only down_proj shows it."""
+    model, rng, count, logits = source("qwen3-moe"), np.random.default_rng(0), CONFIGS["qwen3-moe"]["num_experts"], []
+    experts, new, old = "base_model.model.model.layers.0.mlp.experts", {}, {}
+    for module, inputs in ((f"{experts}.base_layer", 64), (experts, 32)):
+        a, b = rng.normal(0, 0.2, (count, 3, inputs)), rng.normal(0, 0.2, (64, 3, count))
+        for tensors, pair in ((new, (a, b)), (old, (b.T.copy(), a.T.copy()))):
+            tensors[f"{module}.lora_A.weight"] = pair[0].reshape(3 * count, -1)
+            tensors[f"{module}.lora_B.weight"] = pair[1].reshape(-1, 3 * count)
+    for tensors in (new, old):
+        write_adapter(tmp_path, model, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        save_file(tensors, tmp_path / WEIGHTS)
+        logits.append(our_logits(model, lora=tmp_path))
+    np.testing.assert_allclose(*logits, rtol=0, atol=1e-4)
+    assert relative_error(our_logits(model), logits[0]) > 0.01
 
 
 def test_a_quantised_file_keeps_its_blocks_where_the_adapter_changes_nothing(source, tmp_path):
@@ -156,6 +186,28 @@ def test_drafts_change_no_token_when_a_tied_head_is_adapted(tmp_path):
     assert results[1].stats.accepted_tokens
 
 
+def test_the_head_of_the_base_drafts_whatever_the_adapter_changes(random_models, tmp_path):
+    model, params = random_models["llama"], SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+    adapter, head = write_adapter(tmp_path / "lora", model), write_head(tmp_path / "head", model, range(100))
+    change_tensors(adapter, {"base_model.model.model.norm.weight": np.full(72, 2, np.float32)})
+    results = []
+    for options in ({"speculate": "off"}, {"draft_head": head, "draft_tokens": 2}):
+        with LLM(model, lora=adapter, threads=1, max_context=64, **options) as llm:
+            results += llm.generate(TOKENS, params)
+    assert results[0].token_ids == results[1].token_ids
+    assert results[1].stats.drafted_tokens
+
+
+def test_a_gpu_gives_what_the_cpu_gives(random_models, tmp_path):
+    model = random_models["llama"]
+    adapter, jobs = write_adapter(tmp_path, model), [Job([5, 6, 7], SamplingParams(max_tokens=2, seed=0, logprobs=2))]
+    with open_on_cpu(model) as base, open_on_cpu(model, lora=adapter) as adapted:
+        expected = run_jobs(adapted, jobs)
+        assert run_jobs(base, jobs)[0].logprobs != expected[0].logprobs
+    with open_on_gpu(model, lora=adapter) as service:
+        assert_same_outputs(service, jobs, expected)
+
+
 def test_a_repo_is_downloaded_once(source, tmp_path, hub):
     adapter = write_adapter(tmp_path / "lora", source("llama"))
     with pytest.raises(OutriderError, match=f"{REPO} has no adapter_config.json"):
@@ -183,7 +235,7 @@ def test_an_adapter_of_another_model(source, tmp_path, other, cause):
     model = write_checkpoint(tmp_path / "other", CONFIGS["llama"] | other)
     adapter = write_adapter(tmp_path / "lora", model, base_model_name_or_path="some/other", target_modules=["q_proj"])
     with pytest.raises(OutriderError, match=f"does not fit .*{cause}.* It was trained on some/other"):
-        our_logits(source("llama"), lora=adapter)
+        plan_memory(ModelFiles(source("llama")), EngineOptions(lora=adapter))  # so before any download of weights
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from outrider import OutriderError
 from tests.checkpoints.gguf_cases import TOKENS, our_logits
 from tests.images import cases as image_cases
 from tests.support.oracle_cases import CASES
@@ -36,6 +37,8 @@ ADAPTERS = {
     "fused-long": ("phi3-old-long", {"use_dora": True}),
     "nested-hybrid": ("qwen35-vision-tied-bf16", {}),
     "split-experts": ("qwen3-moe", EXPERTS),
+    "experts-by-their-old-names": ("qwen3-moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+    "all-linear-with-experts": ("qwen3-moe", {}),
     "transposed-experts": ("gpt-oss-fused-tied", EXPERTS),
 }
 
@@ -68,6 +71,16 @@ def test_transposed_experts_on_a_file_that_has_them_one_by_one(base, tmp_path):
             tensors |= {f"{experts}{index}.{part}_proj.weight": each.T.copy() for index, each in enumerate(stack)}
     save_file(tensors, shutil.copytree(model, split) / WEIGHTS)
     np.testing.assert_allclose(our_logits(split, lora=tmp_path), expected, rtol=0, atol=1e-3)
+
+
+def test_dora_in_an_expert_that_is_stored_transposed_is_refused(base, tmp_path):
+    model, expert = base("gpt-oss-fused-tied"), "model.layers.0.mlp.experts.0.down_proj"
+    _, inputs, outputs = load_file(model / WEIGHTS)["model.layers.0.mlp.experts.down_proj"].shape
+    shapes = {"A.weight": (2, inputs), "B.weight": (outputs, 2), "magnitude_vector": outputs}
+    write_adapter(model, tmp_path, target_modules=["q_proj"], use_dora=True)
+    save_file({f"{expert}.lora_{part}": np.ones(s) for part, s in shapes.items()}, tmp_path / f"adapter_{WEIGHTS}")
+    with pytest.raises(OutriderError, match=f"has DoRA in '{expert}'"):
+        our_logits(model, lora=tmp_path)
 
 
 def test_the_torch_backend(base, tmp_path):

@@ -31,7 +31,6 @@ class AdaptedModel:
         is_tied = base.lm_head == embedding
         weights = [*base.forward.weights, head if is_tied else base.lm_head]
         self._fit = fit = AdapterFit(_part(adapter, is_of_images=False), model, weights, (*base.aliases, *_CLASSES))
-        fit.check_whole_tensors()
         for name in filter(_MULTIPLIED.search, [*fit.factors, *fit.replaced]):
             if checkpoint.stored_type(name):
                 raise CheckpointError(
@@ -59,7 +58,6 @@ class AdaptedModel:
         tower = files.tower
         aliases = (*tower.aliases, ("", "model."), ("model.", ""))
         fit = AdapterFit(self._of_images, self._model, [*tower.encoder.weights, *tower.projector.weights], aliases)
-        fit.check_whole_tensors()
         return _AdaptedTowerFiles(tower, files.checkpoint, files.is_gguf, fit)
 
     def _share_frozen_copy(self, *names: str) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from math import prod
 
 from outrider.backends.sources import find_source
@@ -19,7 +20,7 @@ _LAYER = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 
 class AdapterFit:
-    """An adapter, matched with some weights by names and shapes alone.
+    """An adapter, matched with some weights, of which it needs only the names and shapes.
 
     A weight may be stored in several forms. The adapter knows one, and the base may have another.
     """
@@ -36,9 +37,13 @@ class AdapterFit:
                 self._members[spelling.rpartition(".")[0]].append(spelling)
         self.factors: dict[str, Factors] = {}  # these two are by the names of our tensors
         self.replaced: dict[str, str] = {}
-        self._unknown_updates = [update for update in adapter.updates if not self._add_update(update)]
-        self._unknown_whole = [name for name in adapter.whole if not self._add_whole(name)]
+        for update in adapter.updates:
+            if not self._add_update(update) and not adapter.is_idle(update):
+                raise self._misfit(f"it adapts {update.module!r}, which that model does not have")
+        for spelling in adapter.whole:
+            self._add_whole(spelling)
         self._check_depth()
+        self._flip_square_stacks()
 
     def changes(self, weight: Weight) -> bool:
         return any(name in self.factors or name in self.replaced for form in _forms(weight) for name in form.names)
@@ -50,17 +55,10 @@ class AdapterFit:
             for weight in filter(self.changes, self._weights):
                 for patch in self._patches(weight, find_source(store, weight)):
                     store.add(patch)
-            for update in self._unknown_updates:
-                if not store.is_idle(update):
-                    raise self._misfit(f"it adapts {update.module!r}, which that model does not have")
         except BaseException:
             store.close()
             raise
         return store
-
-    def check_whole_tensors(self) -> None:
-        if self._unknown_whole:
-            raise self._misfit(f"it has the tensor {self._unknown_whole[0]!r}, which that model does not read")
 
     def _spellings(self, name: str) -> Iterator[str]:
         for prefix, other in self._aliases:
@@ -69,9 +67,9 @@ class AdapterFit:
                 yield other + name.removeprefix(prefix)
         yield _KIMI_GATE.sub(r".forget_gate\g<0>", name).replace(".block_sparse_moe.", ".mlp.")
 
-    def _add_whole(self, spelling: str) -> bool:
+    def _add_whole(self, spelling: str) -> None:
         if (name := self._known.get(spelling)) is None:
-            return False
+            raise self._misfit(f"it has the tensor {spelling!r}, which that model does not read")
         self.replaced[name] = self._adapter.whole[spelling]
         shape, expected = self._adapter.shapes[self.replaced[name]], self._forms[name].shape
         if shape != expected:
@@ -80,7 +78,6 @@ class AdapterFit:
                 ". An adapter that adds tokens must be merged with PEFT, and saved as a model" if is_resized else ""
             )
             raise self._misfit(f"its {spelling!r} has shape {list(shape)}, and the model's {list(expected)}{advice}")
-        return True
 
     def _add_update(self, update: Update) -> bool:
         config, spelling, target = self._adapter.config, f"{update.module}.weight", update.module
@@ -101,11 +98,16 @@ class AdapterFit:
                 f"its {update.module!r} is {product[0]} by {product[1]}, and the model's has shape {list(form.shape)}"
             )
         if update.magnitude and (is_flipped or prod(shapes[update.magnitude]) != expected[0]):
-            raise CheckpointError(
-                f"The adapter {self._adapter.name} has DoRA in {update.module!r}, but only a linear layer's is read."
-            )
+            raise self._unread_dora(update)
         self.factors[name] = Factors(update, form.shape, config.scale(target, a[0] // count), is_flipped)
         return True
+
+    def _flip_square_stacks(self) -> None:
+        """A square stack's shapes do not show which axis PEFT took as the inputs, but the other stacks' do."""
+        stacks = {n: each for n, each in self.factors.items() if len(each.shape) > 2 and not self._forms[n].transposed}
+        if any(factors.is_flipped for factors in stacks.values()):
+            square = (name for name, factors in stacks.items() if factors.shape[-2] == factors.shape[-1])
+            self.factors |= {name: replace(stacks[name], is_flipped=True) for name in square}
 
     def _check_depth(self) -> None:
         """A shallower model of the same width has the same shapes, so only the layers that it lacks give it away."""
@@ -127,7 +129,14 @@ class AdapterFit:
         for form in _forms(weight):
             for member in range(weight.stack_size or 1):
                 if factors := self.factors.get(form.name.format(member)):
+                    if factors.update.magnitude and form.transposed != stored.transposed:
+                        raise self._unread_dora(factors.update)
                     yield Patch(factors, _place(form, member), _place(stored, member))
+
+    def _unread_dora(self, update: Update) -> CheckpointError:
+        return CheckpointError(
+            f"The adapter {self._adapter.name} has DoRA in {update.module!r}, but only a linear layer's is read."
+        )
 
     def _misfit(self, cause: str) -> CheckpointError:
         base = self._adapter.config.base_model

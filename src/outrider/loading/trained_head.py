@@ -14,6 +14,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from outrider.backends.sources import read_small
 from outrider.checkpoints import TensorStore
 from outrider.checkpoints.files import read_json
+from outrider.checkpoints.lora.store import MergedStore
 from outrider.checkpoints.safetensors_store import SafetensorsStore
 from outrider.checkpoints.store import Floats, Indices
 from outrider.circuit import Circuit, ops
@@ -41,6 +42,7 @@ class Target:
 
     @classmethod
     def of(cls, name: str, circuit: Circuit, store: TensorStore) -> "Target":
+        store = store.base if isinstance(store, MergedStore) else store  # a head is trained without adapters
         last_norm = next(value for value in reversed(circuit.forward.values) if isinstance(value.op, ops.RmsNorm))
         scale, table = last_norm.inputs[1].op, circuit.embedding
         assert isinstance(scale, ops.Constant)

@@ -74,6 +74,11 @@ class Adapter:
         """The caller closes the store."""
         return SafetensorsStore(self.folder, files=[WEIGHTS_FILE])
 
+    def is_idle(self, update: Update) -> bool:
+        """Whether an update changes nothing, as where training never reached its module."""
+        with self.open_tensors() as store:
+            return update.magnitude is None and not (store.read(update.a).any() and store.read(update.b).any())
+
 
 def _sort_tensors(adapter: str, tensors: Mapping[str, object]) -> tuple[tuple[Update, ...], dict[str, str]]:
     factors: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)

@@ -66,7 +66,7 @@ class MergedStore(TensorStore):
         hidden: Collection[str],
     ) -> None:
         super().__init__(())
-        self._base, self._own, self._digest = base, adapter.open_tensors(), adapter.digest
+        self.base, self._own, self._digest = base, adapter.open_tensors(), adapter.digest
         self._replaced, self._renamed, self._hidden = replaced, renamed, hidden
         self._patches: dict[str, list[Patch]] = defaultdict(list)
         self._read_own = lru_cache(_KEPT_TENSORS)(partial(_read_finite, self._own, adapter.name))
@@ -74,14 +74,10 @@ class MergedStore(TensorStore):
     def add(self, patch: Patch) -> None:
         self._patches[patch.stored.tensor].append(patch)
 
-    def is_idle(self, update: Update) -> bool:
-        """Whether it changes nothing, as where training never reached its module."""
-        return update.magnitude is None and not (self._read_own(update.a).any() and self._read_own(update.b).any())
-
     def close(self) -> None:
         self._read_own.cache_clear()
         self._own.close()
-        self._base.close()
+        self.base.close()
 
     def __contains__(self, name: object) -> bool:
         if not isinstance(name, str) or name in self._hidden:
@@ -90,14 +86,14 @@ class MergedStore(TensorStore):
         return stored in store
 
     def identity(self) -> str:
-        return xxh3_128_hexdigest(f"{self._base.identity()} {self._own.identity()}".encode() + self._digest)
+        return xxh3_128_hexdigest(f"{self.base.identity()} {self._own.identity()}".encode() + self._digest)
 
     def origin(self) -> str:
-        return self._base.origin()
+        return self.base.origin()
 
     @property
     def names(self) -> Collection[str]:
-        return {*self._base.names, *self._replaced, *self._renamed}.difference(self._hidden)
+        return {*self.base.names, *self._replaced, *self._renamed}.difference(self._hidden)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         store, stored = self._find(name)
@@ -135,7 +131,7 @@ class MergedStore(TensorStore):
     def _find(self, name: str) -> tuple[TensorStore, str]:
         if name in self._replaced:
             return self._own, self._replaced[name]
-        return self._base, self._renamed.get(name, name)
+        return self.base, self._renamed.get(name, name)
 
     def _apply(self, patch: Patch, base: Floats, merged: Floats, first: int) -> None:
         """`base` has the stored tensor's rows from `first` on."""
