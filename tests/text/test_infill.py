@@ -121,3 +121,10 @@ def test_the_text_ends_at_the_first_line_that_is_indented_less(pieces, least):
             assert (shown, stop.found) == ("\n".join([first, *lines[: number - 1], indent]), "")
             return
     assert (shown, stop.found) == ("".join(pieces), None)
+
+
+def test_code_with_a_token_that_the_model_lacks_is_refused(tmp_path):
+    prompts = ModelFiles(write_coder(tmp_path, [*QWEN, "the last row", "beyond the rows"])).prompts
+    assert 2047 in prompts.build(Infill("the last row", "")).token_ids
+    with pytest.raises(RequestError, match=r"2048, at index 1, is out of range"):
+        prompts.build(Infill("beyond the rows", ""))

@@ -73,22 +73,29 @@ class PromptBuilder:
         if isinstance(source, Prompt):
             return source
         if isinstance(source, Infill):
-            if self.fim is None:
-                raise RequestError(
-                    f"{self._model} cannot fill in code before a suffix: its tokenizer has no fill-in-the-middle "
-                    "tokens. Use a model that was trained with them, such as Qwen2.5-Coder."
-                )
-            return self.fim.prompt(source, most_tokens)
-        if not isinstance(source, Conversation):
+            prompt = self._need_fim().prompt(source, most_tokens)
+        elif isinstance(source, Conversation):
+            prompt = self._chat_prompt(source, most_tokens)
+        else:
             return Prompt(self.from_raw(source, most_tokens))
+        self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
+        return prompt
+
+    def _need_fim(self) -> FimFormat:
+        if self.fim is None:
+            raise RequestError(
+                f"{self._model} cannot fill in code before a suffix: its tokenizer has no fill-in-the-middle "
+                "tokens. Use a model that was trained with them, such as Qwen2.5-Coder."
+            )
+        return self.fim
+
+    def _chat_prompt(self, source: Conversation, most_tokens: int | None) -> Prompt:
         self.need_tokenizer()
         if self._chat is None:
             raise RequestError(f"{self._model} has no chat template. Give it a raw prompt (--raw, or generate).")
         conversation = Conversation.checked(**vars(source))
         syntax = self._need_images() if count_images(conversation.messages) else None
-        prompt = self._chat.prompt(conversation, most_tokens, syntax)
-        self.from_raw(prompt.token_ids)  # a tokenizer may have ids that the model lacks
-        return prompt
+        return self._chat.prompt(conversation, most_tokens, syntax)
 
     def _need_images(self) -> ImageSyntax:
         if isinstance(self.images, str | None):
