@@ -1,10 +1,14 @@
 """`echo` and `prompt_logprobs` on /v1/completions."""
 
+import tracemalloc
+
 import pytest
 
 from outrider import OutriderError, SamplingParams
 from outrider.checkpoints import Vocabulary
 from outrider.server.defaults import Defaults
+from outrider.server.protocols.completions import CompletionEncoder, CompletionRequest
+from outrider.server.protocols.encoding import encode_in_parts
 from outrider.service.echo import spell_prompt
 from outrider.text import Tokenizer
 from outrider.text.tokenizer_vocabulary import build_backend
@@ -88,6 +92,21 @@ def test_what_a_tokenizer_adds_to_a_text_has_no_width():
 def test_an_answer_that_would_take_gigabytes_is_refused(server):
     response = server.http.post("/v1/completions", json={"prompt": [5] * 2000, "n": 128, "prompt_logprobs": 20})
     assert "over 4,194,304 entries" in response.json()["error"]["message"]
+
+
+def test_an_answer_takes_little_more_memory_than_its_bytes(service):
+    body = CompletionRequest(prompt=list(range(5, 205)), n=4, echo=True, logprobs=20, prompt_logprobs=20, max_tokens=0)
+    generations, encoder = service.submit(body.translate()), CompletionEncoder(body, "m")
+    for generation in generations:
+        generation.result()
+    tracemalloc.start()
+    for generation in generations:
+        encoder.add(generation.take())
+    data = encode_in_parts(encoder.whole())
+    _, most_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert data.count(b'"rank"') >= 4 * 199 * 20
+    assert most_bytes < 2 * len(data)
 
 
 def test_it_is_no_default_of_a_server():

@@ -46,7 +46,7 @@ class Worker:
         if not self.is_ready:
             raise UnavailableError("The server is shutting down.")
         self._service.start(running)
-        wakeup, entries_per_token = _Wakeup(), 1 + (request.params.logprobs or 0)
+        wakeup, entries_per_token = _Wakeup(), 1 + (request.params.prompt_logprobs or request.params.logprobs or 0)
         try:
             for generation in running:
                 wakeup.attach(generation)

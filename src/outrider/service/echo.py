@@ -9,19 +9,14 @@ from outrider.text import Tokenizer
 
 _CUES = (b":", b"?", b"\n")
 _LONGEST_CHOICE_TOKENS = 256
-_MOST_ENTRIES = 1 << 22  # each takes some hundred bytes on its way to the caller
-
-
-class SpelledToken(NamedTuple):
-    id: int
-    data: bytes  # it may be part of a character
-    logprob: float | None  # None for a prompt's first token, or if the request does not ask
+_MOST_ENTRIES = 1 << 22  # each takes about 300 bytes on its way to the caller
 
 
 class PromptToken(NamedTuple):
-    token: SpelledToken
+    id: int
+    data: bytes  # it may be part of a character
     offset: int  # in the echo's text, in characters
-    top: list[SpelledToken]
+    score: Logprobs | None  # None for a prompt's first token, or if the request does not ask
 
 
 class Echo(NamedTuple):
@@ -29,6 +24,7 @@ class Echo(NamedTuple):
 
     text: str
     tokens: list[PromptToken]
+    rivals: dict[int, bytes]  # the bytes of each id that is among a token's likeliest
 
 
 def check_echo_size(num_tokens: int, num_top: int) -> None:
@@ -43,19 +39,18 @@ def check_echo_size(num_tokens: int, num_top: int) -> None:
 def spell_prompt(tokenizer: Tokenizer, text: str | None, token_ids: list[int], scores: Sequence[Logprobs]) -> Echo:
     """`text` is what the prompt was given as, if that was a text. A token that the tokenizer added has no width."""
 
-    def spell(token_id: int, logprob: float | None, *, opens_text: bool) -> SpelledToken:
-        return SpelledToken(token_id, tokenizer.token_bytes.get(token_id, opens_text=opens_text) or b"", logprob)
+    def spell(token_id: int, *, opens_text: bool = False) -> bytes:
+        return tokenizer.token_bytes.get(token_id, opens_text=opens_text) or b""
 
     first = 0 if text is None else len(tokenizer.frame(1)[0][0])
     text = tokenizer.decode(token_ids) if text is None else text
     tokens, offset = [], 0
     for index, token_id in enumerate(token_ids):
-        chosen, top = scores[index - 1] if scores and index else (None, [])
-        token = spell(token_id, chosen, opens_text=index == first)
-        rivals = [spell(*rival, opens_text=index == first) for rival in top]
-        tokens.append(PromptToken(token, min(offset, len(text)), rivals))
-        offset += count_characters(token.data) * (index >= first)
-    return Echo(text, tokens)
+        data, score = spell(token_id, opens_text=index == first), scores[index - 1] if scores and index else None
+        tokens.append(PromptToken(token_id, data, min(offset, len(text)), score))
+        offset += count_characters(data) * (index >= first)
+    rivals = {rival for score in scores for rival, _ in score.top}
+    return Echo(text, tokens, {rival: spell(rival) for rival in rivals})
 
 
 def count_characters(data: bytes) -> int:

@@ -1,6 +1,8 @@
 """OpenAI's completions."""
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -12,7 +14,7 @@ from outrider.server.protocols.choices import FOREIGN_FIELDS, ChoicesRequest
 from outrider.server.protocols.encoding import finite
 from outrider.server.protocols.fields import MOST_CHOICES, Items, TopCount
 from outrider.service import Delta, GenerationRequest, Outputs
-from outrider.service.echo import Echo, PromptToken, count_characters
+from outrider.service.echo import Echo, count_characters
 from outrider.text import Infill, PromptSource
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; a base model may never end
@@ -90,44 +92,50 @@ class CompletionEncoder(ChoicesEncoder):
         logprobs = None if request.logprobs is None else self._logprobs(delta, echo)
         choice = {"index": delta.choice, "text": (echo.text if echo else "") + delta.text, "logprobs": logprobs}
         if delta.echo and (count := request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = [None, *(_by_id(each, count) for each in delta.echo.tokens[1:])]
+            choice["prompt_logprobs"] = _by_id(delta.echo, count)
         return choice | finish_fields(delta.result)
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
         return [self.whole_choice(delta)] if delta.text or delta.tokens or delta.echo or delta.result else []
 
     def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
-        rows: list[tuple[bytes, float | None, list[tuple[bytes, float]], int]] = []
+        """The likeliest tokens are listed as they are encoded, as there may be millions."""
+        rows: list[tuple[bytes, float | None, int]] = []
         if echo:
-            for token, offset, top in echo.tokens:
-                rivals = [(each.data, each.logprob or 0.0) for each in top[: self._request.logprobs]]
-                rows.append((token.data, token.logprob, rivals, offset))
+            rows = [(data, finite(score.chosen) if score else None, offset) for _, data, offset, score in echo.tokens]
             self._offsets[delta.choice] = len(echo.text)
-        for data, _, logprob, rivals in delta.tokens:
-            rows.append((data, logprob, rivals, self._offsets[delta.choice]))
-            self._offsets[delta.choice] += count_characters(data)
+        for token in delta.tokens:
+            rows.append((token.data, finite(token.logprob), self._offsets[delta.choice]))
+            self._offsets[delta.choice] += count_characters(token.data)
+        tops = chain(_tops(echo, self._request.logprobs) if echo else (), (token.top for token in delta.tokens))
         return {
-            "tokens": [_spelled(data) for data, *_ in rows],
-            "token_logprobs": [None if logprob is None else finite(logprob) for _, logprob, *_ in rows],
-            "top_logprobs": [
-                None if own is None else {_spelled(data): finite(logprob) for data, logprob in top}
-                for _, own, top, _ in rows
-            ],
-            "text_offset": [offset for *_, offset in rows],
+            "tokens": [_spelled(data) for data, _, _ in rows],
+            "token_logprobs": [logprob for _, logprob, _ in rows],
+            "top_logprobs": (
+                None if top is None else {_spelled(data): finite(logprob) for data, logprob in top} for top in tops
+            ),
+            "text_offset": [offset for _, _, offset in rows],
         }
 
 
-def _by_id(each: PromptToken, count: int) -> Json:
-    """A prompt's token and its likeliest rivals, as vLLM lists them. Only those among the likeliest have a rank."""
-    ranks = {token.id: rank for rank, token in enumerate(each.top[:count], 1)}
-    return {
-        str(token.id): {
-            "logprob": finite(token.logprob or 0.0),
-            "rank": ranks.get(token.id),
-            "decoded_token": _spelled(token.data),
-        }
-        for token in (each.token, *each.top[:count])
-    }
+def _tops(echo: Echo, count: int | None) -> Iterator[list[tuple[bytes, float]] | None]:
+    for *_, score in echo.tokens:
+        yield [(echo.rivals[rival], logprob) for rival, logprob in score.top[:count]] if score else None
+
+
+def _by_id(echo: Echo, count: int) -> Iterator[Json | None]:
+    """Each token and its likeliest rivals, as vLLM lists them. Only those among the likeliest have a rank."""
+
+    def entry(data: bytes, logprob: float, rank: int | None) -> Json:
+        return {"logprob": finite(logprob), "rank": rank, "decoded_token": _spelled(data)}
+
+    for token_id, data, _, score in echo.tokens:
+        if score is None:
+            yield None
+            continue
+        ranked = enumerate(score.top[:count], 1)
+        rivals = {str(rival): entry(echo.rivals[rival], logprob, rank) for rank, (rival, logprob) in ranked}
+        yield {str(token_id): entry(data, score.chosen, None)} | rivals
 
 
 def _spelled(data: bytes) -> str:
