@@ -115,6 +115,23 @@ def test_separate_choices_compute_at_most_the_end_of_their_context_again(random_
     assert once <= rows <= once + is_guessed * (3 * length + 4)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_choices_go_on_when_the_one_that_they_wait_for_is_cancelled(random_models, family, steps):
+    prompts = [noise(60, 9) + noise(5, index) for index in range(3)]
+    with open_service(random_models[family], prefill_chunk=16) as service:
+        first, *others = (add(service, prompt, SCORE) for prompt in prompts)
+        for _ in range(steps):
+            service.engine.step()
+        assert len(service.engine.scheduler.running) == min(steps, 1)
+        first.cancel()
+        for _ in range(12):
+            service.engine.step()
+        assert service.engine.is_idle
+        alone = run_jobs(service, [Job(prompt, replace(SCORE, cache_salt=str(prompt))) for prompt in prompts[1:]])
+    assert [scores_of(other.result()) for other in others] == list(map(scores_of, alone))
+
+
 def test_a_hybrid_resumes_just_where_a_question_ends():
     question = "Question: What does the function return when the list is empty?\nAnswer:"
     with LLM(TINY, threads=1) as llm:

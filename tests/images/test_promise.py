@@ -55,6 +55,21 @@ def test_any_schedule_gives_the_same_output(seeing, case):
     assert all(sum(getattr(s, count) for s in stats) for count in ("preemptions", "cached_tokens", "drafted_tokens"))
 
 
+@pytest.mark.parametrize("case", ONE_EACH)
+def test_any_schedule_gives_the_same_prompt_logprobs(seeing, case):
+    pictures, params = (PICTURES[0], LIKE_THE_FIRST), SamplingParams(max_tokens=0, prompt_logprobs=1)
+    chats = [[user("Look:", picture, *ending)] for picture in pictures for ending in ([], ["Noise?"])]
+    with open_service(seeing(case), **PLAIN) as service:
+        expected = [run(service, chat, params=params)[0].prompt_logprobs for chat in chats]
+    assert len(set(map(str, expected))) == len(chats)
+    for chunk in (7, 200):
+        with open_service(seeing(case), prefill_chunk=chunk) as service:
+            poison(service)
+            results = run(service, *chats * 2, arrivals=[0, 0, 1, 3, 9, 20, 40, 60], params=params)
+        assert [result.prompt_logprobs for result in results] == expected * 2
+        assert results[-1].stats.cached_tokens
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_a_follow_up_encodes_no_image_again(seeing, case, prefix_cache):
