@@ -42,6 +42,16 @@ def test_an_import_goes_to_the_salt_that_it_is_given(random_models):
     assert [result.stats.cached_tokens for result in results] == [69, 0]
 
 
+def test_a_blob_has_nothing_of_other_requests(random_models):
+    with LLM(random_models["qwen35_moe"], **OPTIONS, max_context=256, max_seqs=2) as llm:
+        first = llm.export_prefix(PROMPT, cache_salt="a")
+        # One whose state the cache has already gives its blocks back, full.
+        others = SamplingParams(seed=0, max_tokens=70, ignore_eos=True, cache_salt="b")
+        for salt in "cd":
+            llm.generate([list(range(100, 200))] * 2, others)
+            assert llm.export_prefix(PROMPT, cache_salt=salt) == first
+
+
 def test_the_layers_are_those_of_transformers_cache():
     import torch
 

@@ -44,6 +44,9 @@ class PrefixCache:
             if (cached := self.index.tree.block_table(hit.node)[last]) != blocks[last]:
                 self._storage.copy_bytes(self._storage.pages([cached]), self._storage.pages([blocks[last]]))
             self._storage.copy_bytes(self._storage.pages(hit.node.snapshot), self._storage.slot(slot))
+        else:  # a head has no row at position 0, so what another request left there would be exported and saved
+            for state in self._storage.states[1:]:
+                self._storage.clear(state, blocks[:1])
 
     def store(self, prefix: Prefix, slot: int, resume_points: Sequence[int]) -> None:
         """Keeps the slot's state, which is that after all these tokens. The disk also gets the `resume_points`."""
