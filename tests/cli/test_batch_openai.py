@@ -85,6 +85,15 @@ def test_a_line_that_names_no_request_gets_an_error_and_no_response(cli):
     assert long["response"]["body"]["error"]["code"] == "context_length_exceeded"
 
 
+def test_a_bad_line_of_our_own_keeps_our_own_error(cli):
+    cut = json.dumps({"messages": user("Hi"), "tools": [{"parameters": {"url": {}, "method": "POST"}}]})[:-1]
+    deep = '{"prompt": "x", "id": ' + "[" * 600 + "]" * 600 + "}"
+    errors = run(cli, [cut, "{", '{"prompt": "x", "url": "a.html"}', deep]).objects
+    assert [error["line"] for error in errors] == [1, 2, 3, 4]
+    for error, cause in zip(errors, ["Invalid JSON", "Invalid JSON", "no field 'url'", "nested"], strict=True):
+        assert cause in error["error"]
+
+
 def test_embeddings_are_those_of_the_library_and_resume(cli, tmp_path):
     (tmp_path / "model").mkdir()
     model, path = write_embedder(tmp_path / "model"), tmp_path / "out.jsonl"

@@ -13,7 +13,9 @@ from outrider.cli.batch_file import open_results
 from outrider.cli.batch_lines import parse_lines
 from tests.server.running import user, wait_until
 from tests.support import TINY
+from tests.support.pictures import saved, shape
 
+GGUF = TINY.parent / "images/ollama-qwen35.gguf"
 FLAGS = "--threads", "1", "--max-tokens", "12", "--temperature", "1.5"
 SHARED = "A long start, which the prefix cache keeps. " * 6
 REQUESTS = [
@@ -133,6 +135,27 @@ def test_nothing_that_would_mix_results_changes_the_file(run, path, tmp_path):
     # The context is taken from the file, and the model may have moved.
     assert run(lines, model=shutil.copytree(TINY, tmp_path / "moved")).status == 0
     assert untimed(path.read_bytes()) == untimed(first + second)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"<turn>assistant:", b"<turn>Assistant:"), (b"<|image>", b"<|imago>")])
+def test_a_gguf_file_with_another_template_or_tokenizer_is_another_model(run, tmp_path, old, new):
+    data, model = GGUF.read_bytes(), tmp_path / "model.gguf"
+    assert old in data
+    model.write_bytes(data)
+    assert run(LINES[3:4], model=model).status == 0
+    model.unlink()
+    model.write_bytes(data.replace(old, new))
+    assert "another model" in run(LINES[3:4], model=model).err
+
+
+def test_an_image_that_has_changed_is_another_input(run, path, tmp_path):
+    image = tmp_path / "a.png"
+    lines = [json.dumps({"messages": user([{"type": "image", "image": str(image)}])}).encode()]
+    image.write_bytes(saved(shape("red", "circle")))
+    run(lines)
+    assert "1 request (1 from before)" in run(lines).err
+    image.write_bytes(saved(shape("blue", "circle")))
+    assert "Line 1 of the input, or an image that it names, is not" in run(lines).err
 
 
 @pytest.mark.parametrize(("name", "cause"), [(".", "must be a plain file"), ("absent/out.jsonl", "No such file")])

@@ -15,7 +15,7 @@ from outrider.checkpoints import Checkpoint
 from outrider.cli import output
 from outrider.cli.batch_file import ResultFile, open_results
 from outrider.cli.batch_lines import Answer, Format, Job, Line, OwnFormat, Setting, has_failed, parse_lines
-from outrider.cli.batch_stamp import hash_flags, hash_model
+from outrider.cli.batch_stamp import hash_flags, hash_model, with_images
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.loading import load_any
 from outrider.cli.reading import open_input, read_lines
@@ -61,6 +61,7 @@ def batch(
         lines, results = parse_lines(read_lines(file)), None
         if output_path not in (None, "-"):
             results = stack.enter_context(open_results(str(output_path), hash_flags(params, template_kwargs)))
+            lines = (line and with_images(line) for line in lines)
             results.skip_done(lines)
             options = _with_context(files, options, results.context)
         service = load_any(files, options)

@@ -10,7 +10,7 @@ from pathlib import Path
 from outrider import host
 from outrider.cli import output
 from outrider.cli.batch_lines import Json, Line, has_failed
-from outrider.cli.batch_stamp import VERSION, Stamp
+from outrider.cli.batch_stamp import VERSION, Stamp, hash_line
 from outrider.errors import OutriderError
 
 _KEY = "resume"
@@ -60,8 +60,8 @@ class ResultFile:
             )
         if self._stamp and self._stamp.model != model:
             raise OutriderError(
-                f"{self._name} was written with another model, chat template, storage format or arithmetic, so its "
-                f"tokens would not be this run's. Run it as it was begun, or {_ELSEWHERE}."
+                f"{self._name} was written with another model, tokenizer, chat template, storage format or arithmetic, "
+                f"so its tokens would not be this run's. Run it as it was begun, or {_ELSEWHERE}."
             )
         self._stamp = Stamp(model, context, self._flags, "")
         with _naming(self._name, "write"):
@@ -72,7 +72,7 @@ class ResultFile:
 
     def add(self, line: Line, record: Json) -> None:
         assert self._stamp
-        stamp = self._stamp._replace(line=_hash(line))
+        stamp = self._stamp._replace(line=hash_line(line))
         self._append(output.json_line({_KEY: str(stamp), **record}).encode())
 
     def sync(self) -> None:
@@ -115,10 +115,9 @@ class ResultFile:
             )
         if line is None:
             raise OutriderError(f"{name} has more results than the input has requests. Restore those, {restore}.")
-        if stamp.line != _hash(line):
-            raise OutriderError(
-                f"Line {line.number} of the input is not what line {number} of {name} answers. Restore it, {restore}."
-            )
+        if stamp.line != hash_line(line):
+            what = f"Line {line.number} of the input{', or an image that it names,' * bool(line.images)}"
+            raise OutriderError(f"{what} is not what line {number} of {name} answers. Restore it, {restore}.")
         self._stamp = stamp
 
 
@@ -138,10 +137,6 @@ def open_results(name: str, flags: str) -> Iterator[ResultFile]:
         results = ResultFile(name, descriptor, flags)
         yield results
         results.sync()
-
-
-def _hash(line: Line) -> str:
-    return line.digest[4:10].hex()
 
 
 def _parse(data: bytes) -> Json | None:

@@ -13,11 +13,12 @@ from outrider.errors import OutriderError, RequestError
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import Generation, GenerationRequest, PoolingService, Service, need_generation
+from outrider.text.messages import check_object
 
 Json = dict[str, Any]
 
 _OPENAI_FIELDS = ("method", "url", "body")
-_LOOKS_LIKE_OPENAI = re.compile(r'"(?:method|url|body)"\s*:')
+_OPENAI_URL = re.compile(r'"url"\s*:\s*"(?:/v1)?/(?:chat/completions|completions|embeddings)"')
 _OWN_STATS = ("prompt_tokens", "prefill_seconds", "decode_seconds")  # the others depend on what ran beside a request
 
 
@@ -28,6 +29,7 @@ class Line(NamedTuple):
     digest: bytes  # of its number and text
     request: Json | RequestError  # or why it cannot be read
     is_openai: bool
+    images: tuple[bytes, ...] = ()  # the digests of the files that it names, if its result is stamped
 
 
 class Answer(NamedTuple):
@@ -93,13 +95,13 @@ class OwnFormat:
         [generation] = need_generation(setting.service).submit(GenerationRequest([prompt], params))
 
         def finish() -> Answer:
-            record = _ids(line) | dataclasses.asdict(generation.result())
+            record = _ids(line.request) | dataclasses.asdict(generation.result())
             return Answer(record | {"stats": setting.stats(record["stats"])}, generation.num_tokens)
 
         return Job([generation], finish)
 
     def refuse(self, line: Line, error: Exception) -> Answer:
-        return Answer(_ids(line) | {"line": line.number, "error": self._setting.describe(error)})
+        return Answer(_ids(line.request) | {"line": line.number, "error": self._setting.describe(error)})
 
 
 def parse_lines(texts: Iterable[tuple[int, str] | None]) -> Iterator[Line | None]:
@@ -114,9 +116,11 @@ def parse_lines(texts: Iterable[tuple[int, str] | None]) -> Iterator[Line | None
         request: Json | RequestError
         try:
             request = read_object(text)
-            is_openai = any(request.get(name) is not None for name in _OPENAI_FIELDS)
+            given = {name for name, value in request.items() if value is not None}
+            is_openai = not given.isdisjoint(_OPENAI_FIELDS) and given.isdisjoint(("prompt", "messages"))
+            check_object(_ids(request), "line")  # one nested too deeply could not be written
         except RequestError as error:
-            request, is_openai = error, is_openai or bool(_LOOKS_LIKE_OPENAI.search(text))
+            request, is_openai = error, is_openai or bool(_OPENAI_URL.search(text))
         yield Line(number, digest, request, is_openai)
 
 
@@ -126,6 +130,5 @@ def has_failed(record: Json) -> bool:
     return bool(record.get("error")) or (isinstance(response, dict) and response.get("status_code") != 200)
 
 
-def _ids(line: Line) -> Json:
-    request = line.request if isinstance(line.request, dict) else {}
-    return {name: request[name] for name in ID_FIELDS if name in request}
+def _ids(request: Json | RequestError) -> Json:
+    return {name: request[name] for name in ID_FIELDS if name in request} if isinstance(request, dict) else {}

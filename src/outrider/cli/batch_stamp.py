@@ -1,24 +1,26 @@
 """The stamp on each line of an `--output` file, which says what the line was made from."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple, Self
 
 import xxhash
 
 from outrider.checkpoints import Checkpoint
+from outrider.cli.batch_lines import Line
 from outrider.errors import RequestError
 from outrider.loading import ModelFiles
+from outrider.media import read_image
 from outrider.options import EngineOptions
 from outrider.runner.fingerprint import fingerprint
 from outrider.sampling import SamplingParams
 from outrider.service import PoolingService, Service, need_pooling
-from outrider.text.template_file import read_template
+from outrider.text.messages import check_messages
 
 VERSION = "v1"
 _STAMP = re.compile(rf"{VERSION}-([0-9a-f]{{12}})-(\d{{1,10}})-([0-9a-f]{{12}})-([0-9a-f]{{12}})")
-_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
 
 class Stamp(NamedTuple):
@@ -47,18 +49,50 @@ def hash_flags(params: SamplingParams, template_kwargs: Mapping[str, Any] | None
 
 def hash_model(service: Service | PoolingService, files: ModelFiles | Checkpoint, options: EngineOptions) -> str:
     checkpoint = files.checkpoint if isinstance(files, ModelFiles) else files
-    texts = [checkpoint.read_text(name) for name in _TEXT_FILES]
+    facts = [_describe_tokenizer(checkpoint), _probe_pooling(service)]
     if isinstance(service, PoolingService):
-        return _hash(texts, _probe_pooling(service))
-    circuit, tower = service.plan.circuit, service.plan.vision
+        return _hash(*facts)
+    circuit, tower, template = service.plan.circuit, service.plan.vision, service.prompts.template
     return _hash(
-        texts,
-        _probe_pooling(service),
+        *facts,
         [fingerprint(service.engine.runner, graph) for graph in (circuit.forward, circuit.logits)],
         sorted(checkpoint.generation_config.items()),
-        None if options.chat_template is None else read_template(options.chat_template),
+        sorted(service.prompts.end_tokens),
+        template and sorted(template.sources.items()),
         None if isinstance(tower, str) else (tower.processor.max_tokens, str(options.vision or "on")),
     )
+
+
+def with_images(line: Line) -> Line:
+    """The line, with the digests of its image files as they are now."""
+    messages = line.request.get("messages") if isinstance(line.request, dict) else None
+    try:
+        contents = [message.get("content") for message in check_messages(messages)]
+    except RequestError:
+        return line
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return line._replace(images=tuple(_digest(part["image"]) for part in parts if part["type"] == "image"))
+
+
+def hash_line(line: Line) -> str:
+    return _hash(line.digest, line.images)
+
+
+def _digest(source: str) -> bytes:
+    """Empty for what is no image, or no plain file: a pipe can be read only once, and a data URL is in the line."""
+    try:
+        return read_image("", source).digest if os.path.isfile(os.path.expanduser(source)) else b""  # noqa: PTH111, PTH113
+    except (RequestError, ValueError):
+        return b""
+
+
+def _describe_tokenizer(checkpoint: Checkpoint) -> object:
+    """A GGUF file has its tokenizer and settings within it."""
+    vocabulary = checkpoint.read_vocabulary()
+    rules = (
+        [sorted(rule) if isinstance(rule, Set) else rule for rule in vars(vocabulary).values()] if vocabulary else []
+    )
+    return rules, checkpoint.read_text("tokenizer.json"), checkpoint.read_json("tokenizer_config.json")
 
 
 def _probe_pooling(service: Service | PoolingService) -> object:

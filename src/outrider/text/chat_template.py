@@ -25,7 +25,7 @@ class ChatTemplate:
     def __init__(
         self, sources: Mapping[str, str], special_tokens: Mapping[str, str], *, load_fault: str | None = None
     ) -> None:
-        self._sources = sources  # by name: "default", "tool_use" and so on
+        self.sources = sources  # by name: "default", "tool_use" and so on
         self._special_tokens = special_tokens
         self._load_fault = load_fault
         self._compiled: dict[str, Template] = {}
@@ -79,7 +79,7 @@ class ChatTemplate:
         name = self._choose(has_tools=request["tools"] is not None)
         try:
             if name not in self._compiled:
-                self._compiled[name] = compile_template(self._sources[name])
+                self._compiled[name] = compile_template(self.sources[name])
             return render_template(self._compiled[name], variables, max_steps)
         except TemplateSyntaxError as error:
             raise RequestError(
@@ -90,15 +90,15 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template cannot render this conversation: {detail}") from None
 
     def mentions(self, text: str) -> bool:
-        return any(text in source for source in self._sources.values())
+        return any(text in source for source in self.sources.values())
 
     def _choose(self, *, has_tools: bool) -> str:
         if self._load_fault is not None:
             raise RequestError(f"The model's chat template cannot be loaded. {self._load_fault}")
-        if has_tools and "tool_use" in self._sources:
+        if has_tools and "tool_use" in self.sources:
             return "tool_use"
-        if "default" not in self._sources:
-            raise RequestError(f"The model has no default chat template, only: {', '.join(sorted(self._sources))}.")
+        if "default" not in self.sources:
+            raise RequestError(f"The model has no default chat template, only: {', '.join(sorted(self.sources))}.")
         return "default"
 
 
