@@ -93,6 +93,7 @@ def test_the_answers_are_those_of_llm(llm):
         assert await other.draft_distribution("def", [5, 6]) == llm.draft_distribution("def", [5, 6])
         assert await other.detokenize(await other.tokenize("Zürich")) == "Zürich"
         blob = await other.export_prefix(prefix, cache_salt="a")
+        assert blob == llm.export_prefix(prefix, cache_salt="b")
         assert await other.import_prefix(blob) == llm.import_prefix(blob) == len(prefix) - 1
         assert llm.generate(prefix, SEEDED)[0].stats.cached_tokens == len(prefix) - 1
         with pytest.raises(OutriderError, match=r"prompts\[1\]"):
@@ -177,6 +178,26 @@ def test_the_loop_runs_during_a_load_and_a_cancelled_load_is_closed(monkeypatch)
     asyncio.run(main())
 
 
+def test_closing_waits_for_no_queue_and_leaves_no_thread(monkeypatch):
+    entered, released = [], threading.Event()
+    monkeypatch.setattr(LLM, "tokenize", lambda *_: (entered.append(threading.current_thread()), released.wait()))
+
+    async def main():
+        llm = AsyncLLM(TINY, **SMALL)
+        tasks = [asyncio.create_task(llm.tokenize("a")) for _ in range(6)]
+        await until(lambda: len(entered) == 4)
+        closing = asyncio.create_task(llm.close())
+        try:
+            await until(closing.done)
+        finally:
+            released.set()
+        await asyncio.wait(tasks)
+        await until(lambda: not any(thread.is_alive() for thread in entered))
+        await llm.close()
+
+    asyncio.run(main())
+
+
 def test_mistakes_and_closing(tmp_path, started):
     with pytest.raises(OutriderError, match="Did you mean threads"):
         AsyncLLM(TINY, thread=1)
@@ -184,6 +205,9 @@ def test_mistakes_and_closing(tmp_path, started):
         using(None, tmp_path)
 
     async def main():
+        llm = AsyncLLM(TINY, **SMALL)
+        early, _ = await asyncio.gather(llm.tokenize("a"), llm.close(), return_exceptions=True)  # during the load
+        assert "has been closed" in str(early)
         llm = AsyncLLM(TINY, **SMALL)
         running = asyncio.create_task(llm.generate("def", ENDLESS))
         await until(lambda: started)

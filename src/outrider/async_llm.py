@@ -35,7 +35,8 @@ class AsyncLLM:
         EngineOptions(**options)  # a mistake shows where it was made
         self._open = partial(LLM, model, progress=progress, **options)
         self._loading: Future[LLM] | None = None
-        self._is_closed, self._process = False, os.getpid()
+        self._closing: Future[None] | None = None
+        self._process = os.getpid()
         self._text_threads = ThreadPoolExecutor(4, "outrider-text")
         self._model_threads = ThreadPoolExecutor(16, "outrider-items")  # these wait for steps, as they feed them
 
@@ -160,21 +161,28 @@ class AsyncLLM:
 
     async def _llm(self) -> LLM:
         check_not_forked(self._process)
-        if self._is_closed:
-            raise OutriderError(CLOSED)
-        loading = self._loading = self._loading or self._model_threads.submit(self._open)
-        # Other tasks may wait for the same load, so one that is cancelled leaves it alone.
-        return loading.result() if loading.done() else await asyncio.shield(asyncio.wrap_future(loading))
+        if not self._closing:
+            loading = self._loading = self._loading or self._model_threads.submit(self._open)
+            # Other tasks may wait for the same load, so one that is cancelled leaves it alone.
+            llm = loading.result() if loading.done() else await asyncio.shield(asyncio.wrap_future(loading))
+            if not self._closing:
+                return llm
+        raise OutriderError(CLOSED)
 
     def _begin_closing(self) -> Future[None]:
         """A load cannot be interrupted, so one in progress is closed when it ends."""
-        self._is_closed, loading = True, self._loading
+        loading = self._loading
 
         def close() -> None:
             if loading and not loading.exception():
                 loading.result().close()
 
-        return self._text_threads.submit(close)
+        if not self._closing:
+            closer = ThreadPoolExecutor(1, "outrider-close")  # the others may have long queues
+            self._closing = closer.submit(close)
+            for threads in (closer, self._text_threads, self._model_threads):
+                threads.shutdown(wait=False)
+        return self._closing
 
     async def _aside(self, work: Callable[[LLM, Event], T], threads: ThreadPoolExecutor | None = None) -> T:
         """Runs on a thread. The event that `work` gets is set once nobody waits for it."""
