@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 from collections.abc import Callable
 
 import pytest
@@ -77,11 +78,11 @@ def test_a_bad_schema_file_is_named(tmp_path, content, cause):
         parse(SamplingParams, "--json-schema", str(tmp_path / "schema.json"))
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["cache", "prune"]])
-def test_help_gives_a_switch_no_value(cli, command):
+@pytest.mark.parametrize("command", [[], ["run"], ["serve"], ["launch"], ["cache", "prune"]])
+def test_help_names_no_python_type(cli, command):
     out = cli(*command, "--help").out
     assert "--help" in out
-    assert "bool" not in out.lower()
+    assert not re.search(r"(?i)bool|<(str|int|float|list|path)\b", out)
 
 
 def test_help_lists_every_field(cli):

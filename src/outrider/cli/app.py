@@ -9,7 +9,7 @@ from outrider.cli import cache, output
 from outrider.cli.batch import batch
 from outrider.cli.bench import bench
 from outrider.cli.embed import embed
-from outrider.cli.flags import hide_switch_types, with_flags
+from outrider.cli.flags import hide_types, with_flags
 from outrider.cli.launch import launch
 from outrider.cli.listing import list_models
 from outrider.cli.plan import plan
@@ -29,7 +29,7 @@ def execute(args: list[str]) -> int:
     """Runs one command line, and returns its exit status."""
     output.prepare_streams()
     command = typer.main.get_command(_build_app())
-    hide_switch_types(command)
+    hide_types(command)
     try:
         status = command.main(args or ["--help"], prog_name="outrider", standalone_mode=False)
     except output.OutputClosed:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.markup import escape
+from typer.core import TyperArgument
 
 from outrider.checks import Options, refuse
 from outrider.cli.reading import argument_text, open_input, parse_json, read_text
@@ -62,14 +63,16 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def hide_switch_types(command: Any, parent: Any = None) -> None:
-    """Takes `<bool>` out of the help of a command and of those under it, as a switch takes no value."""
+def hide_types(command: Any, parent: Any = None) -> None:
+    """Takes `<bool>` and `<str>`, of switches and arguments, out of the help of a command and of those under it."""
     context = command.context_class(command, parent, **command.context_settings)
     for parameter in command.get_params(context):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
+        elif isinstance(parameter, TyperArgument):
+            parameter.display_type_rich = lambda ctx: None  # type: ignore[method-assign]
     for inner in getattr(command, "commands", {}).values():
-        hide_switch_types(inner, context)
+        hide_types(inner, context)
 
 
 def parse_object(name: str, text: str | None) -> dict[str, Any] | None:
