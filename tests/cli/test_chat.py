@@ -131,6 +131,16 @@ def test_markdown_is_rendered_and_nothing_is_left_out():
     assert rendered(f"|a|b|\n|-|-|\n|{'x' * 70}|y|")[0].text.count("x") == 70
 
 
+@pytest.mark.parametrize("text", [">" * 20 + " z", "- " * 15 + "z", "|z" * 19 + "|\n" + "|-" * 19 + "|"])
+def test_what_has_no_room_is_shown_as_it_was_written(text):
+    assert rendered(text)[0].text == text
+
+
+def test_a_formula_is_shown_as_it_was_written():
+    text = "\\(\\{a\\}\\) $a*b*c$ $$\\,$$\n\\[\na \\\\\nb\n\\]"
+    assert rendered(text + " $5 *or* $6 \\*")[0].text == text + " $5 or $6 *"
+
+
 def test_an_answer_shows_before_it_ends():
     assert rendered("# A\n\nSome **bo", "ld** wor", is_cut=True)[0].text == "A\n\nSome bold wor"
 

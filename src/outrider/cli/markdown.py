@@ -1,10 +1,13 @@
 """Renders Markdown on a terminal while it is still being written."""
 
+import re
 import time
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -19,11 +22,27 @@ from outrider.cli import output
 
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 0.5
 _PAUSE_PER_DRAWING = 10  # the model wants the cores, so drawing gets about a tenth of one
-# rich would leave out HTML, such as the <int> of vector<int>, and the addresses of images and references.
-_PARSER = MarkdownIt("js-default").disable(["image", "reference"])
+# As on the page, a lone dollar hugs its formula and no digit follows it.
+_FORMULA = re.compile(r"(?s)\\\(.+?\\\)|\\\[.+?\\\]|\$\$.+?\$\$|\$(?!\s)[^$`\n]+(?<!\s)\$(?!\d)")
+_MOST_FORMULA_LENGTH = 4000
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})  # with no background, as that may be light
 
 _Line = list[Segment]
+
+
+def _keep_formula(state: StateInline, is_silent: bool) -> bool:
+    """Leaves TeX as it was written. As Markdown, it would lose backslashes and stars."""
+    match = _FORMULA.match(state.src, state.pos, min(state.posMax, state.pos + _MOST_FORMULA_LENGTH))
+    if match:
+        state.pos = match.end()
+        if not is_silent:
+            state.pending += match[0]
+    return bool(match)
+
+
+# rich would leave out HTML, such as the <int> of vector<int>, and the addresses of images and references.
+_PARSER = MarkdownIt("js-default").disable(["image", "reference"])
+_PARSER.inline.ruler.before("escape", "formula", _keep_formula)
 
 
 class MarkdownStream:
@@ -70,7 +89,11 @@ class MarkdownStream:
                 self._console.print(SegmentLines(fixed, new_lines=True))  # it goes above the live lines
 
     def _render(self, source: str, *, has_gap: bool) -> list[_Line]:
-        lines = [_trimmed(line) for line in self._console.render_lines(_Markdown(source), pad=False)]
+        block = _Markdown(source)
+        lines = self._console.render_lines(block, pad=False)
+        if _count_letters(segment.text for line in lines for segment in line) < block.num_letters:
+            lines = self._console.render_lines(Text(source), pad=False)  # rich leaves out what has no room
+        lines = [_trimmed(line) for line in lines]
         shown = [index for index, line in enumerate(lines) if line]
         return [*[[]] * has_gap, *lines[shown[0] : shown[-1] + 1]] if shown else []
 
@@ -81,6 +104,10 @@ def _split(source: str, is_final: bool) -> list[str]:
     tokens = _PARSER.parse("\n".join(lines if is_final else lines[:-1]))
     starts = [token.map[0] for token in tokens if token.level == 0 and token.map][1:] + [len(lines)] * is_final
     return ["\n".join(lines[start:end]) for start, end in pairwise([0, *starts, len(lines)])]
+
+
+def _count_letters(texts: Iterable[str]) -> int:
+    return sum(map(str.isalnum, "".join(texts)))
 
 
 def _trimmed(line: _Line) -> _Line:
@@ -129,3 +156,4 @@ class _Markdown(markdown.Markdown):
             for child in token.children or ():
                 if child.type == "softbreak":  # a model means its line ends, as in a poem
                     child.type = "hardbreak"
+        self.num_letters = _count_letters(leaf.content for token in self.parsed for leaf in token.children or [token])
