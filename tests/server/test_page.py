@@ -103,14 +103,30 @@ def test_code_is_coloured_and_copied_as_it_was_written(page):
 def test_formulas_are_set_and_can_do_nothing_else(page):
     inline, display = [r"a_1 * b_1 * \vec c", r"\pmb{\mathbb R}"], [r"\boxed{\frac12}", "\nx\n=\n- y\n"]
     hostile = r"$\href{http://localhost/}{a} \includegraphics{http://localhost/a.png} \htmlClass{answer}{b}$"
+    hostile += r' $\htmlData{a"><img src=x}{c} \htmlId{prompt}{d} \begin{alignedat}{2}a&b\end{alignedat}$'
     text = f"${inline[0]}$ \\({inline[1]}\\) \\[{display[0]}\\]\n$${display[1]}$$\n\n`$c$` $\\frac{{$ {hostile}"
-    answer_with(page, text + r" $\def\a{\a\a}\a$")
+    # The last two would take KaTeX minutes.
+    endless = [
+        r"\def\a{\a\a}\a",
+        rf"\def\a{{{'x' * 2000}}}" + r"\a" * 900,
+        r"\begin{alignedat}{999999999}\end{alignedat}",
+    ]
+    answer_with(page, text + "".join(f" ${tex}$" for tex in endless))
     answer = finished(say(page, "Go on")).locator(".text")
     assert answer.locator("annotation").all_text_contents()[:4] == inline + display
     assert answer.locator(".katex-display").count() == 2
-    assert answer.locator("code").all_text_contents() == ["$c$", "\\frac{", r"\def\a{\a\a}\a"]
-    assert answer.locator("a, img, .answer").count() == 0
+    assert answer.locator("code").all_text_contents() == ["$c$", "\\frac{", *endless]
+    assert answer.locator("a, img, .answer, #prompt").count() == 0
     assert page.evaluate("document.fonts.load('1em KaTeX_AMS').then((fonts) => fonts.length)") == 1
+
+
+def test_a_text_that_is_too_much_for_a_library_is_shown_plain(page):
+    deep, slow = "*" * 400 + "a" + "*" * 400, "a." * 20_000 + "\n"  # Prism would take hours over the second
+    for text, selector, shown in [(deep, ".plain", deep), (f"**A**\n```c#\n{slow}```", "p + .code pre", slow)]:
+        answer_with(page, text)
+        assert finished(say(page, "Go on")).locator(selector).text_content() == shown
+    answer_with(page, "```py\nif")
+    assert finished(say(page, "Go on")).locator(".t-keyword").text_content() == "if"
 
 
 def test_the_key_is_asked_for(browser, service):

@@ -1,6 +1,6 @@
 // One of the assistant's turns, as it grows.
 
-import { copies, fromTemplate } from "./dom.js";
+import { copies, following, fromTemplate } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
 const count = (number) => Math.round(number).toLocaleString("en");
@@ -13,6 +13,7 @@ export class Answer {
   text = "";
   reasoning = "";
   model = "";
+  isBusy = true;
   element = fromTemplate("answer");
   #error = "";
   #decoder = new TextDecoder();
@@ -21,8 +22,8 @@ export class Answer {
   #numTokens = 0;
   #lastLength = 0; // of the last token
   #endLength = 0; // of the end token, once there is one
-  #shown = {};
-  #views = {};
+  #views = [".reasoning", ".text"].map((selector) => new MarkdownView(this.find(selector)));
+  #rendering = Promise.resolve();
   #status = "";
 
   constructor(isTinted) {
@@ -37,13 +38,12 @@ export class Answer {
     const answer = Object.assign(new Answer(false), { model, text, reasoning });
     [answer.#status, answer.#error, answer.#raw, answer.#drafted] = [status, error, raw, drafted];
     answer.end();
-    answer.render();
     return answer;
   }
 
   // What is stored. An answer in progress is too, in case the page is closed before its end.
   get record() {
-    const status = this.#isBusy ? `Unfinished after ${count(this.#numTokens)} tokens` : this.#status;
+    const status = this.isBusy ? `Unfinished after ${count(this.#numTokens)} tokens` : this.#status;
     const { model, text, reasoning } = this;
     return { model, text, reasoning, status, error: this.#error, raw: this.#body, drafted: this.#drafted };
   }
@@ -67,38 +67,38 @@ export class Answer {
   }
 
   end(error) {
-    this.element.ariaBusy = "false";
-    [this.#shown, this.#views] = [{}, {}]; // only now is it sure which tokens spell the text
+    this.isBusy = false;
     if (error?.name === "AbortError") this.#status = `Stopped after ${count(this.#numTokens)} tokens`;
     else if (error) this.#error = error.message;
-    Object.assign(this.find(".error"), { hidden: !this.#error, textContent: this.#error });
+    // Only now is it sure which tokens spell the text.
+    this.#rendering = this.#rendering.then(() => this.#views.forEach((view) => view.forget()));
+    this.#rendering = this.render().then(() => (this.element.ariaBusy = "false"));
   }
 
+  // Resolves once the page shows what has come.
   render() {
-    this.find("details").hidden = !this.reasoning;
-    this.find(".copy").hidden = !this.text;
-    setText(this.find("summary"), !this.text && this.#isBusy ? "Reasoning…" : "Reasoning");
-    setText(this.find(".model"), this.model);
-    setText(this.find(".stats"), this.#status);
-    this.#show(".reasoning", this.reasoning, () => this.#raw.indexOf(this.reasoning));
-    // A short text may also be found in the reasoning before it, or in the end token after it.
-    this.#show(".text", this.text, () => this.#body.lastIndexOf(this.text));
-  }
-
-  get #isBusy() {
-    return this.element.ariaBusy === "true";
+    return (this.#rendering = this.#rendering.then(async () => {
+      const { reasoning, text } = this;
+      const drafted = (start) => (at) => start >= 0 && this.#drafted[start + at] === "1";
+      await this.#views[0].show(reasoning, drafted(this.#raw.indexOf(reasoning)));
+      // A short text may also be found in the reasoning before it, or in the end token after it.
+      await this.#views[1].show(text, drafted(this.#body.lastIndexOf(text)));
+      following(this.element, () => this.#showStatus());
+    }));
   }
 
   get #body() {
     return this.#raw.slice(0, this.#raw.length - this.#endLength);
   }
 
-  #show(selector, source, findStart) {
-    if (source === this.#shown[selector]) return;
-    this.#shown[selector] = source;
-    const start = findStart();
-    this.#views[selector] ??= new MarkdownView(this.find(selector));
-    this.#views[selector].show(source, (at) => start >= 0 && this.#drafted[start + at] === "1");
+  #showStatus() {
+    this.find("details").hidden = !this.reasoning;
+    this.find(".copy").hidden = !this.text;
+    this.find(".error").hidden = !this.#error;
+    setText(this.find(".error"), this.#error);
+    setText(this.find("summary"), !this.text && this.isBusy ? "Reasoning…" : "Reasoning");
+    setText(this.find(".model"), this.model);
+    setText(this.find(".stats"), this.#status);
   }
 
   #summary(stats, reason) {

@@ -1,7 +1,7 @@
 // The page: which chat it shows, and the composer. The address names the chat, so each tab has its own.
 
 import { Conversation } from "./conversation.js";
-import { byId, download, fitHeight, onEnter } from "./dom.js";
+import { byId, download, fitHeight, following, onEnter, scrollToEnd } from "./dom.js";
 import { takeImages } from "./images.js";
 import { chooseModel } from "./settings.js";
 import { showChats } from "./sidebar.js";
@@ -30,7 +30,7 @@ function setAddress(how) {
 function show(conversation, how) {
   current = conversation;
   byId("turns").replaceChildren(current.element);
-  scroller.scrollTop = scroller.scrollHeight;
+  scrollToEnd();
   setAddress(how);
   refresh();
 }
@@ -46,11 +46,17 @@ async function refresh() {
   showChats([...unsafe, ...stored.filter(({ id }) => !unsafeById(id))], current.id, remove);
 }
 
+// A chat from the store, ready to be shown. It is a new one if the store has none.
+async function load(id) {
+  const stored = id && (await loadChat(id).catch(() => null));
+  return new Conversation(events, stored || {}).drawn();
+}
+
 async function openAddressed() {
   const id = addressed();
-  const stored = id && (await loadChat(id).catch(() => null));
+  const opened = unsafeById(id) ?? (await load(id));
   if (id !== addressed()) return;
-  show(unsafeById(id) ?? new Conversation(events, stored || {}), "replaceState");
+  show(opened, "replaceState");
   if (current.model) chooseModel(current.model);
 }
 
@@ -66,14 +72,16 @@ async function remove(id) {
 
 onChangeElsewhere(async (id) => {
   for (const other of unsafe) if (other.failure && !other.isRunning) other.save(); // there may be room now
-  const [shown, stored] = [current, id === current.id && (await loadChat(id))];
+  if (id !== current.id || !current.isSafe) return refresh();
+  const stored = await load(id);
   // What is being written here is kept. If both tabs go on, the second to save begins a chat of its own.
-  const isIdle = shown === current && current.isSafe && !current.element.querySelector(".editing");
-  if (id !== shown.id || !isIdle || stored?.revision === shown.revision) return refresh();
+  const isIdle = id === current.id && current.isSafe && !current.element.querySelector(".editing");
+  if (!isIdle || (!stored.isEmpty && stored.revision <= current.revision)) return refresh();
   const { scrollTop } = scroller;
-  const isAtEnd = scroller.scrollHeight - scrollTop - scroller.clientHeight < 48;
-  show(new Conversation(events, stored), "replaceState");
-  if (!isAtEnd) scroller.scrollTop = scrollTop;
+  following(scroller, () => {
+    show(stored, "replaceState");
+    scroller.scrollTop = scrollTop;
+  });
 });
 
 byId("composer").onsubmit = (event) => {

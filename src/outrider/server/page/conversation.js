@@ -2,16 +2,26 @@
 
 import { Answer } from "./answer.js";
 import { streamChat } from "./api.js";
-import { byId, create } from "./dom.js";
+import { byId, create, scrollToEnd } from "./dom.js";
 import { renderQuestion } from "./question.js";
 import { apiKey, chosenModel, modelsListed, requestFields, systemMessages } from "./settings.js";
 import { Conflict, saveChat } from "./store.js";
 
-const REDRAW_MS = 60; // the browser may share its cores with the model
+// The browser may share its cores with the model, so a long answer is drawn less often.
+const [LEAST_PAUSE_MS, MOST_PAUSE_MS, PAUSE_PER_DRAWING] = [60, 2000, 5];
 const SAVE_MS = 2000; // of an answer in progress
 const TITLE_LENGTH = 80;
 
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
+async function keepDrawing(answer) {
+  while (answer.isBusy) {
+    const began = performance.now();
+    await answer.render();
+    const pause = Math.max(LEAST_PAUSE_MS, Math.min(PAUSE_PER_DRAWING * (performance.now() - began), MOST_PAUSE_MS));
+    await new Promise((resolve) => setTimeout(resolve, pause));
+  }
+}
 
 export class Conversation {
   id = newId();
@@ -68,6 +78,12 @@ export class Conversation {
       return [asked, { role: "assistant", content: answer.text, reasoning_content: answer.reasoning }];
     });
     return [...systemMessages(), ...turns];
+  }
+
+  // Resolves once its answers are drawn.
+  async drawn() {
+    await Promise.all(this.#exchanges.map(({ answer }) => answer.render()));
+    return this;
   }
 
   ask(question, images) {
@@ -150,17 +166,17 @@ export class Conversation {
     this.#setAnswer(answer);
     this.save();
     this.#events.changed(this);
-    this.#follow(() => {}, true);
+    if (this.element.isConnected) scrollToEnd();
     byId("prompt").focus();
 
-    const redraw = () => this.#follow(() => answer.render());
+    keepDrawing(answer);
     let hasNews = false;
     const saveNews = () => {
       if (!hasNews || this.#numSaves) return;
       hasNews = false;
       this.save();
     };
-    const timers = [setInterval(redraw, REDRAW_MS), setInterval(saveNews, SAVE_MS)];
+    const timer = setInterval(saveNews, SAVE_MS);
     try {
       await modelsListed;
       answer.model = chosenModel();
@@ -173,18 +189,9 @@ export class Conversation {
     } catch (error) {
       answer.end(error);
     }
-    timers.forEach(clearInterval);
-    redraw();
+    clearInterval(timer);
     if (this.#running === running) this.#running = null;
     this.save();
     if (!this.#isDeleted) this.#events.changed(this);
-  }
-
-  // Follows the end of the chat, unless the reader has scrolled away from it.
-  #follow(change, isForced = false) {
-    const scroller = byId("scroller");
-    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
-    change();
-    if (this.element.isConnected && (isAtEnd || isForced)) scroller.scrollTop = scroller.scrollHeight;
   }
 }

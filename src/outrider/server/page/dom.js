@@ -6,6 +6,18 @@ export const byId = (id) => document.getElementById(id);
 export const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
+export function scrollToEnd() {
+  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+}
+
+// Changes an element of the chat, and follows the chat's end unless the reader has scrolled away from it.
+export function following(element, change) {
+  const scroller = byId("scroller");
+  const isAtEnd = element.isConnected && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
+  change();
+  if (isAtEnd) scrollToEnd();
+}
+
 export function fitHeight(textarea) {
   textarea.style.height = "auto";
   textarea.style.height = `${textarea.scrollHeight}px`;

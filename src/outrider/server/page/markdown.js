@@ -1,22 +1,20 @@
 // Markdown to DOM nodes, from markdown-it's tokens. Nothing is ever parsed as HTML.
 
-import { renderCode } from "./code.js";
-import { create } from "./dom.js";
-import { findMath, renderMath } from "./math.js";
-import MarkdownIt from "./vendor/markdown-it.js";
+import { languageOf, renderCode } from "./code.js";
+import { create, following } from "./dom.js";
+import { inWorker } from "./jobs.js";
+import { renderMath } from "./math.js";
 
-// A reference's definition would vanish, and a model's list of sources looks like one.
-const parser = new MarkdownIt().disable("reference").use(findMath);
-parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
-
+const attributes = (token) => Object.fromEntries(token.attrs ?? []);
 const link = (href) => create("a", { href, title: href, target: "_blank", rel: "noreferrer" });
 
 function open(token) {
-  if (token.tag === "a") return link(token.attrGet("href"));
+  const { href, start, style } = attributes(token);
+  if (token.tag === "a") return link(href);
   if (token.type === "heading_open") return create(`h${Math.min(Number(token.tag[1]) + 1, 6)}`);
   const element = create(token.tag);
-  if (token.attrGet("start") !== null) element.start = token.attrGet("start");
-  if (token.attrGet("style")) element.className = token.attrGet("style").replace("text-align:", "align-");
+  if (start !== undefined) element.start = start;
+  if (style) element.className = style.replace("text-align:", "align-");
   return element;
 }
 
@@ -32,21 +30,10 @@ function build(root, tokens, write) {
     else if (token.type === "code_inline") write(parent.appendChild(create("code")), token.content);
     else if (token.tag === "br" || token.tag === "hr") parent.append(create(token.tag));
     // An image would be fetched, so it becomes a link.
-    else if (token.type === "image") write(parent.appendChild(link(token.attrGet("src"))), token.content || "image");
+    else if (token.type === "image") write(parent.appendChild(link(attributes(token).src)), token.content || "image");
     else write(parent, token.content);
   }
   return root;
-}
-
-// The outermost blocks, each with its tokens, its text and the offset of that.
-function blocks(source) {
-  const starts = [0, ...[...source.matchAll(/\r\n?|\n/g)].map((end) => end.index + end[0].length), source.length];
-  const found = [];
-  for (const token of parser.parse(source, {})) {
-    if (token.level === 0 && token.nesting >= 0) found.push({ tokens: [], at: starts[token.map[0]] });
-    found.at(-1).tokens.push(token);
-  }
-  return found.map((block, index) => ({ ...block, text: source.slice(block.at, found[index + 1]?.at) }));
 }
 
 // Tokens do not say where they were. They come in order, so each line of one is looked for after the last.
@@ -67,23 +54,45 @@ function writer(block, isDrafted) {
 }
 
 // An element that shows a growing text. A block that has not changed is left alone, with any selection in it.
+// Once the worker has given up on a text, that is shown with no colours, or as it was written.
 export class MarkdownView {
   #element;
+  #source = "";
   #texts = []; // of the element's children
+  #parses = true;
+  #colours = true;
 
   constructor(element) {
     this.#element = element;
   }
 
-  // `isDrafted` takes an offset in the source.
-  show(source, isDrafted) {
-    const all = blocks(source);
-    let kept = 0;
-    while (kept < all.length && all[kept].text === this.#texts[kept]) kept++;
-    while (this.#element.children.length > kept) this.#element.lastChild.remove();
-    for (const block of all.slice(kept)) {
-      this.#element.append(build(document.createDocumentFragment(), block.tokens, writer(block, isDrafted)));
+  // Makes the next `show` draw every block.
+  forget() {
+    [this.#source, this.#texts] = ["", []];
+  }
+
+  // `isDrafted` takes an offset in the source. A call must end before the next begins.
+  async show(source, isDrafted) {
+    if (source === this.#source) return;
+    this.#source = source;
+    const parsed = this.#parses && (await inWorker("parse", source, this.#texts));
+    this.#parses = Boolean(parsed);
+    if (!parsed) return this.#replace(0, create("p", { className: "plain", textContent: source }));
+    const { numKept, blocks } = parsed;
+    for (const token of blocks.flatMap(({ tokens }) => tokens).filter(({ type }) => type === "fence")) {
+      if (this.#colours) token.coloured = await inWorker("colour", token.content, languageOf(token));
+      this.#colours = Boolean(token.coloured);
     }
-    this.#texts = all.map((block) => block.text);
+    const fresh = document.createDocumentFragment();
+    for (const block of blocks) build(fresh, block.tokens, writer(block, isDrafted));
+    this.#replace(numKept, fresh);
+    this.#texts = [...this.#texts.slice(0, numKept), ...blocks.map(({ text }) => text)];
+  }
+
+  #replace(numKept, fresh) {
+    following(this.#element, () => {
+      for (const child of [...this.#element.children].slice(numKept)) child.remove();
+      this.#element.append(fresh);
+    });
   }
 }
