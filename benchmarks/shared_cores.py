@@ -26,7 +26,7 @@ def rates(works: list[Callable[[], int]], seconds: float) -> list[float]:
         began, tokens, rate = time.perf_counter(), 0, 0.0
         while True:
             tokens += work()
-            if ended.is_set():
+            if ended.is_set() and rate:  # on a slow machine, the first piece of work may outlast the time
                 return rate
             rate = tokens / (time.perf_counter() - began)
 
@@ -50,7 +50,7 @@ def main() -> None:
     ):
 
         def write() -> int:
-            [generation] = need_generation(chat).submit(GenerationRequest(["Once upon a time"], REPLY))
+            [generation] = need_generation(chat).submit(GenerationRequest(["Once upon a time"], REPLY, streams=True))
             generation.watch(lambda: token_times.append(time.perf_counter()))
             return len(generation.result().token_ids)
 

@@ -261,6 +261,12 @@ def test_a_version_that_the_name_does_not_mean_is_listed_with_its_commit(hub, pu
     assert listed()[REPO]["revision"] == hub.commit
 
 
+@pytest.mark.parametrize("command", ["rm", "serve", "launch"])
+def test_usage_marks_a_repeated_argument_once(cli, command):
+    [usage] = [line for line in cli(command, "--help").out.splitlines() if "Usage:" in line]
+    assert (usage.count("..."), "[[" in usage) == (1, False)
+
+
 @pytest.mark.parametrize(
     ("text", "meant"),
     [

@@ -211,7 +211,7 @@ def test_a_load_holds_up_no_other_model(start, monkeypatch):
         complete(server, "a")
         with held(monkeypatch, Entry, "load") as entered:
             slow = client.submit(complete, server, "b")
-            entered.wait()
+            assert entered.wait(120)
             assert complete(server, "a").status_code == 200
             assert server.metric("waiting_sequences", model="b") == 1
         assert slow.result().status_code == 200
@@ -221,7 +221,7 @@ def test_a_model_stays_while_it_answers_and_a_client_may_leave_the_queue(start, 
     with start(room=1.5) as server, ThreadPoolExecutor(2) as clients:
         with held(monkeypatch, Engine, "step") as entered:
             running = clients.submit(complete, server, "a")
-            entered.wait()
+            assert entered.wait(120)
             with send_raw(server, {"model": "b", "prompt": "def"}):
                 wait_until(lambda: server.metric("waiting_sequences", model="b"))
             wait_until(lambda: not server.metric("waiting_sequences", model="b"))
@@ -236,7 +236,7 @@ def test_stopping_fails_those_that_wait(start, monkeypatch):
     with ThreadPoolExecutor(2) as clients, start(room=1.5) as server:
         with held(monkeypatch, Entry, "load") as entered:
             responses = [clients.submit(complete, server, "a")]
-            entered.wait()
+            assert entered.wait(120)
             responses.append(clients.submit(complete, server, "b"))
             wait_until(lambda: server.metric("waiting_sequences", model="b"))
             server.pool._loader._closed.set()

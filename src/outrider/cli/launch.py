@@ -36,7 +36,7 @@ def launch(
     agent: Annotated[str, typer.Argument(metavar="AGENT", help=f"One of: {_NAMES}.")],
     model: Model,
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="They go to the agent, unchanged.")
+        list[str] | None, typer.Argument(metavar="-- ARGUMENTS", help="They go to the agent, unchanged.")
     ] = None,
     *,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Add the server's log to this file.")] = None,

@@ -25,7 +25,7 @@ _OWNERS = {"ollama": "Ollama's: delete them with `ollama rm`", "lm-studio": "LM 
 
 
 def remove(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="A name from `outrider list`.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="A name from `outrider list`.")],
     only_packed: Annotated[
         bool, typer.Option("--packed", help="Delete only the packed copies, of any model: a path or Ollama's too.")
     ] = False,

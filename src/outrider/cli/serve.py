@@ -30,7 +30,7 @@ _STDERR = 2
 _Models = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[MODEL]...",
+        metavar="MODEL",
         help="One model, which answers to any name. With several, or none (all that `outrider list` shows), "
         "a request's model chooses.",
         show_default=False,
