@@ -3,7 +3,11 @@
 import threading
 
 from outrider.engine.turns import Turn, Turns
+from outrider.loading import Progress
+from outrider.options import EngineOptions
+from outrider.service import open_service
 from tests.server.running import wait_until
+from tests.support.pooling_models import TEXTS, write_embedder
 
 
 def join(turns):
@@ -35,6 +39,16 @@ def test_short_steps_get_as_much_time_as_long_ones():
         thread.join()
     assert set(overlaps) == {1}
     assert abs(0.01 * steps.count(0.01) - 0.3 * steps.count(0.3)) < 0.4
+
+
+def test_an_encoder_gives_way_after_each_layer_and_keeps_its_bits(tmp_path):
+    model, asked = write_embedder(tmp_path, config={"num_hidden_layers": 3}), []
+    with open_service(model, EngineOptions(threads=1), Progress(False)) as embedder:
+        alone = embedder.embed(TEXTS).values
+        turns = embedder.turn.turns = Turns()
+        turns.take = asked.append
+        assert (embedder.embed(TEXTS).values == alone).all()
+    assert len(asked) == 1 + 3
 
 
 def test_rest_earns_no_credit():

@@ -135,8 +135,10 @@ class Encoder(Protocol):
         """
         ...
 
-    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
-        """As `run` for one item, but it may pause between layers. Meanwhile other models may run, but not this one."""
+    def run_in_turns(
+        self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
+    ) -> Generator[None, None, Floats]:
+        """As `run`, but it may pause between layers. Meanwhile other models may run, but not this one."""
         ...
 
     def weight_digest(self, weight: Weight) -> bytes:

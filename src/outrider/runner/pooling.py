@@ -1,7 +1,7 @@
 """Runs a pooling model over whole items."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,11 @@ class PoolingRunner:
     def __init__(self, circuit: PoolingCircuit, encoder: Encoder) -> None:
         self._circuit, self._encoder = circuit, encoder
 
-    def step(self, items: Sequence[tuple[NDArray[np.int32], int | None, int]]) -> Floats:
+    def step(
+        self,
+        items: Sequence[tuple[NDArray[np.int32], int | None, int]],
+        between_layers: Callable[[], None] | None = None,
+    ) -> Floats:
         """A result for each item, not yet normalised. They are packed end to end, with no padding.
 
         An item is its tokens, how many of them have type 0 (None is all), and how many pooling leaves out.
@@ -26,7 +30,11 @@ class PoolingRunner:
         positions = (np.arange(sum(lengths)) - starts.repeat(lengths))[:, None]
         first_segments = np.repeat([first or len(tokens) for tokens, first, _ in items], lengths)[:, None]
         given = {"position": positions.astype(np.float32), "segment": (positions >= first_segments).astype(np.float32)}
-        rows = self._encoder.run(ROWS, lengths, given, np.concatenate([tokens for tokens, _, _ in items]).tolist())
+        token_ids = np.concatenate([tokens for tokens, _, _ in items]).tolist()
+        if between_layers:
+            rows = _finish(self._encoder.run_in_turns(ROWS, lengths, given, token_ids), between_layers)
+        else:
+            rows = self._encoder.run(ROWS, lengths, given, token_ids)
         modes = self._circuit.recipe.pooling
         results = np.stack(
             [
@@ -37,6 +45,15 @@ class PoolingRunner:
         if HEAD in self._circuit.graphs:
             return self._encoder.run(HEAD, [1] * len(items), {"pooled": results}).copy()
         return results
+
+
+def _finish(layers: Generator[None, None, Floats], between: Callable[[], None]) -> Floats:
+    while True:
+        try:
+            next(layers)
+        except StopIteration as end:
+            return cast(Floats, end.value)
+        between()
 
 
 def pool(modes: Sequence[str], rows: Floats, first_position: int) -> Floats:

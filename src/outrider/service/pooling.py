@@ -85,6 +85,7 @@ class PoolingService(Embedder):
             raise OutriderError(CLOSED)
         self.turn.take()
         try:
-            return runner.step([(item.tokens, item.first_segment, item.unpooled) for item in items])
+            between_layers = self.turn.take if self.turn.turns else None  # or a chat would stall for a whole step
+            return runner.step([(item.tokens, item.first_segment, item.unpooled) for item in items], between_layers)
         finally:
             self.turn.leave()

@@ -129,7 +129,9 @@ class Vision:
         grids, width = processor.grids(image), self._plan.files.tower.projector.output.width
         embeddings = np.empty((len(grids), grids[0].tokens, width), np.float32)
         for tile, rows in zip(processor.tiles(image), embeddings, strict=True):
-            features = yield from encoder.run_in_turns(ENCODER, len(rows) * processor.merge**2, processor.inputs(tile))
+            features = yield from encoder.run_in_turns(
+                ENCODER, [len(rows) * processor.merge**2], processor.inputs(tile)
+            )
             rows[:] = encoder.run(PROJECTOR, [len(rows)], {FEATURES: features.reshape(len(rows), -1)})
         return embeddings.reshape(-1, width)
 

@@ -38,8 +38,10 @@ class NativeEncoder:
     ) -> Floats:
         return self._fill(graph, sum(lengths), given).run(item_chunks(lengths, tokens), ())
 
-    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
-        return self._fill(graph, length, given).run_by_layers(item_chunks([length], None))
+    def run_in_turns(
+        self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
+    ) -> Generator[None, None, Floats]:
+        return self._fill(graph, sum(lengths), given).run_by_layers(item_chunks(lengths, tokens))
 
     def weight_digest(self, weight: Weight) -> bytes:
         return self._packed.digest(weight)

@@ -75,9 +75,11 @@ class TorchEncoder:
         inputs = {name: torch.tensor(rows, dtype=torch.float32, device=self._device) for name, rows in given.items()}
         return self._executables[graph].run(item_chunks(lengths, tokens), (), inputs).cpu().numpy()
 
-    def run_in_turns(self, graph: str, length: int, given: Mapping[str, Floats]) -> Generator[None, None, Floats]:
-        yield  # only between items
-        return self.run(graph, [length], given)
+    def run_in_turns(
+        self, graph: str, lengths: Sequence[int], given: Mapping[str, Floats], tokens: Sequence[int] | None = None
+    ) -> Generator[None, None, Floats]:
+        yield  # only between runs
+        return self.run(graph, lengths, given, tokens)
 
     def weight_digest(self, weight: Weight) -> bytes:
         return xxh3_128_digest(_as_bytes(self._weights[weight]).data)
