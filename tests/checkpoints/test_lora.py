@@ -208,6 +208,14 @@ def test_a_gpu_gives_what_the_cpu_gives(random_models, tmp_path):
         assert_same_outputs(service, jobs, expected)
 
 
+def test_an_adapter_is_no_model(source, tmp_path, hub):
+    adapter = write_adapter(tmp_path / "lora", source("llama"))
+    hub.files = {name: (adapter / name).read_bytes() for name in (CONFIG, WEIGHTS)}
+    for model in (adapter, REPO):
+        with pytest.raises(OutriderError, match="It is a LoRA adapter: name its base model"):
+            load_circuit(model)
+
+
 def test_a_repo_is_downloaded_once(source, tmp_path, hub):
     adapter = write_adapter(tmp_path / "lora", source("llama"))
     with pytest.raises(OutriderError, match=f"{REPO} has no adapter_config.json"):

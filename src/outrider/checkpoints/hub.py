@@ -24,6 +24,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from outrider.checkpoints.gguf.names import model_files
 from outrider.checkpoints.hub_name import MAIN, HubName
+from outrider.checkpoints.lora import config as lora_config
 from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
 from outrider.checkpoints.snapshot import POOLING_FILES, PROCESSOR_FILES, SMALL_FILES, Snapshot
@@ -71,7 +72,8 @@ def fetch_small_files(name: HubName) -> Snapshot | Listing:
     if listing.has_only_gguf:
         return listing
     if "config.json" not in listing.filenames:
-        raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.")
+        advice = lora_config.AS_MODEL_ADVICE * (lora_config.CONFIG_FILE in listing.filenames)
+        raise CheckpointError(f"The repo {repo_id} has no config.json, so it is not a checkpoint.{advice}")
     with hub_call(repo_id):
         snapshot = Snapshot.of(repo_id, listing.commit)
         _download_small_files(snapshot, listing.filenames)

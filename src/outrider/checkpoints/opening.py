@@ -12,6 +12,7 @@ from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights, ProjectorF
 from outrider.checkpoints.gguf.names import choose_in_folder
 from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.hub_name import HubName, parse_hub_name
+from outrider.checkpoints.lora import config as lora_config
 from outrider.errors import CheckpointError
 
 Mappings = Mapping[str, GgufMapping]
@@ -133,6 +134,7 @@ def _open_repo(name: HubName, mappings: Mappings, hint: str) -> Checkpoint:
 def read_configs(name: str, folder: Path, fetch_weights: FetchWeights | None) -> Checkpoint:
     config = files.read_json(folder / "config.json")
     if config is None:
-        raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint folder.")
+        advice = lora_config.AS_MODEL_ADVICE * (folder / lora_config.CONFIG_FILE).is_file()
+        raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint folder.{advice}")
     generation_config = files.read_json(folder / "generation_config.json") or {}
     return Checkpoint(name, folder, config, generation_config, fetch_weights)

@@ -10,6 +10,7 @@ from outrider.checks import shown
 from outrider.errors import CheckpointError
 
 CONFIG_FILE = "adapter_config.json"
+AS_MODEL_ADVICE = " It is a LoRA adapter: name its base model, and give this as lora."
 _UNREAD = {
     "alora_invocation_tokens": "activated LoRA, which cannot be merged",
     "arrow_config": "routing between adapters",
