@@ -20,7 +20,7 @@ from outrider.server.catalog import Catalog, Entry, Prepared
 from outrider.server.client import EngineClient, EngineLoad, ModelInfo
 from outrider.server.failures import UnknownModelError
 from outrider.server.loader import Loader, load_error, report_failure
-from outrider.server.pooled_model import PooledModel
+from outrider.server.on_demand import OnDemandModel
 from outrider.server.residency import Claim, Residency, Resident, Room
 from outrider.server.served import LoadedModel, ServedModel
 
@@ -63,7 +63,7 @@ class ModelPool:
         if entry is None or not await asyncio.to_thread(self._catalog.is_current, entry):
             entry = self._choose(name, await self._look())
         try:
-            return PooledModel(self, entry, entry.prepared or await self._prepare(entry), keep_alive)
+            return OnDemandModel(self, entry, entry.prepared or await self._prepare(entry), keep_alive)
         except Exception as error:
             fault = report_failure(entry, error)
             if isinstance(error, CheckpointError) and not self._catalog.is_named:  # it is in no list
@@ -82,13 +82,13 @@ class ModelPool:
                     self._unlisted.add(entry)
             if entry.prepared or self._catalog.is_named:
                 blank = Prepared(ModelCard(), ModelInfo(entry.name, 0, 0), self._catalog.terms.options)
-                models.append(PooledModel(self, entry, entry.prepared or blank))
+                models.append(OnDemandModel(self, entry, entry.prepared or blank))
         return models
 
     def loaded(self) -> list[LoadedModel]:
         return [
             LoadedModel(
-                PooledModel(self, resident.model, resident.model.prepare()),
+                OnDemandModel(self, resident.model, resident.model.prepare()),
                 time.time() + stay.keep_alive if resident.num_users else stay.expires_at,
             )
             for resident, stay in self._stays.items()

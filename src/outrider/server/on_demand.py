@@ -20,7 +20,7 @@ class Pool(Protocol):
     async def unload(self, entry: Entry) -> None: ...
 
 
-class PooledModel:
+class OnDemandModel:
     """A `ServedModel` of the pool, for one request."""
 
     def __init__(self, pool: Pool, entry: Entry, prepared: Prepared, keep_alive: float | None = None) -> None:
