@@ -26,8 +26,8 @@ if(OUTRIDER_SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/binding.cpp native/bind_program.cpp native/dispatch.cpp native/fetch.cpp native/program.cpp
-  native/sampler.cpp native/thread_pool.cpp)
+  native/binding.cpp native/bind_memory.cpp native/bind_program.cpp native/dispatch.cpp native/draft_memory.cpp
+  native/draft_votes.cpp native/fetch.cpp native/program.cpp native/sampler.cpp native/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 # Add sets from the plainest up: of an inline library function, the linker keeps the first copy.

@@ -41,6 +41,7 @@ struct BoundMatrix {
   }
 };
 
+void bind_memory(nb::module_& module);
 void bind_program(nb::module_& module);
 
 }  // namespace outrider

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "arrays.h"
+#include "draft_memory.h"
 #include "sampler.h"
 
 namespace outrider {
@@ -131,11 +132,22 @@ const float* checked_logits(const Sampler& sampler, const FloatVector& logits) {
   return logits.data();
 }
 
+const uint8_t* checked_mask(const Sampler& sampler, const std::optional<nb::bytes>& mask) {
+  require(!mask || mask->size() * 8 >= static_cast<size_t>(sampler.num_tokens()), "the mask is too short");
+  return mask ? static_cast<const uint8_t*>(mask->data()) : nullptr;
+}
+
 int pick(const Sampler& sampler, const FloatVector& logits, int64_t position, const ByteVector& scratch,
          const std::optional<nb::bytes>& mask) {
-  require(!mask || mask->size() * 8 >= static_cast<size_t>(sampler.num_tokens()), "the mask is too short");
-  const auto* bits = mask ? static_cast<const uint8_t*>(mask->data()) : nullptr;
+  const uint8_t* bits = checked_mask(sampler, mask);
   return sampler.pick(checked_logits(sampler, logits), bits, position, checked_scratch(sampler, scratch));
+}
+
+nb::bytes rivals(const Sampler& sampler, const FloatVector& logits, const ByteVector& scratch,
+                 const std::optional<nb::bytes>& mask) {
+  const SamplerScratch room = checked_scratch(sampler, scratch);
+  const int count = sampler.rivals(checked_logits(sampler, logits), checked_mask(sampler, mask), kRivals, room);
+  return nb::bytes(room.candidates, count * sizeof(Candidate));
 }
 
 using RareArgument =
@@ -182,6 +194,7 @@ void bind_sampler(nb::module_& module) {
            "rare"_a.noconvert().none(), "ids"_a.noconvert().none() = nb::none(), "gain"_a = 1.f, "cap"_a = 0.f)
       .def("observe", &Sampler::observe, "token"_a)
       .def("pick", pick, "logits"_a.noconvert(), "position"_a, "scratch"_a.noconvert(), "mask"_a.none() = nb::none())
+      .def("rivals", rivals, "logits"_a.noconvert(), "scratch"_a.noconvert(), "mask"_a.none() = nb::none())
       .def(
           "likeliest",
           [](const Sampler& sampler, const FloatVector& logits, int count, const ByteVector& scratch) {
@@ -206,4 +219,5 @@ NB_MODULE(_native, module) {
   outrider::bind_device(module);
   outrider::bind_sampler(module);
   outrider::bind_program(module);
+  outrider::bind_memory(module);
 }

@@ -79,20 +79,27 @@ void ban_unmarked(const uint8_t* mask, int count, float* scores) {
   }
 }
 
+uint64_t noise_key(uint64_t seed, int64_t position) { return mix(mix(seed + kNoiseStride) + position * kNoiseStride); }
+
+uint64_t noise_bits(uint64_t key, int token) { return mix(key + (token + uint64_t{1}) * kNoiseStride) >> 11; }
+
+double noise_of(uint64_t bits, bool is_universal) {
+  return -logarithm(-logarithm(std::max(bits, uint64_t{1}) * 0x1p-53, is_universal), is_universal);
+}
+
 // Keeps the entrant with the highest score plus noise.
 class GumbelRace {
  public:
   GumbelRace(uint64_t seed, int64_t position, bool is_universal)
-      : key_(mix(mix(seed + kNoiseStride) + position * kNoiseStride)), is_universal_(is_universal) {}
+      : key_(noise_key(seed, position)), is_universal_(is_universal) {}
 
   void enter(int token, double score) {
     if (score + kLargestNoise < best_) return;
-    const uint64_t bits = mix(key_ + (token + uint64_t{1}) * kNoiseStride) >> 11;
+    const uint64_t bits = noise_bits(key_, token);
     // The noise is at most -ln(1 - u), which the leading ones of u bound: most tokens need no logarithm.
     const int leading_ones = __builtin_clzll(~(bits << 11));
     if (score + (leading_ones + 1) * 0.6932 < best_) return;
-    const double uniform = std::max(bits, uint64_t{1}) * 0x1p-53;
-    const double total = score - logarithm(-logarithm(uniform, is_universal_), is_universal_);
+    const double total = score + noise_of(bits, is_universal_);
     if (total > best_ || (total == best_ && token < winner_)) best_ = total, winner_ = token;
   }
 
@@ -115,6 +122,10 @@ class GumbelRace {
 };
 
 }  // namespace
+
+double gumbel_noise(uint64_t seed, int64_t position, int token) {
+  return noise_of(noise_bits(noise_key(seed, position), token), false);
+}
 
 Sampler::Sampler(const Device& device, int num_tokens, SamplingRule rule, const std::vector<int>& prompt)
     : kernels_(device.kernels), is_universal_(device.is_universal), num_tokens_(num_tokens), rule_(std::move(rule)) {
@@ -215,14 +226,29 @@ int Sampler::choose(const Choices& choices, const float* scores, int64_t positio
   return race.winner();
 }
 
+// The logits after bias, penalties and mask.
+const float* Sampler::scores_of(const float* logits, const uint8_t* mask, float* scratch) const {
+  if (!mask && rule_.bias.empty() && times_generated_.empty()) return logits;
+  std::copy_n(logits, num_tokens_, scratch);
+  adjust({num_tokens_, nullptr, {}}, times_generated_, scratch);
+  if (mask) ban_unmarked(mask, num_tokens_, scratch);
+  return scratch;
+}
+
 int Sampler::pick(const float* logits, const uint8_t* mask, int64_t position, SamplerScratch scratch) const {
   cpu::FloatModeGuard guard;
-  const Choices all{num_tokens_, nullptr, {}};
-  if (!mask && rule_.bias.empty() && times_generated_.empty()) return choose(all, logits, position, scratch.candidates);
-  std::copy_n(logits, num_tokens_, scratch.scores);
-  adjust(all, times_generated_, scratch.scores);
-  if (mask) ban_unmarked(mask, num_tokens_, scratch.scores);
-  return choose(all, scratch.scores, position, scratch.candidates);
+  return choose({num_tokens_, nullptr, {}}, scores_of(logits, mask, scratch.scores), position, scratch.candidates);
+}
+
+int Sampler::rivals(const float* logits, const uint8_t* mask, int count, SamplerScratch scratch) const {
+  constexpr double kFarBehind = 8;
+  cpu::FloatModeGuard guard;
+  const float* scores = scores_of(logits, mask, scratch.scores);
+  const int best = kernels_.argmax(scores, num_tokens_);
+  if (best < 0 || !std::isfinite(scores[best])) return 0;
+  count = collect_best(kernels_, scores, num_tokens_, scores[best] - kFarBehind, count, scratch.candidates);
+  std::sort(scratch.candidates, scratch.candidates + count, ranks_before);
+  return count;
 }
 
 std::pair<int, double> Sampler::guess(const float* logits, const int32_t* ids, int count, const RareTokens& rare,

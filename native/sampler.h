@@ -42,6 +42,9 @@ struct RareTokens {
   float gain = 1, cap = 0;  // a product is scaled, then softly capped unless the cap is 0
 };
 
+// The Gumbel noise that a sampler adds to a token's score, to within the last bits.
+double gumbel_noise(uint64_t seed, int64_t position, int token);
+
 class Sampler {
  public:
   // Only tokens below `num_tokens` can be picked.
@@ -63,6 +66,10 @@ class Sampler {
   // The `count` likeliest tokens by the raw logits, the best first.
   std::vector<int> likeliest(const float* logits, int count, SamplerScratch scratch) const;
 
+  // Leaves in `scratch.candidates` up to `count` of the tokens that `pick` would score highest before its noise, the
+  // best first, and returns how many. Those that are far behind the best are left out.
+  int rivals(const float* logits, const uint8_t* mask, int count, SamplerScratch scratch) const;
+
   double log_sum_exp(const float* logits, int count) const;
 
   int num_tokens() const { return num_tokens_; }
@@ -71,6 +78,7 @@ class Sampler {
   struct Choices;
   using Counts = std::unordered_map<int, int>;
   void adjust(const Choices& choices, const Counts& times_generated, float* scores) const;
+  const float* scores_of(const float* logits, const uint8_t* mask, float* scratch) const;
   int filter(const float* scores, int num_scores, float top, Candidate* candidates) const;
   int choose(const Choices& choices, const float* scores, int64_t position, Candidate* candidates) const;
 

@@ -32,6 +32,10 @@ def memory_size(name: str, value: Any) -> int:
     return parse_size(name, value, host.total_memory_bytes())
 
 
+def _size_or_zero(name: str, value: Any) -> int:
+    return 0 if value in (0, "0") else memory_size(name, value)
+
+
 def _vision(name: str, value: Any) -> Any:
     return ("on" if value else "off") if isinstance(value, bool) else path(name, value)
 
@@ -117,6 +121,11 @@ class EngineOptions(Options, kind="engine option"):
     )
     draft_vocab: int | None = option(
         None, whole_number(1), "How many tokens the MTP head scores. By default 32,768, or a trained head's own count."
+    )
+    draft_memory: int | None = option(
+        None,
+        _size_or_zero,
+        "What the memory drafter may keep of earlier requests; 0 is off. By default 128MiB, cut to fit.",
     )
     prefix_cache: bool = option(True, flag, "Reuse the state of earlier prompts.")
     cache_memory: int | None = option(

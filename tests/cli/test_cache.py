@@ -23,10 +23,11 @@ def test_a_second_run_reports_its_cached_tokens(cli, folder):
 
 
 def test_info_prune_and_clear(cli, folder):
-    size = sum(path.stat().st_size for path in folder.glob("v1-*/**/*") if path.is_file())
+    size = sum(path.stat().st_size for path in folder.glob("*v1-*/**/*") if path.is_file())
     assert total(cli, folder) == size > 0
-    assert cli("cache", "info", folder).out.count("v1-") == 2
-    first, _ = cli("cache", "info", folder, "--json").objects[0]["shelves"]
+    assert cli("cache", "info", folder).out.count("v1-") == 3
+    first, _, _ = cli("cache", "info", folder, "--json").objects[0]["shelves"]
+    assert (first["name"][:10], first["blocks"], first["points"]) == ("memory-v1-", 0, 0)
     assert list(first) == ["name", "bytes", "blocks", "points", "used_at"]
     assert cli("cache", "prune", folder).out.startswith("Freed 0 B")
     assert cli("cache", "prune", folder, "--cache-disk-limit", size // 2).status == 0

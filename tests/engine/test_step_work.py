@@ -51,8 +51,12 @@ def usual_step(service, length):
 
 @pytest.mark.parametrize(
     "options",
-    [{"speculate": "off"}, {"speculate": "ngram"}, {"speculate": "mtp", "draft_vocab": 512}, {"draft_model": TINY}],
-    ids=["off", "ngram", "mtp", "draft"],
+    [
+        *({"speculate": mode} for mode in ("off", "ngram", "memory")),
+        {"speculate": "mtp", "draft_vocab": 512},
+        {"draft_model": TINY},
+    ],
+    ids=["off", "ngram", "memory", "mtp", "draft"],
 )
 def test_a_step_is_no_more_work_at_ten_times_the_context(options):
     with open_service(TINY, **options, draft_tokens=2, max_seqs=1) as service:

@@ -66,8 +66,9 @@ DRAFTERS = {
     "mtp": {"speculate": "mtp"},
     "trimmed mtp": {"speculate": "mtp", "draft_vocab": 300},
     "ngram": {"speculate": "ngram"},
+    "memory": {"speculate": "memory"},
     "draft model": {"speculate": "draft"},
-    "auto": {"speculate": "auto"},
+    "auto": {"speculate": "auto", "draft_memory": "1MiB"},
     "wrong on purpose": {},
 }
 
@@ -154,6 +155,7 @@ def test_every_family_rolls_back_with_every_drafter(random_model, formats, isa, 
     with open_service(random_model, **options, speculate="off") as service:
         expected = run_jobs(service, jobs)
     drafters = [{"speculate": Insider(continuations(jobs, expected), 0.25)}, {"speculate": "ngram"}]
+    drafters += [{"speculate": "memory"}] * (formats[0] == "q4")
     drafters += [{"speculate": "draft", "draft_model": write_random_model(tmp_path, "qwen35", seed=1)}]
     drafters += [{"speculate": "mtp", "draft_vocab": 64}] if load_circuit(random_model).draft else []
     for drafter in drafters:

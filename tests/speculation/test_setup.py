@@ -22,9 +22,9 @@ def test_auto_uses_what_the_model_has(random_models):
         with open_service(random_models[family], **options) as service:
             return service.plan.drafter_names
 
-    assert names("llama") == ["ngram"]
-    assert names("qwen35") == ["ngram", "mtp"]
-    assert names("llama", draft_model=random_models["qwen35"]) == ["ngram", "draft model"]
+    assert names("llama") == ["ngram", "memory"]
+    assert names("qwen35") == ["ngram", "memory", "mtp"]
+    assert names("llama", draft_model=random_models["qwen35"]) == ["ngram", "memory", "draft model"]
     assert names("qwen35", draft_tokens=0) == []
 
 
@@ -37,7 +37,7 @@ def test_a_head_that_only_the_config_has(tmp_path):
     file = write_random_model(tmp_path, "qwen35") / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if not name.startswith("mtp.")}, file)
     with open_service(tmp_path) as service:
-        assert service.plan.drafter_names == ["ngram"]
+        assert service.plan.drafter_names == ["ngram", "memory"]
     with pytest.raises(OutriderError, match="has no MTP head"):
         LLM(tmp_path, speculate="mtp")
 

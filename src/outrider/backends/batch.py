@@ -64,6 +64,9 @@ class Sample(NamedTuple):
     # drawn only once the drafts before it are accepted. Where the masks end, so do the picks.
     masks: Iterator[bytes | None] | None = None
     logprobs: int | None = None  # if given, also the token's logprob, and those of this many likeliest tokens
+    # If given, it gets each row's best few tokens with their scores, packed as a `DraftMemory` reads them. With no
+    # masks, so do the rows after a rejected draft. A backend that samples on its device may leave it empty.
+    rivals: list[bytes] | None = None
 
 
 class ExtraTokens(NamedTuple):

@@ -161,6 +161,8 @@ class HostSampledModel(ABC):
             self._sampling_seconds += time.perf_counter() - began
             if token < 0:
                 break
+            if wanted.rivals is not None:
+                wanted.rivals.append(sampler.rivals(row, scratch, mask))
             sampler.observe(token)
             logprobs = None
             if wanted.logprobs is not None:
@@ -168,6 +170,8 @@ class HostSampledModel(ABC):
                 logprobs = Logprobs(float(row[token]) - total, [(rival, float(row[rival]) - total) for rival in top])
             picks.append(Pick(token, logprobs))
             if token != draft:
+                if wanted.rivals is not None and not wanted.masks:
+                    wanted.rivals.extend(sampler.rivals(rejected, scratch) for rejected in logits)
                 break
         return picks
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from outrider import host
 from outrider.backends import BLOCK_TOKENS, Bytes
-from outrider.cache.folder import Folder
+from outrider.cache.folder import MEMORY_PREFIX, Folder
 from outrider.cache.storage import Storage
 from outrider.errors import BlobError
 from outrider.runner import ModelState
@@ -196,7 +196,7 @@ class DiskTier:
 
     def _look_around(self) -> None:
         with self._folder.locked():
-            found = self._folder.model_folders()
+            found = [path for path in self._folder.model_folders() if not path.name.startswith(MEMORY_PREFIX)]
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
             elif found and (absent := [state for state, name in self._model_folders.items() if name not in found]):

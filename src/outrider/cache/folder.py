@@ -10,6 +10,7 @@ from typing import NamedTuple
 from outrider import host
 
 _MODEL_FOLDER = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
+MEMORY_PREFIX = "memory-"  # before such a name, for the files of the memory drafter
 _USAGE, _UNFINISHED = "outrider-usage", "outrider-unfinished"
 _LOCK_SECONDS = 10
 _PRUNE_TO = 0.9  # of the limit, so that the folder is seldom scanned
@@ -30,10 +31,10 @@ class Folder:
         self._has_timed_out = False  # a stopped process may hold the lock, and must not delay each queued write
 
     def model_folders(self) -> list[Path]:
+        """Those of cached state, and those of the memory drafter."""
         found = self.path.iterdir() if self.path.exists() else ()
-        return sorted(
-            path for path in found if _MODEL_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
-        )
+        named = (path for path in found if _MODEL_FOLDER.fullmatch(path.name.removeprefix(MEMORY_PREFIX)))
+        return sorted(path for path in named if path.is_dir() and not path.is_symlink())
 
     def files(self, model_folder: Path | None = None) -> list[File]:
         files = []
@@ -80,7 +81,10 @@ class Folder:
             with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(data)
             os.utime(unfinished, ns=(used_at_ns, used_at_ns))
+            replaced_bytes = path.stat().st_size if path.is_file() else 0
             unfinished.replace(path)
+            if replaced_bytes:
+                self._write_usage(max(used - replaced_bytes, 0) + len(data))
         finally:
             self.drop_unfinished()
         return True

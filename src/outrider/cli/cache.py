@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from outrider.cache.folder import Folder
+from outrider.cache.folder import MEMORY_PREFIX, Folder
 from outrider.cli import output
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
@@ -64,7 +64,7 @@ def prune(
 
 
 def clear(path: CacheFolder) -> None:
-    """Delete all cached state. Other files in the folder stay."""
+    """Delete all cached state, and what the memory drafter has saved. Other files in the folder stay."""
     _cut(path, 0)
 
 
@@ -72,7 +72,8 @@ def _usage(cache: Folder, model_folder: Path) -> _Usage:
     files = cache.files(model_folder)
     num_blocks = sum(Path(file.path).parent.name == "blocks" for file in files)
     used_at = max((file.used_at_ns for file in files), default=0) // 10**9
-    return _Usage(model_folder.name, sum(f.size_bytes for f in files), num_blocks, len(files) - num_blocks, used_at)
+    num_points = 0 if model_folder.name.startswith(MEMORY_PREFIX) else len(files) - num_blocks
+    return _Usage(model_folder.name, sum(file.size_bytes for file in files), num_blocks, num_points, used_at)
 
 
 def _cut(path: str, limit_bytes: int) -> None:

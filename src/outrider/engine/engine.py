@@ -106,7 +106,8 @@ class Engine:
             if sequence.draft_state is None:
                 assert sequence.slot is not None
                 sequence.first_step_at = sequence.first_step_at or now
-                handle = SequenceHandle(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed)
+                params = sequence.request.params
+                handle = SequenceHandle(sequence.slot, sequence.blocks, sequence.sampler, sequence.num_fed, params)
                 sequence.draft_state = self.speculator.start(sequence.tokens, handle, sequence.request.constraint)
             if sequence.is_decoding:
                 limits.append((sequence.draft_state, self.scheduler.make_room_for_drafts(sequence)))

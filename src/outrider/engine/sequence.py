@@ -94,7 +94,8 @@ class Sequence:
             return Logits(self.logits[max(chunk.start - first, 0) : end - first])
         drafts, constraint = chunk.tokens[first + 1 - chunk.start :], self.request.constraint
         masks = self._masks(constraint, drafts) if constraint else None
-        return Sample(self.sampler, drafts, masks, self.request.params.logprobs)
+        rivals = self.draft_state.rivals if self.draft_state else None
+        return Sample(self.sampler, drafts, masks, self.request.params.logprobs, rivals)
 
     def _masks(self, constraint: Constraint, drafts: Iterable[int]) -> Iterator[bytes | None]:
         """Each row's mask, drawn on demand.

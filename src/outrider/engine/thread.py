@@ -95,6 +95,7 @@ class EngineThread:
                 engine.fail_all(self._explain(error), waiting_too=False)
             is_idle = engine.is_idle
         engine.fail_all(OutriderError(CLOSED), waiting_too=True)
+        engine.speculator.close()
         if engine.cache:
             engine.cache.close()
         self.engine = None

@@ -10,7 +10,7 @@ from outrider.cache.eviction import Costs, doubling_tokens
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.runner import ModelState, Runner
-from outrider.speculation.drafter import Drafter
+from outrider.speculation.drafter import DiskSpace, Drafter
 from outrider.state.allocator import Allocator
 
 
@@ -34,7 +34,12 @@ def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafte
     return PrefixCache(allocator, index, storage, DiskTier(path, options.disk_limit_bytes, storage) if path else None)
 
 
-def _cache_dir(options: EngineOptions) -> Path | None:
-    if not options.prefix_cache or not options.cache_dir:
+def disk_space(options: EngineOptions) -> DiskSpace | None:
+    if not options.cache_dir:
         return None
-    return Path(os.path.expanduser(options.cache_dir)).absolute()  # noqa: PTH111  # leaves an unknown user as it is
+    path = os.path.expanduser(options.cache_dir)  # noqa: PTH111  # leaves an unknown user as it is
+    return DiskSpace(Path(path).absolute(), options.disk_limit_bytes)
+
+
+def _cache_dir(options: EngineOptions) -> Path | None:
+    return disk.path if options.prefix_cache and (disk := disk_space(options)) else None

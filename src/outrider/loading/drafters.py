@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from outrider.checkpoints import TensorStore
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
+from outrider.loading.cache_setup import disk_space
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.trained_head import TrainedHead
 from outrider.models.layers.mtp import head_weights
@@ -37,6 +38,9 @@ class DrafterFiles:
         files, context = self.model, options.max_context
         model = DraftCheckpoint(files.checkpoint, files.circuit.for_context(context)) if files else None
         setup = Setup(name, self.circuit, options.speculate, options.draft_vocab, model, bool(self.head))
+        setup = replace(
+            setup, draft_memory=options.draft_memory, prefix_cache=options.prefix_cache, disk=disk_space(options)
+        )
         if options.draft_depth:
             return choose_drafters(setup)
         if not options.draft_head:  # nothing drafts, but a drafter that the model lacks is still a mistake

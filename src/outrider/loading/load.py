@@ -18,12 +18,14 @@ from outrider.loading.fit import check_gpu_room, fit_memory, memory_warnings
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
+from outrider.loading.spare_fit import fit_spare
 from outrider.loading.stored import warn_of_widening
 from outrider.loading.tower_fit import fit_tower
 from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
 from outrider.speculation.drafter import Parts
+from outrider.speculation.experts import WeightsRead
 from outrider.speculation.speculator import Speculator
 
 
@@ -90,7 +92,7 @@ def open_backend(options: EngineOptions) -> Backend:
 
 def _fit(files: ModelFiles, drafting: DrafterFiles, options: EngineOptions) -> MemoryPlan:
     drafters = drafting.choose(files.name, options)
-    plan = fit_tower(files, fit_memory(drafting.circuit, options, drafters), drafters)
+    plan = fit_spare(fit_tower(files, fit_memory(drafting.circuit, options, drafters), drafters))
     files.use_images(plan.image_syntax)
     return plan
 
@@ -112,7 +114,7 @@ def _assemble(files: ModelFiles, plan: MemoryPlan, target: Runner, own: dict[str
     added_tokens = tokenizer.added_token_ids if tokenizer else []
     drafters = [spec.build(Parts(target, own.get(spec.label), num_tokens, added_tokens)) for spec in plan.drafters]
     clock = partial(_steady_seconds, [target, *own.values()])
-    speculator = Speculator(drafters, vocab_size, plan.options.draft_tokens, clock)
+    speculator = Speculator(drafters, vocab_size, plan.options.draft_tokens, clock, WeightsRead.of(plan.circuit))
     return Engine(target, num_tokens, speculator, open_cache(plan.options, target, drafters))
 
 

@@ -2,6 +2,8 @@
 
 import math
 
+from outrider.speculation.experts import WeightsRead
+
 _SEGMENTS = 18  # of draft rows: the first, the second, then 2, 4, 8 and so on
 _FIRST_ROW_COST = 0.14  # in a batch of one, before any is measured
 _FIRST_GUESS_COST = 0.02
@@ -13,23 +15,30 @@ _LONGEST_HABIT_STEPS = 128
 class StepCosts:
     """An estimate of what draft rows and guesses add to a step.
 
+    A row costs its arithmetic, by a slope for each segment of rows, and the experts that no other row has chosen.
     Only the ratio of two consecutive steps is trusted: a machine's speed and a context's length both drift.
     """
 
-    def __init__(self, num_sequences: int) -> None:
+    def __init__(self, num_sequences: int, weights: WeightsRead) -> None:
         self.plain_seconds = 0.0  # by the last step
-        self.guess_costs: dict[int, float] = {}  # by drafter
-        self._slopes = [_FIRST_ROW_COST / (1 + _FIRST_ROW_COST * (num_sequences - 1))] * _SEGMENTS
+        self.guess_costs: dict[int, float] = {}  # by drafter, of one pass for one sequence
+        self.habit_steps, self._longest_habit_steps = 0, 4  # in a row, all with drafts or all without
+        self._num_sequences, self._weights = num_sequences, weights
+        self._plain_weights = weights.by(num_sequences)
+        slope = _FIRST_ROW_COST / (1 + _FIRST_ROW_COST * (num_sequences - 1)) * weights.always / self._plain_weights
+        self._slopes = [slope] * _SEGMENTS + [1.0]  # the last is for the experts, as rows often choose alike
         self._evidence = 0.0
-        self._habit_steps, self._longest_habit_steps = 0, 4  # in a row, all with drafts or all without
 
     @property
     def needs_contrast(self) -> bool:
         """Whether it is time for a plain step among those with drafts, or the reverse. Nothing else shows the ratio."""
-        return self._habit_steps >= self._longest_habit_steps
+        return self.habit_steps >= self._longest_habit_steps
 
     def row_cost(self, num_rows_before: int) -> float:
-        return self._slopes[num_rows_before.bit_length()]
+        cost = self._slopes[num_rows_before.bit_length()]
+        if self._weights.routed:
+            cost += self._expert_cost(num_rows_before + 1) - self._expert_cost(num_rows_before)
+        return cost
 
     def step_cost(self, num_rows: int) -> float:
         return 1 + sum(self._parts(num_rows)) if num_rows else 1
@@ -39,9 +48,9 @@ class StepCosts:
 
     def record_step(self, num_rows: int, seconds: float, before: tuple[int, float] | None) -> None:
         """`before` has the rows and seconds of the previous step, if that was of the same batch."""
-        self._habit_steps += 1
+        self.habit_steps += 1
         if before and bool(before[0]) != bool(num_rows):
-            self._habit_steps = 0
+            self.habit_steps = 0
             self._longest_habit_steps = min(self._longest_habit_steps * 3 // 2, _LONGEST_HABIT_STEPS)
         if before and before[0] != num_rows:
             self._learn(num_rows, before[0], seconds / before[1])
@@ -68,9 +77,12 @@ class StepCosts:
         ]
 
     def _parts(self, num_rows: int) -> list[float]:
-        """What each segment adds to a step with this many draft rows."""
+        """What each segment adds to a step with this many draft rows, and then what their experts add."""
         parts, start = [0.0] * _SEGMENTS, 0
         for segment in range((num_rows - 1).bit_length() + 1 if num_rows else 0):
             end = min(num_rows, 1 << segment)
             parts[segment], start = self._slopes[segment] * (end - start), end
-        return parts
+        return [*parts, self._expert_cost(num_rows)]
+
+    def _expert_cost(self, num_rows: int) -> float:
+        return self._slopes[-1] * (self._weights.by(self._num_sequences + num_rows) / self._plain_weights - 1)

@@ -2,29 +2,32 @@
 
 A guess is worth its row if the chance that it is accepted exceeds the tokens that the engine would otherwise make in
 the time that the row takes. That price, in tokens, decides everything here.
+
+What it learns of guesses is kept by salt, in a `History`. Only the costs, which are the machine's, are shared.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-from outrider.speculation.acceptance import Acceptance
+from outrider.speculation.chain import Guesses, History, JoinedDraft
 from outrider.speculation.costs import StepCosts
+from outrider.speculation.drafter import Drafter
+from outrider.speculation.experts import WeightsRead
 
 _GAIN_MEMORY_STEPS = 12
 _LEAST_WORTH = 0.4
-_PROBE_SHARE = 0.008  # of the time, for trying a drafter that does not pay
+_PROBE_SHARE = 0.008  # of the time, for trying a drafter that does not pay; as much again for trying rows
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
+_HOPEFUL_CHANCE = 0.6  # of the guesses of a drafter that is being tried
+_MOST_HISTORIES = 1024
 
 
-@dataclass(eq=False)
-class Guesses:
-    """The controller's record of one draft."""
+class Drafting(NamedTuple):
+    """What a drafter did in one step."""
 
-    drafter: int
-    limit: int
-    levels: list[int] = field(default_factory=list)
-    survivals: list[float] = field(default_factory=list)  # the chance that a guess and all before it are right
-    num_verified: int = 0
+    num_passes: int  # over all sequences
+    seconds: float | None  # None after a rest, when its time is mostly catching up
 
 
 class DepthController:
@@ -33,98 +36,109 @@ class DepthController:
     With a `fixed_depth` it learns nothing, so the drafts do not depend on timing.
     """
 
-    def __init__(self, num_drafters: int, fixed_depth: int | None) -> None:
-        self.acceptance = [Acceptance() for _ in range(num_drafters)]
-        self._is_fixed = fixed_depth is not None
+    def __init__(self, drafters: Sequence[Drafter], fixed_depth: int | None, weights: WeightsRead) -> None:
+        are_calibrated = [drafter.is_calibrated for drafter in drafters]
+        self.history_of = lru_cache(_MOST_HISTORIES)(lambda salt: History(are_calibrated))
+        self.is_fixed = fixed_depth is not None
+        self._drafters, self._weights = drafters, weights
         self._costs_by_batch: dict[int, StepCosts] = {}
         self._num_sequences = 1
-        self._costs = StepCosts(1)
+        self._costs = StepCosts(1, weights)
         self._last_step: tuple[int, float] | None = None
-        self._recent_tokens = self._recent_cost = 1.0  # per sequence and step
-        self._rested = [0] * num_drafters  # steps; below 0 during a probe
 
     def begin_step(self, num_sequences: int) -> None:
         if num_sequences != self._num_sequences or not self._costs_by_batch:
             self._num_sequences, self._last_step = num_sequences, None
-            self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences))
+            self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences, self._weights))
 
-    def should_ask(self, drafter: int) -> bool:
-        """Whether to ask a drafter in this step.
+    def bar_to_ask(self, history: History, drafter: int, limit: int) -> float:
+        """A drafter is asked for a sequence whose draft so far is expected to win fewer tokens than this.
 
-        A drafter that does not pay rests, for longer the more it loses, and is then tried again.
+        A drafter that does not pay rests, for longer the more it loses, and is then tried again. Call it once a step.
         """
-        profit = self._profit(drafter, survival=1.0, depth=0)
-        if profit > 0 or self.acceptance[drafter].is_untried:
-            self._rested[drafter] = 0
-            return True
-        self._rested[drafter] += 1
-        if self._rested[drafter] * _PROBE_SHARE > _PROBE_STEPS * -profit:
-            self._rested[drafter] = 1 - _PROBE_STEPS
-            self.acceptance[drafter].doubt()
-        return self._rested[drafter] <= 0
+        acceptance, rested = history.acceptance[drafter], history.rested
+        profit = self._profit(history, drafter, survival=1.0, depth=0)
+        if self.is_fixed or acceptance.is_untried:
+            return _expected_tokens(max(acceptance.mean, _HOPEFUL_CHANCE), limit)
+        if profit > 0:
+            rested[drafter] = 0
+            return _expected_tokens(acceptance.mean, limit) - self._price(history, self._costs.guess_cost(drafter)) / 2
+        rested[drafter] += 1
+        if rested[drafter] * _PROBE_SHARE > _PROBE_STEPS * -profit:
+            rested[drafter] = 1 - _PROBE_STEPS
+            acceptance.doubt()
+        return _expected_tokens(max(acceptance.mean, _HOPEFUL_CHANCE), limit) if rested[drafter] <= 0 else 0
+
+    def row_price(self, history: History, depth: int) -> float:
+        """The chance that a guess needs to be worth its row, if every sequence has `depth` before it."""
+        return 0 if self.is_fixed else self._price(history, self._costs.row_cost(depth * self._num_sequences))
 
     def judge(self, guesses: Guesses, confidence: float | None) -> bool:
         """Records a new guess, and says whether to make another."""
-        level = Acceptance.level(confidence)
-        survival = self.acceptance[guesses.drafter].chances[level] * (guesses.survivals or [1.0])[-1]
-        guesses.levels.append(level)
-        guesses.survivals.append(survival)
-        depth = len(guesses.levels)
-        return depth < guesses.limit and self._profit(guesses.drafter, survival, depth) > 0
+        history, drafter, depth = guesses.history, self._drafters[guesses.drafter], len(guesses.tokens)
+        guesses.confidences.append(confidence)
+        guesses.chances.append(history.acceptance[guesses.drafter].chance(confidence))
+        guesses.survival *= guesses.chances[-1]
+        if depth >= guesses.limit:
+            return False
+        if drafter.is_lookup or depth % drafter.block_size:  # the next guess is free
+            return guesses.survival > self.row_price(history, depth)
+        return self._profit(history, guesses.drafter, guesses.survival, depth) > 0
 
-    def choose_rows(self, drafts: Sequence[Guesses]) -> None:
+    def choose_rows(self, drafts: Sequence[JoinedDraft]) -> None:
         """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first.
 
         Every sequence waits for a row, so a gain that only a few of them share counts for less.
         """
         rows = sorted(((chance, draft) for draft in drafts for chance in draft.survivals), key=lambda row: -row[0])
-        best_count, best_profit, gain, price, served = 0, 0.0, 0.0, 0.0, set()
+        profits, gain, price, served = [0.0], 0.0, 0.0, set()  # by the count of rows
         for count, (chance, draft) in enumerate(rows):
             served.add(draft)
-            gain, price = gain + chance, price + self._price(self._costs.row_cost(count))
-            profit = gain * max(len(served) / self._num_sequences, _LEAST_WORTH) - price
-            if profit > best_profit or self._is_fixed:
-                best_count, best_profit = count + 1, profit
+            gain, price = gain + chance, price + self._price(draft.history, self._costs.row_cost(count))
+            profits.append(gain * max(len(served) / self._num_sequences, _LEAST_WORTH) - price)
+        count = len(rows) if self.is_fixed else profits.index(max(profits))
         if self._costs.needs_contrast and self._last_step:
-            best_count = 0 if self._last_step[0] else best_count or self._num_sequences
-        for _, draft in rows[:best_count]:
+            trial = min(self._num_sequences, len(rows))
+            can_afford = -profits[trial] <= self._costs.habit_steps * self._num_sequences * _PROBE_SHARE
+            count = 0 if self._last_step[0] else count or trial * can_afford
+        for _, draft in rows[:count]:
             draft.num_verified += 1
 
-    def record_outcome(self, guesses: Guesses, tokens: Sequence[int], emitted: Sequence[int]) -> None:
-        """Learns from what became of a draft.
-
-        Every emitted token tests a guess, verified or not, so acceptance is learnt at depth 0 too.
-        """
-        if self._is_fixed:
-            return
-        for level, guess, token in zip(guesses.levels, tokens, emitted, strict=False):
-            self.acceptance[guesses.drafter].record(level, guess == token)
-            if guess != token:
-                break
-
-    def record_step(self, num_rows: int, num_emitted: int, seconds: float, guess_seconds: dict[int, float]) -> None:
-        """Learns from a step that only decoded. `guess_seconds` has, by drafter, the time of one guess."""
-        if self._is_fixed or seconds <= 0:
+    def record_step(
+        self, num_rows: int, emitted: Iterable[tuple[History, int]], seconds: float, drafting: Mapping[int, Drafting]
+    ) -> None:
+        """Learns from a step that only decoded. `emitted` has each sequence's count of new tokens."""
+        if self.is_fixed or seconds <= 0:
             return
         self._costs.record_step(num_rows, seconds, self._last_step)
         self._last_step = num_rows, seconds
-        for drafter, seconds_each in guess_seconds.items():
-            self._costs.record_guesses(drafter, seconds_each)
-        cost = self._costs.step_cost(num_rows) + num_rows * max(map(self._costs.guess_cost, guess_seconds), default=0)
-        self._recent_tokens += (num_emitted / self._num_sequences - self._recent_tokens) / _GAIN_MEMORY_STEPS
-        self._recent_cost += (cost - self._recent_cost) / _GAIN_MEMORY_STEPS
+        cost = self._costs.step_cost(num_rows)
+        for drafter, (num_passes, drafting_seconds) in drafting.items():
+            if drafting_seconds is not None:
+                self._costs.record_guesses(drafter, drafting_seconds / num_passes)
+            cost += num_passes * self._costs.guess_cost(drafter)
+        weight = 1 / (_GAIN_MEMORY_STEPS * self._num_sequences)
+        for history, num_tokens in emitted:
+            history.recent_tokens += (num_tokens - history.recent_tokens) * weight
+            history.recent_cost += (cost - history.recent_cost) * weight
 
     def skip_step(self) -> None:
         """Notes a step that also ran a prompt, whose time says nothing."""
         self._last_step = None
 
-    def _profit(self, drafter: int, survival: float, depth: int) -> float:
-        """The expected gain of one more guess, in tokens."""
-        if self._is_fixed:
+    def _profit(self, history: History, drafter: int, survival: float, depth: int) -> float:
+        """The expected gain of one more pass, in tokens."""
+        if self.is_fixed:
             return 1
-        row_price = self._price(self._costs.row_cost(depth * self._num_sequences))
-        worth = self.acceptance[drafter].worth_of_guess(survival, row_price)
-        return worth - self._price(self._costs.guess_cost(drafter))
+        acceptance, worth = history.acceptance[drafter], 0.0
+        for index in range(self._drafters[drafter].block_size):
+            price = self.row_price(history, depth + index)
+            worth += acceptance.worth_of_guess(survival * acceptance.mean**index, price)
+        return worth - self._price(history, self._costs.guess_cost(drafter))
 
-    def _price(self, cost: float) -> float:
-        return cost * self._num_sequences * max(1.0, self._recent_tokens / self._recent_cost)
+    def _price(self, history: History, cost: float) -> float:
+        return cost * self._num_sequences * max(1.0, history.recent_tokens / history.recent_cost)
+
+
+def _expected_tokens(chance: float, limit: int) -> float:
+    return sum(chance**depth for depth in range(1, limit + 1))

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from outrider.backends import Buffer
@@ -25,9 +26,13 @@ class Outcome(NamedTuple):
 
 
 class Drafter(ABC):
-    """A drafter in a running engine. Its methods are those of a `Proposer`, and `flush`."""
+    """A drafter in a running engine. It has a `Proposer`'s methods, and a few more."""
 
     is_lookup = False  # it costs nothing until it finds a match, so the depth controller never rests it
+    is_calibrated = False  # its confidences are chances already, so the controller is slow to correct them
+    continues_drafts = False  # a lookup that may be handed a draft with other drafters' guesses in it
+    block_size = 1  # the guesses that one pass makes, for the cost of one
+    learns = False  # if not, `learn` is never called, and a step need not find its rows' likeliest tokens
     needs_outcomes = True  # if not, `after_verify` is never called
     reads_hidden = True  # if not, `after_verify` only counts the hidden states, and a prompt need not compute them
     needs_last_hidden = False  # it resumes from the hidden state of the last cached token
@@ -40,6 +45,12 @@ class Drafter(ABC):
 
     def after_verify(self, outcomes: Sequence[Outcome]) -> None:  # noqa: B027
         pass
+
+    def learn(self, context: Context, drafts: Sequence[int], rivals: Sequence[bytes]) -> None:  # noqa: B027
+        """Called after every step, with the chain that it verified and its rows' `Sample.rivals`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the engine stops."""
 
     def cached_states(self, target: ModelState) -> list[ModelState]:
         """What the prefix cache keeps of it, beside the target's state."""
@@ -61,6 +72,16 @@ class DrafterOptions(Protocol):
     @property
     def draft_head(self) -> str | os.PathLike[str] | None: ...
 
+    @property
+    def draft_memory(self) -> int | None: ...
+
+
+class DiskSpace(NamedTuple):
+    """The cache folder, and the most that it may hold."""
+
+    path: Path
+    limit_bytes: int
+
 
 class DraftCheckpoint(NamedTuple):
     """A second model, which drafts."""
@@ -79,6 +100,9 @@ class Setup:
     draft_vocab: int | None = None
     draft_model: DraftCheckpoint | None = None
     has_trained_head: bool = False
+    draft_memory: int | None = None
+    prefix_cache: bool = True
+    disk: DiskSpace | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +147,15 @@ class DrafterSpec(ABC):
     def plan(self, target: RunnerPlan) -> list[PlanItem]:
         """The memory that it reserves besides."""
         return []
+
+    @property
+    def wanted_spare_bytes(self) -> int:
+        """How much more of the host's memory it would take, once all else has been fitted."""
+        return 0
+
+    def with_spare(self, spare_bytes: int) -> Self | None:
+        """Itself, with this much of what it wanted. None if it is not worth running so."""
+        return self
 
     @abstractmethod
     def build(self, parts: Parts) -> Drafter: ...

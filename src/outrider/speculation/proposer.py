@@ -4,11 +4,13 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from outrider.backends import Floats, Sampler
 from outrider.checks import shown
 from outrider.errors import RequestError
+from outrider.sampling import SamplingParams
 
 
 class SequenceHandle(NamedTuple):
@@ -18,6 +20,13 @@ class SequenceHandle(NamedTuple):
     blocks: Sequence[int]
     sampler: Sampler
     num_cached: int = 0  # the tokens whose state came from the prefix cache
+    params: SamplingParams | None = None
+
+    @property
+    def salt_key(self) -> str:
+        """A short name for its `cache_salt`, which is empty if it has none."""
+        salt = self.params and self.params.cache_salt
+        return blake2b(salt.encode(errors="surrogatepass"), digest_size=20).hexdigest() if salt else ""
 
 
 @dataclass(eq=False)
@@ -38,6 +47,8 @@ class Draft:
         self.wants_more = True  # False once the depth is reached, or another guess is unlikely to pay
         self._vocab_size = vocab_size
         self._judge = judge
+        # For a lookup that guesses all at once: at most this many more, while their joint chance is at least this.
+        self._room, self._least_chance = 0, 0.0
 
     def add(self, token: int, confidence: float | None = None) -> None:
         """Does nothing unless `wants_more`. The engine learns what each level of `confidence`, 0 to 1, is worth."""

@@ -3,10 +3,12 @@
 from outrider.speculation.drafter import DrafterOptions, DrafterSpec, Setup
 from outrider.speculation.drafters.custom import CustomSpec
 from outrider.speculation.drafters.draft_model import DraftModelSpec
+from outrider.speculation.drafters.memory import MemorySpec
 from outrider.speculation.drafters.mtp import MtpSpec
 from outrider.speculation.drafters.ngram import NgramSpec
 
-DRAFTERS: tuple[type[DrafterSpec], ...] = (NgramSpec, MtpSpec, DraftModelSpec, CustomSpec)  # the cheapest first
+# The cheapest first.
+DRAFTERS: tuple[type[DrafterSpec], ...] = (NgramSpec, MemorySpec, MtpSpec, DraftModelSpec, CustomSpec)
 MODES = ("auto", "off", *(kind.mode for kind in DRAFTERS if kind.mode))  # of the `speculate` option
 
 
