@@ -123,7 +123,14 @@ void DraftMemory::learn(Trail& trail, const std::vector<int32_t>& picks, const s
       const float steps = (rivals[row][0].score - score) * kStepsPerNat + 0.5f;
       if (is_token(token) && steps >= 0 && steps < 256) record.rivals[count++] = rival_of(token, steps);
     }
-    if (!count && row < picks.size() && is_token(picks[row])) record.rivals[count++] = rival_of(picks[row], 0);
+    const auto is_pick = [&](uint32_t rival) { return token_of(rival) == picks[row]; };
+    if (row < picks.size() && is_token(picks[row]) &&
+        std::none_of(record.rivals.begin(), record.rivals.end(), is_pick)) {
+      // A pick from the tail counts as level with the last rival.
+      const int steps = count ? steps_behind(record.rivals[count - 1]) : 0;
+      count = std::min(count + 1, kRivals);
+      record.rivals[count - 1] = rival_of(picks[row], steps);
+    }
     if (count) add(record, trail.author);
     if (row < picks.size()) note_pick(trail, picks[row], record.rivals);
     last = record.rivals;

@@ -31,6 +31,7 @@ struct Weights {
   float nearly_said = 0.25;  // times the logarithm of how often, in this sequence
   float just_beaten = 0.7;
   float voters = 0.25;  // times the logarithm of how many records of other sequences name it
+  float noise = 0.45;   // times the sampler's, which tells less the vaguer the votes are
   // Of the chance that it is none of them.
   float unknown = 1.4, unknown_guessed = -0.2;
   float unknown_by_votes = 0.66;  // times the logarithm of all votes
@@ -49,7 +50,7 @@ constexpr Likeness kSamePassage[] = {{1, 1.5, 0.5}, {1.5, 2, 0.6}, {2, 2, 0.7},
 constexpr float kPassageAge = -0.3;  // of two versions of a passage, the later is likelier to come again
 
 constexpr int kFinalists = 16, kTallies = 1024;  // more than all voters' rivals
-constexpr float kHottest = 3;
+constexpr double kHottest = 4;
 
 struct Ballot {
   const DraftMemory::Record* record;
@@ -92,6 +93,7 @@ Ballot weigh(const DraftMemory::Record& record, const Context& context, bool is_
                   beaten * (follows_guess ? w.beaten_guessed : 1);
   if (is_own) ballot.weight += w.own;
   if (record.is_prompt) ballot.weight += is_own ? w.own_prompt : w.other_prompt;
+  if (ours == theirs) equal = DraftMemory::kHashes;  // however short
   if (equal >= kLeastEqual) {
     const Likeness& likeness = kSamePassage[equal - kLeastEqual];
     ballot.weight += likeness.weight, ballot.sharpness = likeness.sharpness, ballot.sureness = likeness.sureness;
@@ -104,16 +106,20 @@ Ballot weigh(const DraftMemory::Record& record, const Context& context, bool is_
 // The vote on one token.
 class DraftMemory::Election {
  public:
-  Election(const DraftMemory& memory, const Trail& trail, const std::vector<int32_t>& tokens, const Rivals& last_rivals,
-           bool follows_guess)
-      : memory_(memory), trail_(trail), last_rivals_(last_rivals), follows_guess_(follows_guess) {
+  Election(const DraftMemory& memory, const Trail& trail, const std::vector<int32_t>& tokens, const Rivals& last_rivals)
+      : memory_(memory),
+        trail_(trail),
+        last_rivals_(last_rivals),
+        position_(trail.length + tokens.size() - trail.tokens.size()),
+        follows_guess_(position_ > trail.length),
+        temperature_(trail.rule.top_k == 1 ? 0 : std::min(trail.rule.temperature, kHottest)) {
     const Context context = context_of(tokens, last_rivals);
     std::vector<Ballot> ballots;
     float crowds[kGrades] = {};
     for (const uint32_t age : memory.find(context)) {
       const size_t place = memory.place_of(age);
       const bool is_own = memory.links_[place].author == trail.author;
-      Ballot& ballot = ballots.emplace_back(weigh(memory.records_[place], context, is_own, follows_guess));
+      Ballot& ballot = ballots.emplace_back(weigh(memory.records_[place], context, is_own, follows_guess_));
       if (ballot.sureness > 0) ballot.weight += kPassageAge * std::log(age / 1024.f);
       ++crowds[ballot.grade];
     }
@@ -123,7 +129,7 @@ class DraftMemory::Election {
   }
 
   // The winner, or null, and its chance.
-  std::pair<const Tally*, double> decide(int64_t position) {
+  std::pair<const Tally*, double> decide() {
     if (tallies_.empty()) return {nullptr, 0};
     const auto has_more_votes = [](const Tally& a, const Tally& b) {
       return a.votes > b.votes || (a.votes == b.votes && a.token < b.token);
@@ -133,22 +139,16 @@ class DraftMemory::Election {
     tallies_.resize(finalists, {0});
 
     const Weights& w = kWeights;
-    const float sureness = sureness_ / total_, sharpness = sharpness_ / total_;
-    const float temperature = std::min<double>(trail_.rule.temperature, kHottest);
-    if (temperature > 0) filter(sharpness * temperature);
-    // The target adds temperature * noise to its logits. The vaguer our idea of those, the less the noise tells.
-    const float noise_gain = temperature * sharpness * (1 + sureness) / 2;
-    for (Tally& tally : tallies_) {
-      tally.score = std::log(tally.votes) + (1 - sureness) * prior(tally);
-      if (temperature > 0) tally.score += noise_gain * gumbel_noise(trail_.rule.seed, position, tally.token);
-    }
+    const float sureness = sureness_ / total_;
+    for (Tally& tally : tallies_)
+      tally.score = std::log(tally.votes) + (1 - sureness) * (prior(tally) + w.noise * noise(tally.token));
     const Tally& winner = *std::max_element(tallies_.begin(), tallies_.end(),
                                             [](const Tally& a, const Tally& b) { return a.score < b.score; });
     double known = 0;
     for (const Tally& tally : tallies_) known += std::exp(tally.score - winner.score);
     const double unknown =
         std::exp(w.unknown + w.unknown_guessed * follows_guess_ + w.unknown_by_votes * std::log(total_ + 1.0) +
-                 w.unknown_by_temperature * temperature - winner.score);
+                 w.unknown_by_temperature * temperature_ - winner.score);
     return {&winner, std::min(sureness / known + (1 - sureness) / (known + unknown), 1.0)};
   }
 
@@ -157,15 +157,20 @@ class DraftMemory::Election {
     const Rivals& rivals = ballot.record->rivals;
     float shares[kRivals], sum = 0;
     int size = 0;
-    for (; size < kRivals && rivals[size]; ++size)
-      sum += shares[size] = std::exp(-std::min(ballot.sharpness / kStepsPerNat * steps_behind(rivals[size]), 40.f));
+    for (; size < kRivals && rivals[size]; ++size) shares[size] = steps_behind(rivals[size]) / -kStepsPerNat;
+    if (size && ballot.sureness > 0 && temperature_ > 0) {  // its scores are close enough to be sampled as the target's
+      size = count_unfiltered(shares, size);
+      for (int i = 0; i < size; ++i) shares[i] += noise(token_of(rivals[i]));
+    }
+    const float best = size ? *std::max_element(shares, shares + size) : 0;
+    for (int i = 0; i < size; ++i) sum += shares[i] = std::exp(std::max(ballot.sharpness * (shares[i] - best), -40.f));
     for (int i = 0; i < size; ++i) {
       Tally& tally = tally_of(token_of(rivals[i]));
       const float vote = weight * shares[i] / sum;
       tally.votes += vote, tally.voters += !ballot.is_own;
       if (vote >= tally.top_vote) tally.top_vote = vote, tally.top_voter = &rivals;
     }
-    total_ += weight, sharpness_ += weight * ballot.sharpness, sureness_ += weight * ballot.sureness;
+    total_ += weight, sureness_ += weight * ballot.sureness;
   }
 
   Tally& tally_of(int token) {
@@ -188,27 +193,32 @@ class DraftMemory::Election {
            w.voters * std::log(1.f + tally.voters);
   }
 
-  // Drops the tokens that the sampler's top-k, top-p and min-p would, if its weights were the votes to 1 / `power`.
-  void filter(float power) {
+  // What the sampler's noise is worth to a token here, as a logit.
+  float noise(int token) const {
+    return temperature_ > 0 ? temperature_ * gumbel_noise(trail_.rule.seed, position_, token) : 0;
+  }
+
+  // How many of these scores pass the sampler's top-k, top-p and min-p. They fall from 0.
+  int count_unfiltered(const float* scores, int size) const {
     const SamplingRule& rule = trail_.rule;
-    if (rule.top_k > 0 && static_cast<size_t>(rule.top_k) < tallies_.size()) tallies_.resize(rule.top_k, {0});
-    if (rule.top_p >= 1 && rule.min_p <= 0) return;
-    const auto weight = [&](size_t i) { return std::pow(tallies_[i].votes / tallies_[0].votes, 1 / power); };
+    if (rule.top_k > 0) size = std::min(size, rule.top_k);
+    const auto weight = [&](int i) { return std::exp(scores[i] / temperature_); };
     double mass = 0, kept_mass = 1;
-    for (size_t i = 0; i < tallies_.size(); ++i) mass += weight(i);
-    size_t kept = 1;
-    while (kept < tallies_.size() && kept_mass < rule.top_p * mass && weight(kept) >= rule.min_p)
-      kept_mass += weight(kept++);
-    tallies_.resize(kept, {0});
+    for (int i = 0; i < size; ++i) mass += weight(i);
+    int kept = 1;
+    while (kept < size && kept_mass < rule.top_p * mass && weight(kept) >= rule.min_p) kept_mass += weight(kept++);
+    return kept;
   }
 
   const DraftMemory& memory_;
   const Trail& trail_;
   const Rivals last_rivals_;
+  const int64_t position_;
   const bool follows_guess_;
+  const double temperature_;
   std::vector<Tally> tallies_;
-  std::array<uint16_t, kTallies> numbers_{};        // by a token's hash, one more than its tally's index
-  float total_ = 0, sharpness_ = 0, sureness_ = 0;  // the last two are summed by weight
+  std::array<uint16_t, kTallies> numbers_{};  // by a token's hash, one more than its tally's index
+  float total_ = 0, sureness_ = 0;            // the votes, and the sum of each times its sureness
 };
 
 std::vector<std::pair<int, double>> DraftMemory::guess(const Trail& trail, const std::vector<int32_t>& earlier,
@@ -219,9 +229,8 @@ std::vector<std::pair<int, double>> DraftMemory::guess(const Trail& trail, const
   tokens.insert(tokens.end(), earlier.begin(), earlier.end());
   Rivals last_rivals = earlier.empty() ? trail.last_rivals : Rivals{};
   for (double joint_chance = 1; static_cast<int>(guesses.size()) < most;) {
-    const size_t depth = tokens.size() - trail.tokens.size();
-    Election election(*this, trail, tokens, last_rivals, depth > 0);
-    const auto [winner, chance] = election.decide(trail.length + depth);
+    Election election(*this, trail, tokens, last_rivals);
+    const auto [winner, chance] = election.decide();
     if (!winner || !((joint_chance *= chance) >= least_chance)) break;
     guesses.emplace_back(winner->token, chance);
     tokens.push_back(winner->token);

@@ -270,6 +270,7 @@ def test_a_damaged_file_costs_one_warning(damage, saved, tmp_path, caplog):
 def test_a_folder_that_cannot_be_written_costs_a_warning(saved, tmp_path, caplog):
     saved.unlink()
     saved.mkdir()
+    (saved / "in the way").touch()
     accepted_after_restart(tmp_path)
     assert "cannot be written" in caplog.messages[-1]
 

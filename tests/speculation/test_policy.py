@@ -123,7 +123,7 @@ class Lookup(Drafter):
         for draft in drafts:
             while draft.wants_more:
                 position = len(draft.context.tokens) + len(draft.tokens)
-                is_right = self.knows(position) or self.machine.random.random() < 0.25
+                is_right = bool(self.knows(position)) or self.machine.random.random() < 0.25
                 draft.add(self.machine.text[position] * is_right, 0.95 if self.knows(position) else 0.25)
 
 
