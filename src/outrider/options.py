@@ -117,7 +117,7 @@ class EngineOptions(Options, kind="engine option"):
         None, path, "A smaller model with the same vocabulary, to draft with."
     )
     draft_head: str | os.PathLike[str] | None = option(
-        None, path, "A folder from `outrider train-head`, to draft with in place of the model's own MTP head."
+        None, path, "A published drafter, or a folder from `outrider train-head`, in place of the model's own MTP head."
     )
     draft_vocab: int | None = option(
         None, whole_number(1), "How many tokens the MTP head scores. By default 32,768, or a trained head's own count."

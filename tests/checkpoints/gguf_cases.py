@@ -255,12 +255,12 @@ def write_checkpoint(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     circuit = load_circuit(folder)
     graphs = circuit.graphs.values()
-    tensors = {name: _draw(name, weight) for graph in graphs for weight in graph.weights for name in weight.names}
+    tensors = {name: draw(name, weight) for graph in graphs for weight in graph.weights for name in weight.names}
     save_file(tensors, folder / "model.safetensors")
     return folder
 
 
-def _draw(name, weight):
+def draw(name, weight):
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(weight.shape)
     if len(weight.shape) > 1:
         return (values / np.sqrt(weight.shape[-1])).astype(np.float32)

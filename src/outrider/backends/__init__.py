@@ -16,6 +16,7 @@ from outrider.backends.batch import (
     Pick,
     Sample,
     Sampler,
+    Shortlist,
     StepOutput,
     Wanted,
 )
@@ -61,6 +62,7 @@ __all__ = [
     "Pick",
     "Sample",
     "Sampler",
+    "Shortlist",
     "Split",
     "StateMemory",
     "StepOutput",

@@ -78,6 +78,16 @@ class ExtraTokens(NamedTuple):
     cap: float | None = None
 
 
+class Shortlist(NamedTuple):
+    """Limits a guess to the best few tokens, and then corrects their scores.
+
+    The logits are the scores, and then as many corrections.
+    """
+
+    size: int
+    width: int  # the columns of an extra token's row that give its score. The others give its correction
+
+
 class Guess(NamedTuple):
     """Asks for a drafter's token after a chunk's last row, by the target's rule and noise. It changes no penalty."""
 
@@ -85,6 +95,9 @@ class Guess(NamedTuple):
     earlier: Sequence[int]  # this step's guesses so far, which the penalties count
     ids: NDArray[np.int32] | None = None  # the tokens that the logits stand for, ascending; None is the lowest ids
     extra: ExtraTokens | None = None
+    # Only the native and torch backends take these two.
+    shortlist: Shortlist | None = None
+    ahead: int = 0  # how much further on the token lies, which decides its noise
 
 
 class Logits(NamedTuple):

@@ -34,6 +34,7 @@ from outrider.backends import (
     Workload,
 )
 from outrider.backends.native import _native
+from outrider.backends.shortlist import apply_shortlist
 from outrider.circuit import LOGITS, Weight, ops
 from outrider.sampling import SamplingParams
 
@@ -85,8 +86,9 @@ class HostSampledModel(ABC):
         self, executables: Mapping[str, Executable], layout: Layout, memory: Memory, sampling_device: _native.Device
     ) -> None:
         self._executables, self._layout, self._memory, self._device = executables, layout, memory, sampling_device
-        logits, _ = layout.workload.graphs[LOGITS]
-        self._width = next(value.width for value in logits.values if isinstance(value.op, ops.Hidden))
+        graphs = layout.workload.graphs.items()
+        self._widths = {name: x.width for name, (graph, _) in graphs for x in graph.values if x.op == ops.Hidden()}
+        self._width = self._widths[LOGITS]  # of what the current step's logits are made from
         self._sampling_seconds = 0.0
 
     @abstractmethod
@@ -107,7 +109,7 @@ class HostSampledModel(ABC):
         return self._executables[batch.graph].run(batch.chunks, batch.hidden)
 
     def step(self, batch: Batch) -> StepOutput:
-        hidden = self.run_graph(batch)
+        hidden, self._width = self.run_graph(batch), self._widths[batch.logits_graph]
         work, rows, end = [], list[int](), 0
         for chunk, wanted in zip(batch.chunks, batch.wanted or repeat(None), strict=bool(batch.wanted)):
             first, end, count = end, end + len(chunk.tokens), num_logit_rows(wanted)
@@ -146,7 +148,7 @@ class HostSampledModel(ABC):
             picks = self._sample(wanted, logits, end_position - len(wanted.drafts))
             last_row = max(len(picks) - 1, 0) - len(wanted.drafts) - 1
         elif isinstance(wanted, Guess):
-            picks = self._guess(wanted, next(logits), end_position, self._final(hidden)[-1])
+            picks = self._guess(wanted, next(logits), end_position + wanted.ahead, self._final(hidden)[-1])
         elif wanted:
             for row, values in enumerate(logits):
                 wanted.out[row] = values
@@ -177,6 +179,8 @@ class HostSampledModel(ABC):
 
     def _guess(self, wanted: Guess, logits: Floats, position: int, hidden: Buffer) -> list[Pick]:
         (sampler, scratch), read = cast(_HostSampler, wanted.sampler), self._memory.read
+        if wanted.shortlist:
+            logits, wanted = apply_shortlist(wanted, logits, hidden, self._memory)
         extra = (wanted.extra.ids, read(wanted.extra.rows), read(hidden)) if wanted.extra else None
         gain, cap = (wanted.extra.gain, wanted.extra.cap or 0) if wanted.extra else (1, 0)
         guess = sampler.guess(logits, position, wanted.earlier, scratch, extra, wanted.ids, gain, cap)

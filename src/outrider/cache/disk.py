@@ -74,7 +74,9 @@ class DiskTier:
     Whatever goes wrong is a miss, with one warning of each kind.
     """
 
-    def __init__(self, path: Path, limit_bytes: int, storage: Storage) -> None:
+    def __init__(self, path: Path, limit_bytes: int, storage: Storage, *, needs_drafts: bool = True) -> None:
+        """Unless it `needs_drafts`, the target's files alone are a hit, and the drafters get zeros."""
+        self._needed = storage.states if needs_drafts else storage.states[:1]
         self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
         self._model_folders = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
         self._warned: set[str] = set()
@@ -133,7 +135,7 @@ class DiskTier:
                     yield length
 
     def _exists(self, name: str) -> bool:
-        return all(os.access(f"{model_folder}/{name}", os.F_OK) for model_folder in self._model_folders.values())
+        return all(os.access(f"{self._model_folders[state]}/{name}", os.F_OK) for state in self._needed)
 
     def _read_ahead(self, names: Sequence[str]) -> None:
         """Lets the disk work on all these files at once."""
@@ -152,6 +154,11 @@ class DiskTier:
         num_rows = BLOCK_TOKENS if snapshots is None else length % BLOCK_TOKENS
         for state, model_folder in self._model_folders.items():
             path = model_folder / name
+            if state not in self._needed and not os.access(path, os.F_OK):
+                self._storage.clear(state, [block] * bool(num_rows))
+                if snapshots is not None:
+                    snapshots.append(np.zeros(state.snapshot_bytes, np.uint8))
+                continue
             try:
                 _, sections = unframe(path.read_bytes(), _TAG)
                 if not sections or sections[0] != _label(path, model_folder):
@@ -199,7 +206,7 @@ class DiskTier:
             found = [path for path in self._folder.model_folders() if not path.name.startswith(MEMORY_PREFIX)]
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
-            elif found and (absent := [state for state, name in self._model_folders.items() if name not in found]):
+            elif found and (absent := [state for state in self._needed if self._model_folders[state] not in found]):
                 problem = "was written for another model, format, drafter or kernel set, so it starts cold."
                 self._warn("other", problem + next(filter(None, (state.mismatch_advice for state in absent)), ""))
             self._folder.prune(self._limit_bytes)

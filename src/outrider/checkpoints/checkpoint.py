@@ -41,6 +41,10 @@ class Checkpoint:
     text_defaults: TextDefaults = field(default_factory=TextDefaults, repr=False)
     fetch_files: Callable[[Sequence[str]], None] | None = field(default=None, repr=False, compare=False, kw_only=True)
     list_projectors: ListProjectors | None = field(default=None, repr=False, compare=False, kw_only=True)  # if GGUF
+    # The drafters in a repo of GGUF files: each one's path or name, and its revision.
+    list_drafters: Callable[[], Sequence[tuple[str, str | None]]] = field(
+        default=list, repr=False, compare=False, kw_only=True
+    )
     lists_all_end_tokens: ClassVar[bool] = True
 
     @property

@@ -84,6 +84,14 @@ class SafetensorsStore(TensorStore):
             widen_floats(target, source, entry.dtype)
         return result
 
+    def read_integers(self, name: str, length: int) -> list[int]:
+        """A vector of whole numbers."""
+        entry = self._entries.get(self._resolve(name))
+        if entry is None or entry.dtype not in ("I32", "I64") or entry.shape != (length,):
+            raise CheckpointError(f"The weights in {self._folder} lack {name!r} as {length:,} whole numbers.")
+        values: list[int] = self._read_bytes(entry, range(length)).view(f"<i{int(entry.dtype[1:]) // 8}")[:, 0].tolist()
+        return values
+
     def block_type(self, name: str) -> str | None:
         tensor = self._tensors.get(self._resolve(name))
         return tensor.block_type if isinstance(tensor, QuantisedTensor) else None

@@ -1,7 +1,7 @@
 """What a model computes and what it keeps, with no word on how."""
 
 from outrider.circuit.builder import CircuitBuilder
-from outrider.circuit.graph import DRAFT, FORWARD, LOGITS, Circuit, Graph, Value
+from outrider.circuit.graph import DRAFT, FORWARD, LOGITS, Circuit, DraftBlock, DraftScores, Graph, Value
 from outrider.circuit.states import ConvWindow, IndexKeys, KvCache, KvRing, LatentCache, RecurrentMatrix, State
 from outrider.circuit.weights import Role, Transform, Weight, Weights
 
@@ -12,6 +12,8 @@ __all__ = [
     "Circuit",
     "CircuitBuilder",
     "ConvWindow",
+    "DraftBlock",
+    "DraftScores",
     "Graph",
     "IndexKeys",
     "KvCache",

@@ -16,10 +16,17 @@ class CircuitBuilder:
 
     def __init__(self) -> None:
         self._values: list[Value] = []
+        self._layer_inputs: list[Value] = []
 
-    def graph(self, output: Value) -> Graph:
-        """A graph with all that `output` depends on, and nothing else."""
-        return Graph.leading_to(output, self._values)
+    def graph(self, output: Value, also: Sequence[Value] = ()) -> Graph:
+        """A graph with all that `output` and `also` depend on, and nothing else."""
+        graph = Graph.leading_to(output, self._values, also)
+        kept = set(graph.values)
+        return replace(graph, layer_inputs=tuple(x for x in self._layer_inputs if x in kept))
+
+    def begin_layer(self, x: Value) -> None:
+        """Marks the residual stream as it enters the next layer, for drafters that read it."""
+        self._layer_inputs.append(x)
 
     def hidden(self, width: int) -> Value:
         return self._add(ops.Hidden(), width=width)
@@ -212,6 +219,10 @@ class CircuitBuilder:
         cache = KvRing(*fields, window) if window and ring else KvCache(*fields)
         return self._add(ops.StoreKv(cache, window), k, v, width=0)
 
+    def read_kv(self, stored: ops.StoreKv) -> Value:
+        """What another graph has stored, to `attend` to."""
+        return self._add(ops.ReadKv(stored.cache, stored.window), width=0)
+
     def attend(
         self,
         q: Value,
@@ -225,7 +236,7 @@ class CircuitBuilder:
         bidirectional: bool = False,
     ) -> Value:
         """`bias` is the relative values and the table of distances of `ops.Attend`."""
-        assert isinstance(kv.op, ops.StoreKv)
+        assert isinstance(kv.op, ops.StoreKv | ops.ReadKv)
         relative, distances = bias or (None, None)
         group = chosen.op.group if chosen and isinstance(chosen.op, ops.ChooseKeys) else None
         cache, window = kv.op.cache, kv.op.window

@@ -14,7 +14,7 @@ from outrider.circuit.weights import Weight
 # The graphs that the engine knows by name.
 FORWARD = "forward"  # tokens -> hidden states, after the final norm
 LOGITS = "logits"  # hidden states -> logits
-DRAFT = "draft"  # an MTP head: tokens and the hidden states before them -> hidden states
+DRAFT = "draft"  # a head that drafts. An MTP head's is: tokens and the hidden states before them -> hidden states
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +31,12 @@ class Graph:
     """The values that lead to one output, each after its inputs. The output is the last."""
 
     values: tuple[Value, ...]
+    layer_inputs: tuple[Value, ...] = field(default=(), repr=False, compare=False)  # if it has one residual stream
 
     @classmethod
-    def leading_to(cls, output: Value, values: Sequence[Value]) -> "Graph":
-        needed = {output}
+    def leading_to(cls, output: Value, values: Sequence[Value], also: Iterable[Value] = ()) -> "Graph":
+        """`also` are earlier values that it computes for what they store."""
+        needed = {output, *also}
         for value in reversed(values):
             if value in needed:
                 needed.update(value.inputs)
@@ -43,6 +45,16 @@ class Graph:
     @property
     def output(self) -> Value:
         return self.values[-1]
+
+    @property
+    def hidden_states(self) -> tuple[Value, ...]:
+        """As transformers numbers them: what enters each layer, and then the output. Empty if no layer is marked."""
+        return (*self.layer_inputs, self.output) if self.layer_inputs else ()
+
+    def with_hidden_states(self, numbers: Sequence[int]) -> "Graph":
+        """A graph with the same bits, whose output has the columns of these `hidden_states` after its own."""
+        parts = (self.output, *(self.hidden_states[number] for number in numbers))
+        return Graph((*self.values, Value(ops.Concat(), parts, sum(part.width for part in parts))))
 
     @cached_property
     def weights(self) -> dict[Weight, bool]:
@@ -69,6 +81,40 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class DraftScores:
+    """How the first columns of a head's output become logits: cap(gain * lm_head(hidden)) + correction(the rest)."""
+
+    lm_head: Weight  # with fewer rows than the target has tokens, they are those of `Circuit.draft_vocabulary`
+    gain: float = 1.0
+    cap: float | None = None
+    correction: Weight | None = None
+    shortlist: int | None = None  # a guess is one of this many tokens, the best before the correction
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [self.lm_head, self.correction] if self.correction else [self.lm_head]
+
+    @property
+    def width(self) -> int:
+        """The columns that it reads."""
+        return sum(weight.in_features for weight in self.weights)
+
+
+@dataclass(frozen=True)
+class DraftBlock:
+    """A head that guesses a block of tokens in one pass. Its `draft` graph takes the newest token, and then masks."""
+
+    size: int  # rows
+    mask_token: int
+    first_guess: int  # the row that guesses the token after the newest: 0, or 1 if a row guesses its own token
+    layers: tuple[int, ...]  # the target's hidden states that it reads
+    context: Graph  # the output of `wide_forward` -> the K and V that a block attends to
+    # The token before a guess, and [its row of the block | carried] -> [what `DraftScores` reads | carried].
+    link: Graph
+    carried: int = 0  # the columns that one guess hands to the next, zeros at first
+
+
+@dataclass(frozen=True)
 class Circuit:
     """A model as graphs, which share its weights."""
 
@@ -84,6 +130,9 @@ class Circuit:
     long_context: "Circuit | None" = field(default=None, repr=False)  # the same weights, as they run in a longer one
     # For a head that reads and gives more than the final hidden state: `forward`, with those columns after its own.
     wide_forward: Graph | None = field(default=None, repr=False)
+    draft_scores: DraftScores | None = field(default=None, repr=False)  # by default, as `logits` has them
+    draft_block: DraftBlock | None = field(default=None, repr=False)
+    draft_source: str = field(default="", repr=False)  # of a head that is published apart, for people to read
 
     @property
     def longest_context(self) -> int:
@@ -95,6 +144,10 @@ class Circuit:
         if self.long_context and tokens and tokens > self.max_context:
             return replace(self.long_context, stored=self.stored)
         return self
+
+    def without_head(self) -> "Circuit":
+        bare = Circuit(self.family, self.max_context, self.forward, self.logits)
+        return replace(bare, aliases=self.aliases, stored=self.stored, long_context=self.long_context)
 
     @property
     def graphs(self) -> dict[str, Graph]:
@@ -108,7 +161,22 @@ class Circuit:
     @property
     def draft_width(self) -> int:
         """Of the hidden states that its head reads."""
-        return self.draft.output.width if self.draft else self.width
+        return self.wide_forward.output.width if self.draft and self.wide_forward else self.width
+
+    @property
+    def draft_states(self) -> tuple[State, ...]:
+        """Those of its head's own. A head may also read the target's."""
+        return tuple(state for state in self.draft.states if state not in self.forward.states) if self.draft else ()
+
+    @property
+    def draft_weights(self) -> dict[Weight, bool]:
+        """Those that only its head uses, as `Graph.weights` has them."""
+        block, scores = self.draft_block, self.draft_scores
+        weights = dict(self.draft.weights) if self.draft else {}
+        weights |= block.context.weights | block.link.weights if block else {}
+        weights |= dict.fromkeys(scores.weights if scores else (), True)
+        shared = self.forward.weights | self.logits.weights
+        return {weight: is_matrix for weight, is_matrix in weights.items() if weight not in shared}
 
     @property
     def vocab_size(self) -> int:
@@ -134,13 +202,17 @@ class Circuit:
         return next((value.op.cap for value in self.logits.values if isinstance(value.op, ops.SoftCap)), None)
 
     @property
+    def draft_scoring(self) -> DraftScores:
+        return self.draft_scores or DraftScores(self.lm_head, self.logit_gain, self.logit_cap)
+
+    @property
     def num_parameters(self) -> int:
         """Without the draft head's. A tied tensor counts once."""
         return _count_stored([*self.forward.weights, *self.logits.weights])
 
     @property
     def num_draft_parameters(self) -> int:
-        return _count_stored(self.draft.weights.keys() - self.forward.weights.keys()) if self.draft else 0
+        return _count_stored(self.draft_weights)
 
 
 def _count_stored(weights: Iterable[Weight]) -> int:

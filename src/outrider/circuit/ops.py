@@ -341,6 +341,14 @@ class StoreKv:
 
 
 @dataclass(frozen=True)
+class ReadKv:
+    """(): stands for the `StoreKv` of another graph, which has already run over these rows' positions."""
+
+    cache: KvCache | KvRing
+    window: int | None = None
+
+
+@dataclass(frozen=True)
 class ChooseKeys:
     """(q, k): stores k, and gives the numbers of the best whole groups of positions so far, in ascending order.
 
@@ -484,6 +492,7 @@ Op = (
     | Angles
     | Rope
     | StoreKv
+    | ReadKv
     | ChooseKeys
     | Attend
     | ItemAttention

@@ -77,7 +77,8 @@ def _check_gpu(options: EngineOptions) -> None:
 
 def _write_plan(model: str, memory: MemoryPlan) -> None:
     capacity, circuit = memory.capacity, memory.circuit
-    head = f", and {circuit.num_draft_parameters:,} in its MTP head" if circuit.draft else ""
+    kind = "drafter" if circuit.draft_source else "MTP head"
+    head = f", and {circuit.num_draft_parameters:,} in its {kind}" if circuit.draft else ""
     output.write(f"{model}: {circuit.family}, {circuit.num_parameters:,} parameters{head}\n\n")
     if memory.gpu:
         source = "--gpu-memory" if memory.options.gpu_memory else "what is free, less a margin"

@@ -31,7 +31,9 @@ def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafte
     costs = Costs(storage.snapshot_blocks, doubling_tokens(plan.circuit))
     index = CacheIndex(allocator, BLOCK_TOKENS, plan.capacity.cache_blocks, costs, options.cache_alpha)
     path = _cache_dir(options)
-    return PrefixCache(allocator, index, storage, DiskTier(path, options.disk_limit_bytes, storage) if path else None)
+    was_found = bool(plan.circuit.draft_source) and not options.draft_head  # no one chose to start cold for it
+    disk = DiskTier(path, options.disk_limit_bytes, storage, needs_drafts=not was_found) if path else None
+    return PrefixCache(allocator, index, storage, disk)
 
 
 def disk_space(options: EngineOptions) -> DiskSpace | None:

@@ -1,12 +1,14 @@
-"""The files that drafters bring: a trained head, or a draft model."""
+"""The files that drafters bring: a trained head, a published drafter, or a draft model."""
 
 from dataclasses import dataclass, replace
 
 from outrider.checkpoints import TensorStore
+from outrider.checkpoints.drafters import DrafterName, is_published, resolve_drafter
 from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 from outrider.loading.cache_setup import disk_space
 from outrider.loading.model_files import ModelFiles
+from outrider.loading.published_drafter import PublishedDrafter
 from outrider.loading.trained_head import TrainedHead
 from outrider.models.layers.mtp import head_weights
 from outrider.options import EngineOptions
@@ -18,26 +20,35 @@ from outrider.speculation.drafters import choose_drafters
 class DrafterFiles:
     """What the options name, opened but not loaded."""
 
-    circuit: Circuit  # the target's, with any trained head attached
+    circuit: Circuit  # the target's, with any head of theirs attached
     head: TrainedHead | None
     model: ModelFiles | None
+    published: PublishedDrafter | None = None
 
     @classmethod
     def open(cls, target: ModelFiles, options: EngineOptions) -> "DrafterFiles":
         circuit = target.circuit.for_context(options.max_context)
         if not options.draft_depth:
             return cls(circuit, None, None)
+        if options.draft_head and is_published(options.draft_head):
+            return cls(circuit, None, None).with_published(target, resolve_drafter(options.draft_head), options)
         head = TrainedHead.read(options.draft_head) if options.draft_head else None
         circuit = head.attach(target.name, circuit) if head else circuit
         return cls(circuit, head, target.draft_model(options.draft_model) if options.draft_model else None)
 
+    def with_published(self, target: ModelFiles, name: DrafterName, options: EngineOptions) -> "DrafterFiles":
+        published = PublishedDrafter.open(name)
+        circuit = published.attach(target.checkpoint, self.circuit, options.backend)
+        return replace(self, circuit=circuit, published=published)
+
     def without_head(self) -> "DrafterFiles":
-        return replace(self, circuit=replace(self.circuit, draft=None))
+        return replace(self, circuit=self.circuit.without_head())
 
     def choose(self, name: str, options: EngineOptions) -> tuple[DrafterSpec, ...]:
         files, context = self.model, options.max_context
         model = DraftCheckpoint(files.checkpoint, files.circuit.for_context(context)) if files else None
-        setup = Setup(name, self.circuit, options.speculate, options.draft_vocab, model, bool(self.head))
+        has_own_file = bool(self.head or self.published)
+        setup = Setup(name, self.circuit, options.speculate, options.draft_vocab, model, has_own_file)
         setup = replace(
             setup, draft_memory=options.draft_memory, prefix_cache=options.prefix_cache, disk=disk_space(options)
         )

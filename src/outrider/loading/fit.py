@@ -56,6 +56,7 @@ def memory_budget(options: EngineOptions) -> int:
 def memory_warnings(plan: MemoryPlan) -> Iterator[str]:
     """What a user should know before a plan runs."""
     options, machine_bytes = plan.options, host.total_memory_bytes()
+    yield from plan.passed_over
     if options.memory and options.budgets_host and options.memory > machine_bytes:
         yield (
             f"The memory budget is {format_size(options.memory)}, but this machine has {format_size(machine_bytes)}. "

@@ -5,22 +5,22 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.backends import Backend
 from outrider.backends.registry import BACKENDS
 from outrider.checkpoints import TensorStore
 from outrider.engine import Engine
+from outrider.errors import CheckpointError
 from outrider.loading.cache_setup import check_cache_dir, open_cache
-from outrider.loading.drafters import DrafterFiles, check_vocabulary, has_head_tensors
-from outrider.loading.fit import check_gpu_room, fit_memory, memory_warnings
+from outrider.loading.drafter_fit import DrafterFit
+from outrider.loading.drafters import check_vocabulary, has_head_tensors
+from outrider.loading.fit import check_gpu_room, memory_warnings
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update
-from outrider.loading.spare_fit import fit_spare
 from outrider.loading.stored import warn_of_widening
-from outrider.loading.tower_fit import fit_tower
 from outrider.loading.trained_head import StoreWithHead, Target
 from outrider.options import EngineOptions
 from outrider.runner import Runner
@@ -46,16 +46,16 @@ def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFi
 
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
-    return _fit(files, DrafterFiles.open(files, options), options)
+    return DrafterFit(files, options).plan
 
 
 def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
     """Downloads and reads the weights, and builds the engine around them."""
     backend = open_backend(options)
-    drafting = DrafterFiles.open(files, options)
-    if drafting.model:
-        check_vocabulary(drafting.model, files)
-    plan = _fit(files, drafting, options)
+    if options.draft_model and options.draft_depth:
+        check_vocabulary(files.draft_model(options.draft_model), files)
+    fit = DrafterFit(files, options)
+    drafting, plan = fit.drafting, fit.plan
     if plan.gpu:
         check_gpu_room(plan, backend.memory.available_bytes())
     for warning in memory_warnings(plan):
@@ -75,11 +75,11 @@ def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loade
             }
         for checkpoint in (files.checkpoint, *(spec.own_model.checkpoint for spec in plan.drafters if spec.own_model)):
             warn_of_widening(checkpoint)
-        if any(model and model.checkpoint.declared_block_type for model in (files, drafting.model)):  # now confirmed
-            drafting = DrafterFiles.open(files, options)
-            plan = _fit(files, drafting, options)
-        if plan.target.circuit.draft and not has_head_tensors(drafting.circuit, store):
-            plan = _fit(files, drafting.without_head(), options)
+        fit.lacks_own_head = bool(files.circuit.draft) and not has_head_tensors(files.circuit, store)
+        has_new_types = any(model and model.checkpoint.declared_block_type for model in (files, drafting.model))
+        if has_new_types or (fit.lacks_own_head and plan.target.circuit.draft and not drafting.head):
+            fit.fit()
+        plan, store = _add_published(fit, store, stores, progress)
         with progress.bar("Loading", in_bytes=True) as update:
             target, own = _read_weights(backend, plan, store, own_stores, update)
     return Loaded(plan, backend, _assemble(files, plan, target, own))
@@ -90,11 +90,20 @@ def open_backend(options: EngineOptions) -> Backend:
     return BACKENDS[options.backend].open(options.device, options.threads, options.chosen_arithmetic)
 
 
-def _fit(files: ModelFiles, drafting: DrafterFiles, options: EngineOptions) -> MemoryPlan:
-    drafters = drafting.choose(files.name, options)
-    plan = fit_spare(fit_tower(files, fit_memory(drafting.circuit, options, drafters), drafters))
-    files.use_images(plan.image_syntax)
-    return plan
+def _add_published(
+    fit: DrafterFit, store: TensorStore, stores: ExitStack, progress: Progress
+) -> tuple[MemoryPlan, TensorStore]:
+    """The plan and the tensors, with those of any published drafter that turns out to be sound."""
+    while published := fit.drafting.published:
+        try:
+            with progress.bar("Downloading", in_bytes=True) as on_download:
+                own, circuit = published.open_tensors(fit.plan.circuit, on_download)
+        except CheckpointError as error:
+            logging.getLogger(__name__).warning("%s", fit.pass_over(error))
+        else:
+            warn_of_widening(published.checkpoint)
+            return replace(fit.plan, circuit=circuit), StoreWithHead(store, stores.enter_context(own))
+    return fit.plan, store
 
 
 def _read_weights(

@@ -55,6 +55,7 @@ class MemoryPlan:
     gpu: GpuBudget | None = None  # with it, the sizes that do not name the GPU are the host's
     vision: TowerPlan | str = "it has no vision tower"  # or why the model sees no images
     lacks_tower_room: bool = False  # that is the reason
+    passed_over: tuple[str, ...] = ()  # why the drafters that lie beside the model are not used
 
     @cached_property
     def target(self) -> RunnerPlan:

@@ -8,6 +8,7 @@ from outrider.backends.formats import runs_as_stored
 from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.circuit import Circuit, Weight
 from outrider.circuit.stored import StoredAs
+from outrider.models.layers.mtp import is_of_head
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -33,6 +34,13 @@ def with_confirmed_types(circuit: Circuit, checkpoint: Checkpoint, store: Tensor
         return StoredAs(kind) if has_blocks and not source.transposed else None
 
     return _with_forms(circuit, form_of)
+
+
+def with_head_types(circuit: Circuit, head: Checkpoint) -> Circuit:
+    """Takes the types of the head's own matrices from the file that holds them."""
+    matrices = [weight for weight, is_matrix in circuit.draft_weights.items() if is_matrix]
+    own = {weight: form for weight in matrices if head.is_quantised and (form := _stored_as(weight, head))}
+    return replace(circuit, stored={w: form for w, form in circuit.stored.items() if not is_of_head(w.name)} | own)
 
 
 def warn_of_widening(checkpoint: Checkpoint) -> None:

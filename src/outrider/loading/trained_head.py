@@ -142,7 +142,7 @@ class TrainedHead:
 
 
 class StoreWithHead(TensorStore):
-    """A model's tensors, with a trained head's in place of its own head's. It closes neither store."""
+    """A model's tensors, with another head's in place of its own head's. It closes neither store."""
 
     def __init__(self, model: TensorStore, head: TensorStore) -> None:
         super().__init__(())

@@ -1,6 +1,6 @@
 """The model families, and the registry that finds a checkpoint's.
 
-Each folder here but `layers/` and `pooling/` is a family, and describes itself in its `FAMILY`.
+Each folder here but `drafters/`, `layers/` and `pooling/` is a family, and describes itself in its `FAMILY`.
 """
 
 import os
@@ -20,7 +20,7 @@ from outrider.sampling import BANNED_IDS
 FAMILIES: list[Family] = [
     import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
-    if module.ispkg and module.name not in ("layers", "pooling")
+    if module.ispkg and module.name not in ("drafters", "layers", "pooling")
 ]
 _MODEL_TYPES = {name: model_type for family in FAMILIES for name, model_type in family.model_types.items()}
 _GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in family.gguf_architectures.items()}

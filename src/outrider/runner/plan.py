@@ -1,7 +1,7 @@
 """All the memory that one model takes at a given capacity. A runner reserves exactly this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from outrider.backends import BLOCK_TOKENS, GpuUse, Layout, Split, Workload
@@ -79,16 +79,29 @@ class RunnerPlan:
     @property
     def items(self) -> tuple[PlanItem, ...]:
         """All but the prefix cache's blocks, and the room for mapped weights."""
-        weights = self.weights_format + (", with the MTP head" if self.circuit.draft else "")
+        source, apart = self.circuit.draft_source, self._published_bytes
+        weights = self.weights_format + (
+            f", with {source or 'the MTP head'}" if self.circuit.draft and not apart else ""
+        )
         rows = f"{self.capacity.step_rows:,} rows per step"
         items = [
-            PlanItem("weights", self.resident_bytes, f"resident; {weights}" if self.mapped_bytes else weights),
+            PlanItem("weights", self.resident_bytes - apart, f"resident; {weights}" if self.mapped_bytes else weights),
+            *([PlanItem("drafter", apart, source)] if apart else []),
             PlanItem("scratch", self.layout.scratch_bytes, rows),
         ]
         if self.gpu:
             items.append(PlanItem("weights", self.gpu.weights_bytes, weights, is_on_gpu=True))
             items.append(PlanItem("scratch", self.gpu.scratch_bytes, rows, is_on_gpu=True))
         return (*items, *self.state_without_cache.items)
+
+    @property
+    def _published_bytes(self) -> int:
+        """The resident weights that a published drafter adds. A GPU's plan does not tell them apart."""
+        if not self.circuit.draft_source or self.gpu:
+            return 0
+        workload, circuit = self.layout.workload, self.circuit
+        weights = {weight for graph, _ in workload.graphs.values() for weight in graph.weights} - workload.mapped
+        return sum(map(self.layout.weight_size_bytes, weights - {*circuit.forward.weights, *circuit.logits.weights}))
 
 
 def plan_runner(
@@ -104,7 +117,7 @@ def plan_runner(
 ) -> RunnerPlan:
     """`more_graphs` are those that drafters run on this model, each with the most rows that it takes."""
     if DRAFT not in more_graphs:
-        circuit = replace(circuit, draft=None)
+        circuit = circuit.without_head()
     wide_forward = circuit.wide_forward if circuit.draft_width > circuit.width else None
     graphs = {
         FORWARD: (wide_forward or circuit.forward, capacity.step_rows),

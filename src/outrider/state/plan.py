@@ -118,9 +118,9 @@ def split_pools(plan: StatePlan, cpu_states: Collection[str]) -> StatePlan:
 
 
 def _state_pools(circuit: Circuit, graph: str, inputs: StateInputs, kv: KvInputs | None) -> list[Pool]:
-    pools = []
+    pools, own = [], circuit.forward.states if graph == FORWARD else circuit.draft_states
     for kind in POOLS:
-        states = [state for state in circuit.graphs[graph].states if state.pool == kind]
+        states = [state for state in own if state.pool == kind]
         sizes = {state.name: state.size_bytes(inputs.formats) for state in states}
         name = kind if graph == FORWARD else f"{graph}_{kind}"
         if states and not states[0].is_paged:

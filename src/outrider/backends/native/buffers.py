@@ -25,7 +25,7 @@ class Buffers:
 
 def row_bytes(value: Value) -> int:
     """The value of a ring's `StoreKv` is its spill, which has room for a token's K and V in any format."""
-    if isinstance(value.op, ops.StoreKv) and isinstance(ring := value.op.cache, KvRing):
+    if isinstance(value.op, ops.StoreKv | ops.ReadKv) and isinstance(ring := value.op.cache, KvRing):
         return aligned(max(ring.paged.size_bytes({ring.storage: dtype}) for dtype in ring.dtypes))
     return aligned(4 * value.width)
 

@@ -42,7 +42,7 @@ class ProgramWriter:
     def add(self, instruction: Instruction) -> None:
         if isinstance(instruction, Matmul):
             self._add_matmul(instruction)
-        else:
+        elif not isinstance(instruction.op, ops.ReadKv):
             self._add(instruction)
 
     def _add_matmul(self, matmul: Matmul) -> None:
@@ -217,7 +217,7 @@ class ProgramWriter:
 
     def _ring(self, stored: Value) -> tuple[int, Bytes] | None:
         """The blocks of a ring, and its spill."""
-        assert isinstance(stored.op, ops.StoreKv)
+        assert isinstance(stored.op, ops.StoreKv | ops.ReadKv)
         cache = stored.op.cache
         return (cache.capacity // BLOCK_TOKENS, self.memory(stored)) if isinstance(cache, KvRing) else None
 

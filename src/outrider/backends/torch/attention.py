@@ -33,6 +33,10 @@ class Pages(NamedTuple):
         self._put((slots, group.own_positions[last] % capacity), newest)
         return torch.cat([before, new._widen((slice(None),))], 1)
 
+    def window(self, group: Group, window: int) -> Tensor:
+        """As `slide`, for rows that their rings already hold."""
+        return self._widen((group.slots[:, None], window_positions(group, window) % self.values.shape[1]))
+
     def _narrow(self, x: Tensor) -> "Pages":
         x, scales = x.unflatten(-1, self.values.shape[2:]), None
         if self.scales is not None:

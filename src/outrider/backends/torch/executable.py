@@ -78,6 +78,13 @@ class TorchExecutable:
                     group: [pages.slide(group, x[group.rows], ring.window) for pages, x in pairs] for group in with_rows
                 }
                 return inputs[0][:, :0]
+            case ops.ReadKv(cache):
+                if isinstance(cache, KvRing):
+                    self._windows[value] = {
+                        group: [pages.window(group, cache.window) for pages in self._pages[cache]]
+                        for group in with_rows
+                    }
+                return torch.empty(len(batch.tokens), 0, device=self._operands.device)
             case ops.StoreKv(cache) | ops.StoreLatent(cache):
                 for pages, x in zip(self._pages[cache], inputs, strict=True):
                     pages.write(batch, x)

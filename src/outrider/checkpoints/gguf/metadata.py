@@ -43,6 +43,11 @@ class Metadata(CheckedValues):
         return Metadata(self.model, self._values, f"{self._prefix}{name}.")
 
     @property
+    def root(self) -> "Metadata":
+        """All of the file's metadata."""
+        return Metadata(self.model, self._values)
+
+    @property
     def names(self) -> list[str]:
         return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
 

@@ -9,9 +9,10 @@ from outrider.errors import CheckpointError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![^-._/])(?:UD-)?(?:[IT]?Q\d|B?F\d\d|(?:MX|NV)?FP\d)[A-Z\d_]*(?=[-.])", re.IGNORECASE)
-_DRAFTER = r"(?:mtp|eagle3|dflash|dspark)-"
+_DRAFTER = r"(?:mtp|eagle3|dflash2?|dspark)-"
 _AUXILIARY_FILE = re.compile(rf"mmproj|(^|/)({_DRAFTER}|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
 _DOUBTFUL_FILE = re.compile(rf"(?:{_DRAFTER}|imatrix)[^/]*$")  # llama.cpp passes these over, but some are models
+_DRAFTER_FILE = re.compile(r"(?:^|/)(?:mtp|dflash2?|dspark)-[^/]*$", re.IGNORECASE)  # of the kinds that run
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's
 
 
@@ -38,6 +39,11 @@ def projector_files(filenames: Iterable[str]) -> list[str]:
     return [name for name in first_parts(filenames) if "mmproj" in name.lower()]
 
 
+def drafter_files(filenames: Iterable[str]) -> list[str]:
+    """The files that hold a lone MTP head or block drafter."""
+    return [name for name in first_parts(filenames) if _DRAFTER_FILE.search(name)]
+
+
 def matching(tag: str, filenames: Collection[str]) -> list[str]:
     """The models that have just this tag, the likeliest first.
 
@@ -48,7 +54,7 @@ def matching(tag: str, filenames: Collection[str]) -> list[str]:
         return [first] if tag in filenames or first in filenames else []
     if tag.endswith("/"):
         return [name for name in _ranked(filenames) if name.startswith(tag)]
-    return [name for name in _ranked(filenames) if _tag_of(name) == tag.upper()]
+    return [name for name in _ranked(filenames) if tag_of(name) == tag.upper()]
 
 
 def choose(tag: str | None, filenames: Collection[str]) -> str | None:
@@ -69,7 +75,7 @@ def choice_error(name: HubName, filenames: Collection[str]) -> CheckpointError:
     models, repo_id = model_files(filenames), name.repo_id
     if not models:
         return CheckpointError(f"The repo {repo_id} has no GGUF model. Give its id with no colon.")
-    tags = [_tag_of(model) for model in models]
+    tags = [tag_of(model) for model in models]
     choices = [tag if tag and tags.count(tag) == 1 else model for tag, model in zip(tags, models, strict=True)]
     return CheckpointError(
         f"The repo {repo_id} has no file for {name.tag}. "
@@ -92,6 +98,6 @@ def _ranked(filenames: Iterable[str]) -> list[str]:
     return sorted(model_files(filenames), key=lambda name: bool(_DOUBTFUL_FILE.search(name)))
 
 
-def _tag_of(filename: str) -> str | None:
+def tag_of(filename: str) -> str | None:
     tags = _TAG.findall(filename)
     return str(tags[-1]).upper() if tags else None

@@ -10,7 +10,7 @@ from outrider.checkpoints import files, hub
 from outrider.checkpoints.checkpoint import Checkpoint, OnDownload, ProjectorFile
 from outrider.checkpoints.gguf import copies, kept_headers
 from outrider.checkpoints.gguf.checkpoint import open_gguf
-from outrider.checkpoints.gguf.names import choice_error, choose, matching, part_names, projector_files
+from outrider.checkpoints.gguf.names import choice_error, choose, drafter_files, matching, part_names, projector_files
 from outrider.checkpoints.gguf.views import GgufMapping
 from outrider.checkpoints.hub_name import LATEST, MAIN, HubName
 from outrider.checkpoints.snapshot import Snapshot
@@ -111,7 +111,7 @@ def _read(snapshot: Snapshot, path: Path, offset: int, count: int) -> bytes:
 
 
 def _with_projectors(checkpoint: Checkpoint, name: HubName, listing: hub.Listing | None) -> Checkpoint:
-    """Adds the repo's mmproj files: those on this machine or, for a model that is yet to come, those on the Hub."""
+    """Adds the repo's mmproj files and drafters: those here or, for a model that is yet to come, those on the Hub."""
     list_own = checkpoint.list_projectors
     assert list_own
 
@@ -128,7 +128,14 @@ def _with_projectors(checkpoint: Checkpoint, name: HubName, listing: hub.Listing
             for filename in projector_files(repo.filenames)
         ]
 
-    return replace(checkpoint, list_projectors=list_projectors)
+    def list_drafters() -> Sequence[tuple[str, str | None]]:
+        with hub.hub_call(name.repo_id):
+            cached = copies.in_cache(name)
+        here = [(str(cached[filename]), None) for filename in drafter_files(cached)]
+        remote = drafter_files(listing.filenames if listing else ())
+        return here or [(f"{name.repo_id}:{filename}", name.revision) for filename in remote]
+
+    return replace(checkpoint, list_projectors=list_projectors, list_drafters=list_drafters)
 
 
 def _fetch(snapshot: Snapshot, filename: str, on_download: OnDownload | None) -> None:

@@ -114,6 +114,8 @@ def widen(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
     """Stored bytes as f32. The last axis counts bytes in `data`, and values in the result."""
     if kind.name in FLOAT_TYPES:
         return widen_bytes(data, kind.name)
+    if kind is GGMLQuantizationType.I64:  # a drafter's token ids
+        return data.view("<i8").astype(np.float32)
     with np.errstate(all="ignore"):
         return np.asarray(dequantize(data, kind), np.float32)
 

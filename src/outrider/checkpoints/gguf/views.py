@@ -94,6 +94,22 @@ class View:
         return np.argsort(self.columns(np.arange(self.width)))
 
 
+class _Absent(View):
+    """Stands for a tensor that a file may lack, and takes any shape. It is never read."""
+
+    def expect_rows(self, count: int) -> View:
+        return self
+
+    def expect(self, *shape: int) -> View:
+        return self
+
+    def reshape(self, *shape: int) -> View:
+        return self
+
+    def flattened(self) -> View:
+        return self
+
+
 @dataclass(frozen=True)
 class JoinedView:
     """A checkpoint's matrix that the file keeps in several tensors.
@@ -143,6 +159,7 @@ class Views(Mapping[str, View | JoinedView]):
     def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[Tensor], Floats]) -> None:
         self._tensors, self._read = tensors, read
         self._unused = set(tensors)
+        self._needed_prefix = ""
         self._views: dict[str, View | JoinedView] = {}
         self._stacks: dict[str, View] = {}  # a view for each expert, made here, would slow the largest models' plans
 
@@ -172,11 +189,17 @@ class Views(Mapping[str, View | JoinedView]):
     def is_stored(self, stored: str) -> bool:
         return stored in self._tensors
 
+    def need_only(self, prefix: str) -> None:
+        """Lets a whole model's mapping serve a file that holds one part of it: the tensors whose names start so."""
+        self._needed_prefix = prefix
+
     def take(self, stored: str) -> View:
         """A view of a whole stored tensor, which then counts as used."""
         if stored not in self._tensors:
-            path = next(iter(self._tensors.values())).path
-            raise CheckpointError(f"Tensor {stored!r} is missing from {path}.")
+            other = next(iter(self._tensors.values()))
+            if not stored.startswith(self._needed_prefix):
+                return _Absent(other, 1, (1, 1))
+            raise CheckpointError(f"Tensor {stored!r} is missing from {other.path}.")
         self._unused.discard(stored)
         return View.of(self._tensors[stored])
 

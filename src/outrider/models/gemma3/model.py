@@ -40,6 +40,7 @@ def build(outer: Config) -> Circuit:
     angles = {kind: c.rope_angles(rotary.frequencies, rotary.attention_factor) for kind, rotary in rotaries.items()}
     x = c.scale(d.embed(c), d.hidden_size**0.5)
     for index, window in enumerate(read_windows(config, kinds, context)):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = norm(x, w["input_layernorm"])
         y = replace(attention, window=window).build(c, y, angles[kinds[index]], w["self_attn"], d)

@@ -44,6 +44,7 @@ def _build(config: Config, tied: bool) -> Circuit:
     x = c.scale(d.embed(c), d.hidden_size**0.5)
     layer_inputs, kv = _layer_inputs(c, x, config, d), {}
     for index, layer in enumerate(layers):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = norm(x, w["input_layernorm"])
         if not layer.shares_kv:

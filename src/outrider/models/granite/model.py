@@ -60,6 +60,7 @@ def _build(config: Config, d: Decoder, kinds: Sequence[str], feed_forward: _Feed
         angles, context = c.rope_angles(rotary.frequencies, rotary.attention_factor), rotary.max_context
     x = c.scale(d.embed(c), config.number("embedding_multiplier", 1.0))
     for index, kind in enumerate(kinds):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = c.rms_norm(x, w["input_layernorm"], d.eps)
         if kind == ATTENTION:

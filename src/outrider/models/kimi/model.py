@@ -31,6 +31,8 @@ def build(outer: Config) -> Circuit:
 
     x = d.embed(c)
     for index in range(d.layers):
+        if not block_layers:
+            c.begin_layer(x)
         w = MODEL["layers"][index]
         y = c.rms_norm(read(x, w["self_attention_res"]), w["input_layernorm"], d.eps)
         mixer = w["self_attn"]

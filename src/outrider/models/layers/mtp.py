@@ -76,7 +76,7 @@ def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = 
     angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
     draft = head_graph(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
     stored = {weight: form for weight, form in circuit.stored.items() if not is_of_head(weight.name)}
-    return replace(circuit, draft=draft, draft_vocabulary=vocabulary, stored=stored)
+    return replace(circuit.without_head(), draft=draft, draft_vocabulary=vocabulary, stored=stored)
 
 
 def is_of_head(tensor: str) -> bool:
@@ -84,6 +84,5 @@ def is_of_head(tensor: str) -> bool:
 
 
 def head_weights(circuit: Circuit) -> list[Weight]:
-    """The head's own weights: all but the embedding, which is the target's."""
-    assert circuit.draft
-    return [weight for weight in circuit.draft.weights if is_of_head(weight.name)]
+    """The head's own weights: all but those that it shares with the target."""
+    return list(circuit.draft_weights)

@@ -34,6 +34,7 @@ def stack_layers(name: str, config: Config, d: Decoder, rotary: Rotary, layers: 
     angles = c.rope_angles(rotary.frequencies, rotary.attention_factor)
     x = d.embed(c)
     for index, layer in enumerate(layers):
+        c.begin_layer(x)
         x = build_layer(c, x, angles, MODEL["layers"][index], d, layer)
     forward = c.graph(c.rms_norm(x, MODEL["norm"], d.eps))
     return Circuit(name, rotary.max_context, forward, d.lm_head(c), aliases=d.aliases)

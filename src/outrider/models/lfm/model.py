@@ -130,6 +130,7 @@ def _build(
     angles = {kind: c.rope_angles(rotary.frequencies, rotary.attention_factor) for kind, rotary in rotaries.items()}
     x = d.embed(c)
     for index, window in enumerate(read_windows(config, kinds, context)):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = norm(x, w["operator_norm"])
         if kinds[index] == CONV:

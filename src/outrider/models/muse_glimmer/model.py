@@ -27,6 +27,7 @@ def build(outer: Config) -> Circuit:
     angles = c.rope_angles(rotary.frequencies, rotary.attention_factor)
     x = c.unit_norm(d.embed(c), d.eps)
     for index, window in enumerate(windows):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = before(x, w["input_layernorm"])
         y = _attention(c, y, angles if has_rope[index] else None, w["self_attn"], d, window, gain)

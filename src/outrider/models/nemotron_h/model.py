@@ -49,6 +49,7 @@ def _layers(
     first_position: int = 0,
 ) -> Value:
     for index, kind in enumerate(kinds):
+        c.begin_layer(x)
         y, w = c.rms_norm(x, layers[index]["norm"], d.eps), layers[index]["mixer"]
         if kind == RECURRENT:
             y = _read_mamba(config).build(c, y, w, d.eps)

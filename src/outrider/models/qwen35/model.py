@@ -71,6 +71,7 @@ def _build(outer: Config, family: str, project: _Projections, *, has_experts: bo
 
     x = embedded = d.embed(c)
     for index, kind in enumerate(read_layer_kinds(config, d.layers)):
+        c.begin_layer(x)
         w = MODEL["layers"][index]
         y = norm(c, x, w["input_layernorm"], d.eps)
         if kind == ATTENTION:

@@ -1,6 +1,8 @@
 """The built-in drafters. Each is one module, and one entry in `DRAFTERS`."""
 
 from outrider.speculation.drafter import DrafterOptions, DrafterSpec, Setup
+from outrider.speculation.drafters.assistant import AssistantSpec
+from outrider.speculation.drafters.block import BlockSpec
 from outrider.speculation.drafters.custom import CustomSpec
 from outrider.speculation.drafters.draft_model import DraftModelSpec
 from outrider.speculation.drafters.memory import MemorySpec
@@ -8,7 +10,15 @@ from outrider.speculation.drafters.mtp import MtpSpec
 from outrider.speculation.drafters.ngram import NgramSpec
 
 # The cheapest first.
-DRAFTERS: tuple[type[DrafterSpec], ...] = (NgramSpec, MemorySpec, MtpSpec, DraftModelSpec, CustomSpec)
+DRAFTERS: tuple[type[DrafterSpec], ...] = (
+    NgramSpec,
+    MemorySpec,
+    MtpSpec,
+    AssistantSpec,
+    BlockSpec,
+    DraftModelSpec,
+    CustomSpec,
+)
 MODES = ("auto", "off", *(kind.mode for kind in DRAFTERS if kind.mode))  # of the `speculate` option
 
 

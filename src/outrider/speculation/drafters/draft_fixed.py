@@ -9,10 +9,9 @@ import numpy as np
 from outrider.backends import BLOCK_TOKENS, Buffer, Chunk
 from outrider.circuit import KvCache
 from outrider.runner import Runner, RunnerPlan
+from outrider.speculation.drafters.draft_vocabulary import plan_rare_rows, reserve_rare_rows
 from outrider.speculation.drafters.mtp_graphs import num_scored
 from outrider.state.plan import HIDDEN_POOL, PlanItem
-
-_RARE_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -35,20 +34,18 @@ class DraftFixed:
     @staticmethod
     def plan(target: RunnerPlan) -> PlanItem:
         """What it takes beyond the runner's pools."""
-        rows = _rare_rows(target)
-        size_bytes = target.capacity.max_seqs * rows * target.circuit.width * 2
-        return PlanItem("draft_vocab", size_bytes, f"{rows} rare tokens per slot", is_on_gpu=bool(target.gpu))
+        return plan_rare_rows(target)
 
     @classmethod
     def allocate(cls, runner: Runner) -> Self:
         plan, memory = runner.plan, runner.memory
         assert plan.circuit.draft
-        slots, width = plan.capacity.max_seqs, plan.circuit.width
+        slots = plan.capacity.max_seqs
         [cache] = plan.circuit.draft.states
         blocks, dtype = runner.state.kept[cache.name], cache.dtype(plan.layout.workload.formats)
         k_pool, v_pool = memory.split_kv(cache, dtype, blocks) if isinstance(cache, KvCache) else (blocks, blocks)
         return cls(
-            embed=memory.view(memory.reserve(cls.plan(plan).bytes), np.uint16, slots, _rare_rows(plan), width),
+            embed=reserve_rare_rows(runner),
             hidden=memory.view(runner.pools[HIDDEN_POOL], np.float32, slots, -1, plan.circuit.draft_width),
             meta=[Chunk((), 0, 0, (), 0, 0)] * slots,
             k_pool=k_pool,
@@ -64,7 +61,3 @@ class DraftFixed:
         if not 1 <= count <= (self.rows or 1):
             raise ValueError(f"A draft step takes 1 to {self.rows or 1} rows, not {count}.")
         return self.meta[:count]
-
-
-def _rare_rows(target: RunnerPlan) -> int:
-    return min(_RARE_ROWS, target.circuit.vocab_size - num_scored(target))

@@ -1,4 +1,4 @@
-"""An MTP head's state in the prefix cache."""
+"""A head's state in the prefix cache."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -34,3 +34,18 @@ class HeadState(ModelState):
         if [len(section) for section in sections] != [pool.shape[1] for pool in self.slots]:
             raise BlobError(MISFIT)
         return np.frombuffer(b"".join(sections), np.uint8)
+
+
+class BlockState(ModelState):
+    """The K and V that a block drafter has made of the target's hidden states. It has no share in a snapshot."""
+
+    def __init__(self, runner: Runner, target: ModelState) -> None:
+        super().__init__(runner, DRAFT)
+        self._target = target
+        self.slots, self._slotted = [], []  # its convolutions reach over one block only
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        block = self._runner.plan.circuit.draft_block
+        assert block
+        return fingerprint(self._runner, block.context, self._target.fingerprint + repr(block.layers).encode())

@@ -1,4 +1,4 @@
-"""Drafts with an MTP head: a checkpoint's own, or a trained one.
+"""Drafts with an MTP head: a checkpoint's own, one in a file of its own, or a trained one.
 
 The head's row at position p reads the token at p and the target's hidden state at p - 1, and guesses the token at
 p + 1. It is filed under p, so it depends on the same tokens as the target's own row there. Position 0 has no row.
@@ -6,35 +6,29 @@ p + 1. It is filed under p, so it depends on the same tokens as the target's own
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
-
-import numpy as np
 
 from outrider.backends import Batch, Buffer, Chunk, Guess, Pick, StepOutput
 from outrider.circuit import DRAFT, Circuit, Graph
 from outrider.errors import OptionError
-from outrider.runner import Capacity, ModelState, RunnerPlan
-from outrider.speculation.drafter import Drafter, DrafterOptions, DrafterSpec, Outcome, Parts, Setup
+from outrider.runner import Capacity, ModelState
+from outrider.speculation.drafter import Drafter, DrafterOptions, Outcome, Parts
 from outrider.speculation.drafters.draft_fixed import DraftFixed
+from outrider.speculation.drafters.draft_vocabulary import DraftVocabulary
+from outrider.speculation.drafters.head_spec import HEAD_MODE, HeadSpec
 from outrider.speculation.drafters.head_state import HeadState
-from outrider.speculation.drafters.mtp_graphs import DRAFT_KV, head_graphs, logits_graph, scored_tokens
+from outrider.speculation.drafters.mtp_graphs import DRAFT_KV, head_graphs
 from outrider.speculation.drafters.rare_tokens import RareTokens
 from outrider.speculation.proposer import Context, Draft
-from outrider.state.plan import PlanItem
 
-_DEFAULT_VOCAB = 32768
 _FEWEST_LINKS = 2  # of a chain whose length nothing foretells
 
 
 @dataclass(frozen=True)
-class MtpSpec(DrafterSpec):
-    """Chosen when the circuit has a draft graph."""
+class MtpSpec(HeadSpec):
+    """Chosen when the circuit's head scores as the target does."""
 
-    mode = "mtp"
+    mode = HEAD_MODE
     label = "mtp"
-
-    vocab: int  # how many tokens every draft scores
-    was_asked_for: bool
 
     @classmethod
     def check(cls, options: DrafterOptions) -> None:
@@ -43,30 +37,13 @@ class MtpSpec(DrafterSpec):
         if options.draft_head and options.speculate not in ("auto", "off", cls.mode):
             raise OptionError("A draft_head is given, so speculate must be auto or mtp.")
 
-    @classmethod
-    def choose(cls, setup: Setup) -> Self | None:
-        """With `auto`, a draft model that was given takes the head's place."""
-        circuit, name, is_named = setup.circuit, setup.model_name, setup.speculate == cls.mode
-        if is_named and not circuit.draft:
-            raise OptionError(f"speculate is mtp, but {name} has no MTP head. Give it a draft_head, or use auto.")
-        if is_named or (setup.speculate == "auto" and circuit.draft and not setup.draft_model):
-            vocab = setup.draft_vocab or len(circuit.draft_vocabulary) or _DEFAULT_VOCAB
-            return cls(min(vocab, circuit.vocab_size), is_named or setup.has_trained_head)
-        if setup.draft_vocab:
-            reason = "another drafter was chosen" if circuit.draft else f"{name} has none"
-            raise OptionError(f"draft_vocab is a setting of the MTP head, but {reason}.")
-        return None
-
-    @property
-    def is_optional(self) -> bool:
-        return not self.was_asked_for
+    @staticmethod
+    def serves(circuit: Circuit) -> bool:
+        return not circuit.draft_scores
 
     def target_graphs(self, circuit: Circuit, capacity: Capacity) -> Mapping[str, tuple[Graph, int]]:
         waiting_rows = capacity.max_seqs * (capacity.max_draft_tokens + 2)
         return head_graphs(circuit, self.vocab, capacity.max_seqs, capacity.step_rows + waiting_rows)
-
-    def plan(self, target: RunnerPlan) -> list[PlanItem]:
-        return [DraftFixed.plan(target)]
 
     def build(self, parts: Parts) -> Drafter:
         return MtpDrafter(parts)
@@ -97,21 +74,16 @@ class MtpDrafter(Drafter):
     def __init__(self, parts: Parts) -> None:
         self._runner = runner = parts.target
         self.fixed = DraftFixed.allocate(runner)
-        self._logits_graph = logits_graph(runner.plan)
+        self._vocabulary = DraftVocabulary(parts, self.fixed.embed)
+        self._logits_graph = self._vocabulary.logits_graph
         self._chain = runner.model.bind_chain(self.fixed, self._logits_graph)
         self._has_snapshots = any(not state.is_paged for state in runner.plan.circuit.forward.states)
-        scored = scored_tokens(runner.plan.circuit.draft_vocabulary, self.fixed.vocab)
-        self._scored, self._added_tokens = scored[scored < parts.num_tokens], parts.added_tokens
-        is_rare = np.ones(parts.num_tokens, np.bool_)
-        is_rare[self._scored] = False
-        self._is_rare = is_rare.tobytes() if is_rare.any() else b""
 
     def cached_states(self, target: ModelState) -> list[ModelState]:
         return [HeadState(self._runner, target)]
 
     def new_state(self, context: Context) -> MtpProposerState:
-        rows = self.fixed.embed[context._handle.slot]
-        rare_tokens = RareTokens(rows, self._is_rare, self._added_tokens) if self._is_rare else None
+        rare_tokens = self._vocabulary.new_rare_tokens(context)
         # A snapshot puts the last hidden state back. Without snapshots, the next row came with the blocks.
         waiting = int(context._handle.num_cached > 0 and self._has_snapshots)
         seq_len = context._handle.num_cached - waiting
@@ -185,10 +157,7 @@ class MtpDrafter(Drafter):
         return int(min(end - state.seq_len, capacity.max_draft_tokens - len(draft.tokens)))
 
     def _guess(self, draft: Draft) -> Guess:
-        context = draft.context
-        rare_tokens = context.state._rare_tokens
-        extra = rare_tokens.update(context.tokens, self._runner) if rare_tokens else None
-        return Guess(context._handle.sampler, draft.tokens, self._scored, extra)
+        return self._vocabulary.guess(draft, draft.context.state._rare_tokens)
 
 
 def _take(draft: Draft, guesses: Sequence[Pick]) -> None:

@@ -41,8 +41,8 @@ class RareTokens:
             places = [self._unread.pop() for _ in range(min(len(self._unread), HEAD_ROWS_AT_ONCE))]
             [output] = runner.step(Batch([Chunk(self._ids[places].tolist(), 0, 0, (), 0, 0)], graph=HEAD_ROWS))
             runner.memory.copy_as_bf16(output.hidden, self._rows, places)
-        circuit = runner.plan.circuit
-        return ExtraTokens(self._ids[: self._size], self._rows[: self._size], circuit.logit_gain, circuit.logit_cap)
+        scores = runner.plan.circuit.draft_scoring
+        return ExtraTokens(self._ids[: self._size], self._rows[: self._size], scores.gain, scores.cap)
 
     def _can_hold(self, token: int) -> bool:
         return token < len(self._is_rare) and self._is_rare[token] > 0
