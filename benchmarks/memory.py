@@ -6,7 +6,7 @@ from a copy of that, or from nothing, so no question that is measured has been s
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,17 +20,15 @@ from outrider import LLM, Result, SamplingParams
 
 TALK_TOKENS = 20_000
 DRAFTING = OPTIONS | {"draft_memory": "128MiB"}  # its default, but with no prefix cache to write files meanwhile
-SYSTEM = "You are a coding agent in /home/{user}/shop. Today is {date}. Answer with code or commands, and little else."
+SYSTEM = "You are a coding agent in /home/ana/shop. Today is {date}. Answer with code or commands, and little else."
 TURNS = (
     "Write a Python function `load_{things}` that reads {things}.csv and returns its rows as a list of dicts.",
     "The run failed after {seconds} s with FileNotFoundError: '{things}.csv'. Return an empty list in that case.",
     "Write a pytest test for the function.",
     "1 passed in {seconds} s. Give the git commands that commit this on a new branch and push it.",
 )
-SESSIONS = (
-    {"user": "ana", "date": "3 March", "things": "orders", "seconds": 0.41},
-    {"user": "ana", "date": "5 March", "things": "invoices", "seconds": 0.38},
-)
+SESSION = {"date": "3 March", "things": "orders", "seconds": 0.41}
+RERUN = SESSION | {"date": "5 March", "seconds": 0.38}
 
 
 class Race:
@@ -75,7 +73,8 @@ def learnt_folder(work_dir: WorkDir, model: str) -> Path:
 def racing(model: Path, learnt: Path | None) -> Iterator[Race]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(learnt, Path(scratch) / "cache") if learnt else None
-        with LLM(model, **OPTIONS, speculate="off") as plain, LLM(model, **DRAFTING, cache_dir=folder) as drafted:
+        options = DRAFTING | {"prefix_cache": not learnt}
+        with LLM(model, **options, speculate="off") as plain, LLM(model, **options, cache_dir=folder) as drafted:
             for llm in (plain, drafted):
                 llm.generate([1000], SamplingParams(max_tokens=8, cache_salt="warm-up"))
             yield Race(plain, drafted)
@@ -89,15 +88,15 @@ def chat(race: Race, num_seqs: int = 1, temperature: float = 0, num_questions: i
         race.run(methodcaller("generate", prompts[part], params[part]))
 
 
-def agent(race: Race) -> None:
+def agent(race: Race, second: Mapping[str, object]) -> None:
     """The drafting engine runs the first session alone. The second is timed."""
     params = SamplingParams(temperature=0, max_tokens=128)
-    for session in SESSIONS:
+    for session in (SESSION, second):
         messages = [{"role": "system", "content": SYSTEM.format(**session)}]
         for turn in TURNS:
             messages.append({"role": "user", "content": turn.format(**session)})
             ask = partial(lambda messages, llm: [llm.chat(messages, params)], messages)
-            [result] = ask(race.drafted) if session is SESSIONS[0] else race.run(ask)
+            [result] = ask(race.drafted) if session is SESSION else race.run(ask)
             messages.append({"role": "assistant", "content": result.text})
 
 
@@ -108,7 +107,8 @@ WORKS: dict[str, tuple[str, bool, Callable[[Race], None]]] = {
     "chat-8": ("s360", True, partial(chat, num_seqs=8)),
     "cold": ("s360", False, partial(chat, num_questions=4)),
     "cold-8": ("s360", False, partial(chat, num_seqs=8)),
-    "agent": ("s360", False, agent),
+    "agent": ("s360", False, partial(agent, second=RERUN)),
+    "agent-renamed": ("s360", False, partial(agent, second=RERUN | {"things": "invoices"})),
     "experts": ("moe", False, partial(chat, temperature=0.7, num_questions=4)),
 }
 

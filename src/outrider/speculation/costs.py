@@ -4,7 +4,7 @@ import math
 
 from outrider.speculation.experts import WeightsRead
 
-_SEGMENTS = 18  # of draft rows: the first, the second, then 2, 4, 8 and so on
+_SEGMENTS = 20  # of draft rows: 1, 2, 4 and so on, which with a sequence's own row end where kernels' tiles do
 _FIRST_ROW_COST = 0.14  # in a batch of one, before any is measured
 _FIRST_GUESS_COST = 0.02
 _LEARNING_RATE = 0.12  # higher at first
@@ -35,7 +35,7 @@ class StepCosts:
         return self.habit_steps >= self._longest_habit_steps
 
     def row_cost(self, num_rows_before: int) -> float:
-        cost = self._slopes[num_rows_before.bit_length()]
+        cost = self._slopes[(num_rows_before + 1).bit_length() - 1]
         if self._weights.routed:
             cost += self._expert_cost(num_rows_before + 1) - self._expert_cost(num_rows_before)
         return cost
@@ -79,8 +79,8 @@ class StepCosts:
     def _parts(self, num_rows: int) -> list[float]:
         """What each segment adds to a step with this many draft rows, and then what their experts add."""
         parts, start = [0.0] * _SEGMENTS, 0
-        for segment in range((num_rows - 1).bit_length() + 1 if num_rows else 0):
-            end = min(num_rows, 1 << segment)
+        for segment in range(num_rows.bit_length()):
+            end = min(num_rows, (2 << segment) - 1)
             parts[segment], start = self._slopes[segment] * (end - start), end
         return [*parts, self._expert_cost(num_rows)]
 
