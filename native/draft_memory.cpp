@@ -31,6 +31,8 @@ struct Chain {
 };
 
 constexpr Chain kChainTable[] = {{14, 0, 8}, {6, 0, 6}, {3, 0, 8}, {2, 0, 16}, {1, 1, 12}, {1, 0, 32}};
+constexpr size_t kEnoughRecords = 24;
+constexpr int kRecordsPerStandIn = 6;
 constexpr int kRecordsPerBucket = 2;
 constexpr size_t kMostRecords = size_t{1} << 30;
 
@@ -174,20 +176,28 @@ void DraftMemory::add(const Record& record, uint32_t author) {
   size_ = std::min(size_ + 1, capacity_);
 }
 
+void DraftMemory::follow(int index, const Context& context, int most, std::vector<uint32_t>& ages) const {
+  const Chain& chain = kChainTable[index];
+  uint32_t number = bucket(chain.key(context)).latest[index], last_age = 0;
+  // Other contexts share the bucket, so it may take more steps than it finds records.
+  for (int steps = 0, found = 0; steps < 2 * chain.most && found < most; ++steps) {
+    const uint32_t age = next_number_ - number;
+    if (age <= last_age || age > size_) break;
+    const size_t place = place_of(last_age = age);
+    number = links_[place].earlier[index];
+    if (chain.joins(context, records_[place].context)) ++found, ages.push_back(age);
+  }
+}
+
 std::vector<uint32_t> DraftMemory::find(const Context& context) const {
   std::vector<uint32_t> ages;
-  for (int index = 0; index < kChains; ++index) {
-    const Chain& chain = kChainTable[index];
-    if (chain.beaten && !context.beaten[0]) continue;
-    uint32_t number = bucket(chain.key(context)).latest[index], last_age = 0;
-    // Other contexts share the bucket, so it may take more steps than it finds records.
-    for (int steps = 0, found = 0; steps < 2 * chain.most && found < chain.most; ++steps) {
-      const uint32_t age = next_number_ - number;
-      if (age <= last_age || age > size_) break;
-      const size_t place = place_of(last_age = age);
-      number = links_[place].earlier[index];
-      if (chain.joins(context, records_[place].context)) ++found, ages.push_back(age);
-    }
+  for (int index = 0; index < kChains; ++index)
+    if (!kChainTable[index].beaten || context.beaten[0]) follow(index, context, kChainTable[index].most, ages);
+  // Of a rare token little is known, so the tokens that it beat stand in for it.
+  Context other = context;
+  for (size_t i = 0; i < context.beaten.size() && context.beaten[i] && ages.size() < kEnoughRecords; ++i) {
+    other.hashes[0] = context.beaten[i];
+    follow(kChains - 1, other, kRecordsPerStandIn, ages);
   }
   std::sort(ages.begin(), ages.end());
   ages.erase(std::unique(ages.begin(), ages.end()), ages.end());

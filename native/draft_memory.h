@@ -107,6 +107,8 @@ class DraftMemory {
   size_t place_of(size_t age) const { return next_place_ + (age > next_place_ ? capacity_ : 0) - age; }
   Bucket& bucket(uint64_t key) const;
   void add(const Record& record, uint32_t author);
+  // Adds the ages of up to `most` records of a chain.
+  void follow(int chain, const Context& context, int most, std::vector<uint32_t>& ages) const;
   // The ages of the records that are like this context. The latest is of age 1.
   std::vector<uint32_t> find(const Context& context) const;
 

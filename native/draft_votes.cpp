@@ -10,26 +10,27 @@ namespace {
 
 using Context = DraftMemory::Context;
 
-constexpr int kGrades = 5;
-constexpr int kGradeOfLength[] = {0, 0, 1, 2, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4};  // by the last tokens that are equal
+constexpr int kGrades = 6;
+constexpr int kGradeOfLength[] = {0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5};  // by the last tokens that are equal
 
 // Terms of a logarithm, unless said. They were fitted by replaying SmolLM2-360M's greedy answers.
 struct Weights {
   // Of a record's vote.
-  float by_grade[kGrades] = {-1.75, -0.95, -0.3, -0.05, 1.3};
+  float by_grade[kGrades] = {-3.95, -1.75, -0.7, -0.2, 0.05, 1.1};
   float crowd = -0.5;  // times the logarithm of how many records have its grade
-  float own = 2.05, own_prompt = -0.6, other_prompt = -2.9;
-  float resumes = 0.5;          // its context is equal again just before the first token that differs
-  float equal_earlier = 0.4;    // for each token before that one which is equal, up to 6
-  float beaten_first = 0.9;     // for each of the first three beaten tokens that it shares
-  float beaten_any = 0.3;       // for each of all
-  float beaten_guessed = 0.35;  // a factor on those two, where the last token is itself a guess
-  float sharpness = 0.95;       // a factor on its rivals' scores
+  float own = 2.05, own_prompt = -0.3, other_prompt = -2.9;
+  float own_and_recent = -0.5;                  // among the last 7 records
+  float resumes = 0.4;                          // its context is equal again just before the first token that differs
+  float equal_earlier = 0.4;                    // for each token before that one which is equal, up to 6
+  float beaten_first = 0.9;                     // for each of the first three beaten tokens that it shares
+  float beaten_any = 0.3;                       // for each of all
+  float beaten_guessed = 0.35;                  // a factor on those two, where the last token is itself a guess
+  float sharpness = 0.95, own_sharpness = 1.2;  // factors on its rivals' scores
   // Of a token's chance, beside its votes.
   float common = 0.23;       // times the logarithm of how often it was best
   float said = 1.1;          // in that term's place, if the sequence has it
-  float nearly_said = 0.25;  // times the logarithm of how often, in this sequence
-  float just_beaten = 0.7;
+  float nearly_said = 0.15;  // times the logarithm of how often, in this sequence
+  float just_beaten = 0.85, just_said = -0.6;
   float voters = 0.25;  // times the logarithm of how many records of other sequences name it
   float noise = 0.45;   // times the sampler's, which tells less the vaguer the votes are
   // Of the chance that it is none of them.
@@ -88,7 +89,7 @@ Ballot weigh(const DraftMemory::Record& record, const Context& context, bool is_
   const bool resumes = length + 1 < DraftMemory::kSingleTokens && ours[length + 1] == theirs[length + 1];
   const float beaten = w.beaten_first * count_shared(context.beaten, record.context.beaten, 3) +
                        w.beaten_any * count_shared(context.beaten, record.context.beaten, kRivals - 1);
-  Ballot ballot{&record, is_own, kGradeOfLength[length], 0, w.sharpness, 0};
+  Ballot ballot{&record, is_own, kGradeOfLength[length], 0, is_own ? w.own_sharpness : w.sharpness, 0};
   ballot.weight = w.by_grade[ballot.grade] + w.resumes * resumes + w.equal_earlier * std::min(equal_earlier, 6) +
                   beaten * (follows_guess ? w.beaten_guessed : 1);
   if (is_own) ballot.weight += w.own;
@@ -120,6 +121,7 @@ class DraftMemory::Election {
       const size_t place = memory.place_of(age);
       const bool is_own = memory.links_[place].author == trail.author;
       Ballot& ballot = ballots.emplace_back(weigh(memory.records_[place], context, is_own, follows_guess_));
+      if (is_own && age < 8) ballot.weight += kWeights.own_and_recent;
       if (ballot.sureness > 0) ballot.weight += kPassageAge * std::log(age / 1024.f);
       ++crowds[ballot.grade];
     }
@@ -188,9 +190,11 @@ class DraftMemory::Election {
     if (mention.token != tally.token) mention = {};
     const auto is_it = [&](uint32_t rival) { return token_of(rival) == tally.token; };
     const bool was_just_beaten = !follows_guess_ && std::any_of(last_rivals_.begin(), last_rivals_.end(), is_it);
+    const std::vector<int32_t>& said = trail_.tokens;
+    const bool was_just_said = std::count(said.end() - std::min<size_t>(said.size(), 2), said.end(), tally.token);
     return (mention.was_said ? w.said : w.common * std::log(1.f + memory_.bucket(tally.token).times_best)) +
            w.nearly_said * std::log(1.f + mention.times_nearly_said) + w.just_beaten * was_just_beaten +
-           w.voters * std::log(1.f + tally.voters);
+           w.just_said * was_just_said + w.voters * std::log(1.f + tally.voters);
   }
 
   // What the sampler's noise is worth to a token here, as a logit.

@@ -20,7 +20,7 @@ _DEFAULT_BYTES, _LEAST_BYTES = 128 << 20, 1 << 20
 _SHARES, _UNSALTED_SHARES = 32, 8
 MOST_SALTS = _SHARES - _UNSALTED_SHARES
 _SAVE_SECONDS = 120
-_LEAST_CHANCE = 0.04  # of a draft, where rows seem free or the depth is fixed
+_LEAST_CHANCE = 0.02  # of a draft, where rows seem free or the depth is fixed
 _UNDERRATING = 0.75  # it offers guesses a little below the price, so that the controller can find them better
 
 
