@@ -106,7 +106,7 @@ WORKS: dict[str, tuple[str, bool, Callable[[Race], None]]] = {
     "sampled": ("s360", True, partial(chat, temperature=0.7, num_questions=8)),
     "chat-8": ("s360", True, partial(chat, num_seqs=8)),
     "cold": ("s360", False, partial(chat, num_questions=4)),
-    "cold-8": ("s360", False, partial(chat, num_seqs=8, num_questions=8)),
+    "cold-8": ("s360", False, partial(chat, num_seqs=8)),
     "agent": ("s360", False, partial(agent, second=RERUN)),
     "agent-renamed": ("s360", False, partial(agent, second=RERUN | {"things": "invoices"})),
     "experts": ("moe", False, partial(chat, temperature=0.7, num_questions=4)),
