@@ -180,6 +180,15 @@ def test_a_short_answer_loses_no_time_to_guesses_that_are_not_worth_their_rows(e
     assert sum(speed_ups) / 10 > 0.97
 
 
+def test_a_batch_that_verifies_nothing_seldom_asks_its_lookups_and_still_finds_a_long_copy():
+    machine, asked = Machine(0.15), []
+    lookup = Lookup(machine, lambda position: position > 200)
+    lookup.propose = lambda drafts: (asked.append(len(drafts[0].context.tokens)), Lookup.propose(lookup, drafts))
+    assert machine.speed_up([lookup], 8, 200) > 0.97
+    assert len(asked) < 100
+    assert machine.speed_up([lookup], 8, 600) > 1.1
+
+
 def test_the_weights_that_rows_read_are_counted_from_the_circuit(random_models):
     dense, sparse = (load_circuit(random_models[family]) for family in ("llama", "qwen3_moe"))
     assert WeightsRead.of(dense).by(1) == WeightsRead.of(dense).by(9)

@@ -21,6 +21,7 @@ _PROBE_SHARE = 0.008  # of the time, for trying a drafter that does not pay; as 
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
 _HOPEFUL_CHANCE = 0.6  # of the guesses of a drafter that is being tried
 _MOST_HISTORIES = 1024
+_LARGE_BATCH, _IDLE_STEPS, _IDLE_PERIOD = 4, 8, 4
 
 
 class Drafting(NamedTuple):
@@ -50,6 +51,12 @@ class DepthController:
         if num_sequences != self._num_sequences or not self._costs_by_batch:
             self._num_sequences, self._last_step = num_sequences, None
             self._costs = self._costs_by_batch.setdefault(num_sequences, StepCosts(num_sequences, self._weights))
+
+    @property
+    def rests_lookups(self) -> bool:
+        """In a large batch that has long verified nothing, even lookups are asked only now and then."""
+        is_idle = self._last_step is not None and not self._last_step[0] and self._costs.habit_steps >= _IDLE_STEPS
+        return is_idle and self._num_sequences >= _LARGE_BATCH and self._costs.habit_steps % _IDLE_PERIOD > 0
 
     def bar_to_ask(self, history: History, drafter: int, limit: int) -> float:
         """A drafter is asked for a sequence whose draft so far is expected to win fewer tokens than this.

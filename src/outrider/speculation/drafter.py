@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 class Drafter(ABC):
     """A drafter in a running engine. It has a `Proposer`'s methods, and a few more."""
 
-    is_lookup = False  # it costs nothing until it finds a match, so the depth controller never rests it
+    is_lookup = False  # its guesses cost next to nothing, so the depth controller does not time it
     is_calibrated = False  # its confidences are chances already, so the controller is slow to correct them
     continues_drafts = False  # a lookup that may be handed a draft with other drafters' guesses in it
     block_size = 1  # the guesses that one pass makes, for the cost of one

@@ -52,7 +52,7 @@ class AcceptedRows(NamedTuple):
 class Speculator:
     """Runs the drafters, the cheapest first, and joins their guesses in one chain for each sequence.
 
-    Lookups are always asked. Any other drafter is asked only where those before it promise less than it usually gives.
+    A drafter that is not a lookup is asked only where those before it promise less than it usually gives.
     With no drafters, this is plain decoding.
     """
 
@@ -92,10 +92,10 @@ class Speculator:
         self._controller.begin_step(len(limits))
         last_step, self._drafting = self._drafting, {}
         for index, drafter in enumerate(self.drafters):
-            if drafter.is_lookup:
-                self._ask(index, unsure)
-            else:
+            if not drafter.is_lookup:
                 self._ask_if_it_pays(index, unsure, has_rested=index not in last_step)
+            elif not self._controller.rests_lookups:
+                self._ask(index, unsure)
         for index, drafter in enumerate(self.drafters):
             if drafter.continues_drafts:
                 self._ask(index, [each for each in unsure if self._can_go_on(each, index)], goes_on=True)
