@@ -186,6 +186,7 @@ def test_a_batch_that_verifies_nothing_seldom_asks_its_lookups_and_still_finds_a
     lookup.propose = lambda drafts: (asked.append(len(drafts[0].context.tokens)), Lookup.propose(lookup, drafts))
     assert machine.speed_up([lookup], 8, 200) > 0.97
     assert len(asked) < 100
+    machine.now = 0
     assert machine.speed_up([lookup], 8, 600) > 1.1
 
 

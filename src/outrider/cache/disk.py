@@ -74,12 +74,17 @@ class DiskTier:
     Whatever goes wrong is a miss, with one warning of each kind.
     """
 
-    def __init__(self, path: Path, limit_bytes: int, storage: Storage, *, needs_drafts: bool = True) -> None:
-        """Unless it `needs_drafts`, the target's files alone are a hit, and the drafters get zeros."""
+    def __init__(
+        self, path: Path, limit_bytes: int, storage: Storage, warned: set[str], *, needs_drafts: bool = True
+    ) -> None:
+        """Unless it `needs_drafts`, the target's files alone are a hit, and the drafters get zeros.
+
+        `warned` has the kinds of warning that have been given of this folder. Others who write there share it.
+        """
         self._needed = storage.states if needs_drafts else storage.states[:1]
         self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
         self._model_folders = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
-        self._warned: set[str] = set()
+        self._warned = warned
         self._writer = ThreadPoolExecutor(1, "outrider-disk")
         self._submit(self._look_around)
 

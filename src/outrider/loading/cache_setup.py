@@ -19,7 +19,9 @@ def check_cache_dir(options: EngineOptions) -> None:
         raise OptionError(f"cache_dir must be a folder, but {os.fspath(path)!r} is a file.")
 
 
-def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafter]) -> PrefixCache | None:
+def open_cache(
+    options: EngineOptions, runner: Runner, drafters: Sequence[Drafter], warned: set[str]
+) -> PrefixCache | None:
     plan = runner.plan
     if not plan.capacity.cache_blocks:
         return None
@@ -32,7 +34,7 @@ def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafte
     index = CacheIndex(allocator, BLOCK_TOKENS, plan.capacity.cache_blocks, costs, options.cache_alpha)
     path = _cache_dir(options)
     was_found = bool(plan.circuit.draft_source) and not options.draft_head  # no one chose to start cold for it
-    disk = DiskTier(path, options.disk_limit_bytes, storage, needs_drafts=not was_found) if path else None
+    disk = DiskTier(path, options.disk_limit_bytes, storage, warned, needs_drafts=not was_found) if path else None
     return PrefixCache(allocator, index, storage, disk)
 
 

@@ -121,10 +121,13 @@ def _assemble(files: ModelFiles, plan: MemoryPlan, target: Runner, own: dict[str
     tokenizer, vocab_size = files.tokenizer, plan.circuit.vocab_size
     num_tokens = min(tokenizer.size, vocab_size) if tokenizer else vocab_size
     added_tokens = tokenizer.added_token_ids if tokenizer else []
-    drafters = [spec.build(Parts(target, own.get(spec.label), num_tokens, added_tokens)) for spec in plan.drafters]
+    warned: set[str] = set()
+    drafters = [
+        spec.build(Parts(target, own.get(spec.label), num_tokens, added_tokens, warned)) for spec in plan.drafters
+    ]
     clock = partial(_steady_seconds, [target, *own.values()])
     speculator = Speculator(drafters, vocab_size, plan.options.draft_tokens, clock, WeightsRead.of(plan.circuit))
-    return Engine(target, num_tokens, speculator, open_cache(plan.options, target, drafters))
+    return Engine(target, num_tokens, speculator, open_cache(plan.options, target, drafters, warned))
 
 
 def _steady_seconds(runners: list[Runner]) -> float:

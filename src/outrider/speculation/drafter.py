@@ -113,6 +113,7 @@ class Parts:
     own: Runner | None  # of its `own_model`
     num_tokens: int  # the ids below it can be picked
     added_tokens: Sequence[int]  # the tokenizer's
+    warned: set[str]  # the kinds of warning that have been given of the cache folder
 
 
 class DrafterSpec(ABC):

@@ -66,7 +66,7 @@ class MemorySpec(DrafterSpec):
         return [PlanItem("draft_memory", self.size_bytes, detail)]
 
     def build(self, parts: Parts) -> Drafter:
-        files = MemoryFiles(self.disk, ModelState(parts.target).fingerprint) if self.disk else None
+        files = MemoryFiles(self.disk, ModelState(parts.target).fingerprint, parts.warned) if self.disk else None
         return MemoryDrafter(self.size_bytes, parts.num_tokens, files)
 
 

@@ -24,12 +24,12 @@ class MemoryFiles:
     Whatever goes wrong costs one warning of each kind, and drafts that start cold.
     """
 
-    def __init__(self, disk: DiskSpace, fingerprint: bytes) -> None:
+    def __init__(self, disk: DiskSpace, fingerprint: bytes, warned: set[str]) -> None:
         self._folder, self._limit_bytes = Folder(disk.path), disk.limit_bytes
         self._own_folder = disk.path / f"{MEMORY_PREFIX}v{_VERSION}-{fingerprint.hex()}"
         self._writer = ThreadPoolExecutor(1, "outrider-draft-memory")
         self._writes: dict[str, Future[None]] = {}  # the latest, by salt; only one, so that copies cannot pile up
-        self._warned: set[str] = set()
+        self._warned = warned  # shared with the prefix cache, so that a full disk is named once
 
     @property
     def is_writing(self) -> bool:
@@ -48,7 +48,7 @@ class MemoryFiles:
         except FileNotFoundError:
             pass
         except (OSError, MemoryError, BlobError, ValueError) as error:
-            self._warn("read", f"cannot use {path}, so drafts start cold. {error}")
+            self._warn("memory", f"cannot use {path}, so drafts start cold. {error}")
             with contextlib.suppress(OSError):
                 path.unlink()
 
