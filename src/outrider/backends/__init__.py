@@ -17,6 +17,7 @@ from outrider.backends.batch import (
     Sample,
     Sampler,
     Score,
+    Shortlist,
     StepOutput,
     Wanted,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "Sample",
     "Sampler",
     "Score",
+    "Shortlist",
     "Split",
     "StateMemory",
     "StepOutput",

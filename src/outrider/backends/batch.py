@@ -64,6 +64,9 @@ class Sample(NamedTuple):
     # drawn only once the drafts before it are accepted. Where the masks end, so do the picks.
     masks: Iterator[bytes | None] | None = None
     logprobs: int | None = None  # if given, also the token's logprob, and those of this many likeliest tokens
+    # If given, it gets each row's best few tokens with their scores, packed as a `DraftMemory` reads them. With no
+    # masks, so do the rows after a rejected draft. A backend that samples on its device may leave it empty.
+    rivals: list[bytes] | None = None
 
 
 class ExtraTokens(NamedTuple):
@@ -75,6 +78,16 @@ class ExtraTokens(NamedTuple):
     cap: float | None = None
 
 
+class Shortlist(NamedTuple):
+    """Limits a guess to the best few tokens, and then corrects their scores.
+
+    The logits are the scores, and then as many corrections.
+    """
+
+    size: int
+    width: int  # the columns of an extra token's row that give its score. The others give its correction
+
+
 class Guess(NamedTuple):
     """Asks for a drafter's token after a chunk's last row, by the target's rule and noise. It changes no penalty."""
 
@@ -82,6 +95,9 @@ class Guess(NamedTuple):
     earlier: Sequence[int]  # this step's guesses so far, which the penalties count
     ids: NDArray[np.int32] | None = None  # the tokens that the logits stand for, ascending; None is the lowest ids
     extra: ExtraTokens | None = None
+    # Only the native and torch backends take these two.
+    shortlist: Shortlist | None = None
+    ahead: int = 0  # how much further on the token lies, which decides its noise
 
 
 class Logits(NamedTuple):

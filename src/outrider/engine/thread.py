@@ -99,6 +99,7 @@ class EngineThread:
             is_idle = engine.is_idle
         self.turn.leave()
         engine.fail_all(OutriderError(CLOSED), waiting_too=True)
+        engine.speculator.close()
         if engine.cache:
             engine.cache.close()
         self.engine = None

@@ -10,7 +10,7 @@ from outrider.cache.eviction import Costs, doubling_tokens
 from outrider.errors import OptionError
 from outrider.options import EngineOptions
 from outrider.runner import ModelState, Runner
-from outrider.speculation.drafter import Drafter
+from outrider.speculation.drafter import DiskSpace, Drafter
 from outrider.state.allocator import Allocator
 
 
@@ -19,7 +19,9 @@ def check_cache_dir(options: EngineOptions) -> None:
         raise OptionError(f"cache_dir must be a folder, but {os.fspath(path)!r} is a file.")
 
 
-def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafter]) -> PrefixCache | None:
+def open_cache(
+    options: EngineOptions, runner: Runner, drafters: Sequence[Drafter], warned: set[str]
+) -> PrefixCache | None:
     plan = runner.plan
     if not plan.capacity.cache_blocks:
         return None
@@ -31,10 +33,17 @@ def open_cache(options: EngineOptions, runner: Runner, drafters: Sequence[Drafte
     costs = Costs(storage.snapshot_blocks, doubling_tokens(plan.circuit))
     index = CacheIndex(allocator, BLOCK_TOKENS, plan.capacity.cache_blocks, costs, options.cache_alpha)
     path = _cache_dir(options)
-    return PrefixCache(allocator, index, storage, DiskTier(path, options.disk_limit_bytes, storage) if path else None)
+    was_found = bool(plan.circuit.draft_source) and not options.draft_head  # no one chose to start cold for it
+    disk = DiskTier(path, options.disk_limit_bytes, storage, warned, needs_drafts=not was_found) if path else None
+    return PrefixCache(allocator, index, storage, disk)
+
+
+def disk_space(options: EngineOptions) -> DiskSpace | None:
+    if not options.cache_dir:
+        return None
+    path = os.path.expanduser(options.cache_dir)  # noqa: PTH111  # leaves an unknown user as it is
+    return DiskSpace(Path(path).absolute(), options.disk_limit_bytes)
 
 
 def _cache_dir(options: EngineOptions) -> Path | None:
-    if not options.prefix_cache or not options.cache_dir:
-        return None
-    return Path(os.path.expanduser(options.cache_dir)).absolute()  # noqa: PTH111  # leaves an unknown user as it is
+    return disk.path if options.prefix_cache and (disk := disk_space(options)) else None
