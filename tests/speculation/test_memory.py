@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
-from outrider.backends.draft_memory import DraftMemory, new_draft_memory, start_trail
+from outrider.backends.draft_memory import DraftMemory, start_trail
 from outrider.backends.host_sampling import sampling_rule
 from outrider.backends.native import _native
 from outrider.backends.native.device import open_device
@@ -25,6 +25,10 @@ GREEDY = SamplingParams(temperature=0)
 VOCAB = 5000
 STORY = SamplingParams(temperature=1.5, seed=3, max_tokens=60, ignore_eos=True)  # nothing in it repeats
 OPTIONS = {"speculate": "memory", "max_context": 128, "draft_tokens": 6, "draft_memory": "1MiB"}
+
+
+def new_draft_memory(size_bytes, num_tokens):
+    return DraftMemory(np.zeros(size_bytes, np.uint8), num_tokens)
 
 
 def teach(memory, prompt, output):

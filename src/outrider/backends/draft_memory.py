@@ -2,15 +2,9 @@
 
 from collections.abc import Sequence
 
-from outrider import host
 from outrider.backends.native._native import DraftMemory as DraftMemory
 from outrider.backends.native._native import Trail as Trail
 from outrider.sampling import SamplingParams
-
-
-def new_draft_memory(size_bytes: int, num_tokens: int) -> DraftMemory:
-    """An empty one. It guesses only ids below `num_tokens`."""
-    return DraftMemory(host.reserve(size_bytes), num_tokens)
 
 
 def start_trail(memory: DraftMemory, tokens: Sequence[int], length: int, params: SamplingParams) -> Trail:

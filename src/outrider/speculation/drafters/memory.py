@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from outrider.backends.draft_memory import DraftMemory, Trail, new_draft_memory, start_trail
+from outrider.backends import Bytes
+from outrider.backends.draft_memory import DraftMemory, Trail, start_trail
 from outrider.errors import OptionError
+from outrider.host import reserve
 from outrider.runner import ModelState, RunnerPlan
 from outrider.sampling import SamplingParams
 from outrider.sizes import format_size
@@ -61,7 +63,7 @@ class MemorySpec(DrafterSpec):
         return replace(self, size_bytes=size_bytes) if size_bytes >= _LEAST_BYTES else None
 
     def plan(self, target: RunnerPlan) -> list[PlanItem]:
-        salted, unsalted = (DraftMemory.capacity(self.size_bytes // _SHARES * n) for n in (1, _UNSALTED_SHARES))
+        salted, unsalted = (DraftMemory.capacity(_share_bytes(self.size_bytes) * n) for n in (1, _UNSALTED_SHARES))
         detail = f"{unsalted:,} contexts, and {salted:,} for each of {MOST_SALTS} salts"
         return [PlanItem("draft_memory", self.size_bytes, detail)]
 
@@ -75,6 +77,7 @@ class _Share:
     """One salt's part of the memory."""
 
     salt_key: str
+    pages: Bytes
     memory: DraftMemory | None  # None once it has given way to another salt's
     is_saved: bool = True
     saved_at: float = field(default_factory=time.monotonic)
@@ -100,7 +103,9 @@ class MemoryDrafter(Drafter):
     reads_hidden = False
 
     def __init__(self, size_bytes: int, num_tokens: int, files: MemoryFiles | None = None) -> None:
-        self._share_bytes, self._num_tokens, self._files = size_bytes // _SHARES, num_tokens, files
+        self._num_tokens, self._files = num_tokens, files
+        shares = reserve(size_bytes)[: _share_bytes(size_bytes) * _SHARES].reshape(_SHARES, -1)
+        self._unsalted_pages, self._free_pages = shares[:_UNSALTED_SHARES].reshape(-1), list(shares[_UNSALTED_SHARES:])
         self._shares: dict[str, _Share] = {}  # the least lately used first
 
     def new_state(self, context: Context) -> _Progress:
@@ -137,17 +142,24 @@ class MemoryDrafter(Drafter):
 
     def _open(self, salt_key: str) -> _Share:
         if salt_key not in self._shares:
-            if salt_key and len(salted := list(filter(None, self._shares))) == MOST_SALTS:
-                oldest = self._shares.pop(salted[0])
+            if salt_key and not self._free_pages:
+                oldest = self._shares.pop(next(filter(None, self._shares)))
                 self._save(oldest)
                 oldest.memory = None
-            memory = new_draft_memory(self._share_bytes * (1 if salt_key else _UNSALTED_SHARES), self._num_tokens)
+                oldest.pages.fill(0)
+                self._free_pages.append(oldest.pages)
+            pages = self._free_pages.pop() if salt_key else self._unsalted_pages
+            memory = DraftMemory(pages, self._num_tokens)
             if self._files:
                 self._files.load(salt_key, memory)
-            self._shares[salt_key] = _Share(salt_key, memory)
+            self._shares[salt_key] = _Share(salt_key, pages, memory)
         return self._shares[salt_key]
 
     def _save(self, share: _Share) -> None:
         if self._files and share.memory and not share.is_saved:
             self._files.save(share.salt_key, share.memory)
             share.is_saved, share.saved_at = True, time.monotonic()
+
+
+def _share_bytes(size_bytes: int) -> int:
+    return size_bytes // _SHARES // 64 * 64  # whole cache lines
