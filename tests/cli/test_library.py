@@ -10,15 +10,21 @@ import pytest
 from huggingface_hub import constants
 from tokenizers import Tokenizer
 
+from outrider import SamplingParams
 from outrider.backends.native import weight_cache
+from outrider.checkpoints.local import local_models
 from outrider.checkpoints.local_names import find_name
-from outrider.loading import kept_cards
+from outrider.cli.serve_several import open_pool
+from outrider.loading import ModelFiles, Progress, kept_cards, plan_memory
 from outrider.loading.card import read_card
-from outrider.models import open_checkpoint
+from outrider.models import open_checkpoint, open_local
+from outrider.options import EngineOptions
+from outrider.server.options import ServerOptions
+from tests.checkpoints import gguf_cases
 from tests.checkpoints.conftest import hub, marked, source  # noqa: F401
 from tests.checkpoints.fake_hub import REPO
 from tests.checkpoints.ollama_cases import STORE
-from tests.support import TINY
+from tests.support import TINY, drafter_cases
 from tests.support.pooling_models import write_embedder
 
 # ruff: noqa: F811 - the fixtures are another folder's
@@ -300,3 +306,32 @@ def test_the_ways_to_write_a_name(text, meant):
 def test_mistakes_in_serving_several(cli, args, words):
     outcome = cli("serve", "--port=0", *args)
     assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+
+
+def test_a_drafter_comes_and_goes_with_its_model(cli, hub, pull, listed, tmp_path):
+    folder = gguf_cases.write_checkpoint(tmp_path / "m", gguf_cases.CONFIGS["qwen35"])
+    model = gguf_cases.write_gguf(tmp_path / "m.gguf", *gguf_cases.convert(folder))
+    hub.files = {"m-F32.gguf": model.read_bytes(), "dflash-m.gguf": (drafter_cases.ORACLE / "dflash.gguf").read_bytes()}
+    with open_pool([f"{REPO}:F32", str(TINY)], EngineOptions(threads=1), ServerOptions(), SamplingParams()) as pool:
+        before = len(hub.requests)
+        pool._catalog.entries[f"{REPO}:F32"].load(Progress(False)).close()  # as a request does
+        assert (len(hub.requests), hub.downloads) == (before, ["m-F32.gguf"])
+    pull(f"{REPO}:F32")
+    assert hub.downloads == list(hub.files)
+    sizes = {name: each["files_bytes"] for name, each in listed("--all").items()}
+    assert sizes == {f"{REPO}:F32": sum(map(len, hub.files.values()))}
+    hub.push({"m-F32.gguf": model.read_bytes() + bytes(32)})
+    pull(f"{REPO}:F32")  # the drafter is now in an older snapshot
+    assert plan_memory(ModelFiles(open_local(*local_models())), EngineOptions()).circuit.draft_block
+    assert cli("rm", f"{REPO}:F32").status == 0
+    assert listed("--all") == {}
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "assistant"])
+def test_a_drafter_is_no_model(cli, hub, listed, tmp_path, kind):
+    hub.files = contents(drafter_cases.write_case(tmp_path, kind)[1])
+    outcome = cli("pull", REPO)
+    assert (outcome.status, "is a drafter" in outcome.err, hub.downloads) == (2, True, ["config.json"]), outcome.err
+    for filename in hub.files:
+        huggingface_hub.hf_hub_download(REPO, filename)
+    assert listed() == {}

@@ -13,7 +13,7 @@ from typing import Literal
 from outrider.checkpoints import lm_studio, ollama
 from outrider.checkpoints.checkpoint import Checkpoint, ProjectorFile
 from outrider.checkpoints.gguf import copies
-from outrider.checkpoints.gguf.names import model_files, part_names, projector_files, shortest_tag
+from outrider.checkpoints.gguf.names import drafter_files, model_files, part_names, projector_files, shortest_tag
 from outrider.checkpoints.hub_name import MAIN, HubName
 from outrider.checkpoints.opening import Mappings, is_downloaded_repo, open_gguf, open_ollamas, read_configs
 from outrider.checkpoints.snapshot import Snapshot, cached_repos, repo_folder
@@ -78,7 +78,8 @@ def _repo_models(repo_id: str) -> list[LocalModel]:
 
 def without_downloads(checkpoint: Checkpoint, more_projectors: Sequence[Path] = ()) -> Checkpoint:
     """The checkpoint with only the files that are here."""
-    checkpoint = replace(checkpoint, fetch_weights=None, fetch_files=None)
+    drafters = [each for each in checkpoint.list_drafters() if os.path.isfile(each[0])]  # noqa: PTH113 - never raises
+    checkpoint = replace(checkpoint, fetch_weights=None, fetch_files=None, list_drafters=drafters.copy)
     if not checkpoint.list_projectors:
         return checkpoint
     paths = [file.path for file in checkpoint.list_projectors(False) if file.path.is_file()] or more_projectors
@@ -109,17 +110,23 @@ def _open_snapshot(snapshot: Snapshot | None, repo_id: str, mappings: Mappings) 
 def _gguf_models(
     repo_id: str, source: Source, found: Mapping[str, Path], folders: list[Path], main: Collection[str] | None = None
 ) -> Iterator[LocalModel]:
-    towers = projector_files(found)
+    towers, drafters = projector_files(found), drafter_files(found)
     for filename in model_files(found):
         name, path = f"{repo_id}:{shortest_tag(filename, found)}", found[filename]
-        places = (folder / each for folder in folders for each in (*part_names(filename), *towers))
-        opener = partial(_open_file, name, path, [found[tower] for tower in towers])
+        places = (folder / each for folder in folders for each in (*part_names(filename), *towers, *drafters))
+        opener = partial(_open_file, name, path, [found[each] for each in towers], [found[each] for each in drafters])
         revision = None if main is None or filename in main else path.parents[filename.count("/")].name
         yield LocalModel(name, source, path, tuple(filter(Path.is_file, places)), opener, revision)
 
 
-def _open_file(name: str, path: Path, projectors: Sequence[Path], mappings: Mappings) -> Checkpoint:
-    return without_downloads(open_gguf(name, path, mappings), projectors)
+def _open_file(
+    name: str, path: Path, projectors: Sequence[Path], drafters: Sequence[Path], mappings: Mappings
+) -> Checkpoint:
+    """A repo's files may lie in several snapshots."""
+    checkpoint = replace(
+        open_gguf(name, path, mappings), list_drafters=lambda: [(str(each), None) for each in drafters]
+    )
+    return without_downloads(checkpoint, projectors)
 
 
 def _ollama_model(name: str, manifest: Path) -> LocalModel:

@@ -8,7 +8,14 @@ from pathlib import Path
 from huggingface_hub import scan_cache_dir
 
 from outrider.checkpoints.gguf import copies, kept_headers
-from outrider.checkpoints.gguf.names import matching, model_files, part_names, projector_files, shortest_tag
+from outrider.checkpoints.gguf.names import (
+    drafter_files,
+    matching,
+    model_files,
+    part_names,
+    projector_files,
+    shortest_tag,
+)
 from outrider.checkpoints.hub import hub_call
 from outrider.checkpoints.hub_name import LATEST, HubName
 from outrider.checkpoints.snapshot import Snapshot, cached_repos, repo_folder
@@ -82,10 +89,10 @@ def find_removal(name: HubName) -> Removal | None:
     if not found:
         return None
     name, parts = HubName(name.repo_id, shortest_tag(found[0], filenames)), tuple(part_names(found[0]))
-    others = filenames.difference(parts, projector_files(filenames))
+    others = filenames.difference(parts, projector_files(filenames), drafter_files(filenames))
     is_downloading = any(repo_folder(name.repo_id).glob("blobs/*.incomplete"))
     is_last = models == found and not is_downloading and all(Path(each).suffix in _NO_WEIGHTS for each in others)
-    return Removal(name, () if is_last else parts)  # the last takes any mmproj file with it
+    return Removal(name, () if is_last else parts)  # the last takes any mmproj file and drafter with it
 
 
 def _target(link: Path) -> Path:

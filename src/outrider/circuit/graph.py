@@ -147,8 +147,8 @@ class Circuit:
         return self
 
     def without_head(self) -> "Circuit":
-        bare = Circuit(self.family, self.max_context, self.forward, self.logits)
-        return replace(bare, aliases=self.aliases, stored=self.stored, long_context=self.long_context)
+        bare = replace(self, draft=None, wide_forward=None, draft_scores=None, draft_block=None)
+        return replace(bare, draft_vocabulary=(), draft_source="")
 
     @property
     def graphs(self) -> dict[str, Graph]:

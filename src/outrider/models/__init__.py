@@ -31,6 +31,7 @@ _GGUF_MAPPINGS = {name: mapping for family in FAMILIES for name, mapping in fami
 _GGUF_MAPPINGS |= GGUF_ENCODERS
 # With tied embeddings these would load, and write text with a model that was trained to do something else.
 _OTHER_HEAD = re.compile("Classification|QuestionAnswering|RewardModel")
+_DRAFTER = re.compile(r"(DFlash2?|DSpark)(Draft|Speculator|Model)|Gemma4\w*Assistant")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -65,6 +66,8 @@ def _complete(checkpoint: Checkpoint, model_type: ModelType) -> Checkpoint:
 def build_circuit(checkpoint: Checkpoint) -> Circuit:
     """The circuit that a checkpoint's config describes, built by the family of its `model_type`."""
     config = Config(checkpoint.config, checkpoint.name)
+    if _DRAFTER.search(str(config.get("architectures"))):
+        raise CheckpointError(f"{checkpoint.name} is a drafter. Name the model that it is for, and this as draft_head.")
     model_type = config.text("model_type")
     if is_encoder(checkpoint):
         raise CheckpointError(
