@@ -2,6 +2,9 @@ import pytest
 
 from outrider.cli import bench, bench_bandwidth
 from outrider.cli.bench_rows import ROWS, Row, Run
+from outrider.cli.loading import load
+from outrider.loading import ModelFiles
+from outrider.options import EngineOptions
 from tests.support import TINY
 from tests.support.random_model import write_random_model
 
@@ -34,6 +37,14 @@ def test_acceptance_is_shown_by_depth(cli):
     assert fast["drafted_by_depth"][0] >= fast["accepted_by_depth"][0] > fast["accepted_by_depth"][1] > 0
     table = cli(*flags).out.split("\n\n")[1].splitlines()
     assert table[2].split()[:3] == ["2", str(fast["drafted_by_depth"][1]), str(fast["accepted_by_depth"][1])]
+
+
+def test_the_draft_memory_does_not_recall_the_warm_up(cli):
+    flags = "--rows", "speculation", "--repeats", "1", "--threads", "1", "--draft-tokens", "8", "--speculate", "memory"
+    [row] = cli("bench", TINY, *flags, "--json").objects[0]["rows"]
+    with load(ModelFiles(TINY), EngineOptions(threads=1, draft_tokens=8, speculate="memory")) as service:
+        [first] = ROWS[-1].run(service).stats
+    assert row["accepted_by_depth"] == first.accepted_by_depth
 
 
 def test_rows_that_do_not_fit_are_skipped(cli, model):

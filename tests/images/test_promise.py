@@ -42,7 +42,7 @@ def test_any_schedule_gives_the_same_output(seeing, case):
     params = SamplingParams(temperature=0.8, seed=1, max_tokens=40, logprobs=2, ignore_eos=True)
     expected, rng, stats = alone(seeing(case), *chats, params=params), random.Random(0), []
     assert len({str(output) for output in expected}) == len(chats)
-    drafters = [{"speculate": "auto"}, {"draft_model": seeing(case)}, {"speculate": "off"}]
+    drafters = [{"draft_memory": "1MiB"}, {"draft_model": seeing(case)}, {"speculate": "off"}]
     for drafter, chunk in zip(drafters, (7, 33, 200), strict=True):
         options = drafter | {"prefill_chunk": chunk, "threads": rng.choice([1, 2]), "kv_tokens": 384}
         with open_service(seeing(case), **options, draft_tokens=None if chunk == 200 else 3) as service:

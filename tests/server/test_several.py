@@ -61,7 +61,7 @@ def start(model_bytes):
     @contextmanager
     def start(names="abce", room=2.7, idle_minutes=None, api_key=None, **options):
         settings = ServerOptions(port=0, drain_seconds=0, idle_minutes=idle_minutes, api_key=api_key)
-        options = EngineOptions(**SIZES, memory=int(room * model_bytes), **options)
+        options = EngineOptions(**SIZES | options, memory=int(room * model_bytes))
         with open_pool(list(names), options, settings, SamplingParams()) as pool, listening(pool, settings) as server:
             server.pool = pool
             yield server
@@ -252,6 +252,18 @@ def test_a_prefix_cache_comes_back_from_its_folder(start, tmp_path, has_folder):
 
     with start(room=1.5, cache_dir=tmp_path / "cache" if has_folder else None) as server:
         assert [cached(model) for model in "abab"] == [False, False, has_folder, has_folder]
+
+
+def test_each_models_draft_memory_comes_back_from_the_folder(start, tmp_path):
+    def accepted(model):
+        reply = complete(server, model, max_tokens=40, temperature=1, seed=3, ignore_eos=True).json()
+        assert loaded(server) == [model]
+        return reply["choices"][0]["stats"]["accepted_tokens"]
+
+    with start(room=1.6, cache_dir=tmp_path, speculate="memory", draft_memory="1MiB", draft_tokens=4) as server:
+        a, b, a_again, b_again = map(accepted, "abab")
+    assert max(a, b) + 8 < min(a_again, b_again)
+    assert len(list(tmp_path.glob("memory-v1-*/unsalted"))) == 2
 
 
 def test_an_idle_model_leaves_and_takes_its_memory_along(start, monkeypatch):

@@ -4,6 +4,7 @@ import logging
 import random
 import stat
 import struct
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from outrider.backends.draft_memory import DraftMemory, start_trail
 from outrider.backends.host_sampling import sampling_rule
 from outrider.backends.native import _native
 from outrider.backends.native.device import open_device
+from outrider.cache.folder import Folder
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from outrider.speculation.drafters import memory as memory_drafter
@@ -45,6 +47,7 @@ def rivals(**scores):
     return b"".join(struct.pack("<fi", score, int(name[1:])) for name, score in scores.items())
 
 
+@pytest.mark.kernels
 def test_the_longest_context_wins_and_a_run_is_picked_up_after_an_edit():
     memory, run = new_draft_memory(1 << 20, VOCAB), list(range(100, 160))
     teach(memory, [1, 2], run)
@@ -56,6 +59,7 @@ def test_the_longest_context_wins_and_a_run_is_picked_up_after_an_edit():
     assert recall(memory, [4321]) == []
 
 
+@pytest.mark.kernels
 def test_answers_that_share_a_long_passage_are_told_apart_by_what_came_before():
     memory, passage = new_draft_memory(1 << 20, VOCAB), list(range(100, 140))
     for name in range(3):
@@ -63,6 +67,7 @@ def test_answers_that_share_a_long_passage_are_told_apart_by_what_came_before():
     assert [recall(memory, [name] * 30 + passage, 1) for name in range(3)] == [[1000], [1001], [1002]]
 
 
+@pytest.mark.kernels
 def test_what_the_target_nearly_said_outvotes_what_it_said_once():
     memory = new_draft_memory(1 << 20, VOCAB)
     for said in range(20, 24):
@@ -71,6 +76,7 @@ def test_what_the_target_nearly_said_outvotes_what_it_said_once():
     assert recall(memory, [1, 7], 1) == [50]
 
 
+@pytest.mark.kernels
 def test_a_rejected_row_teaches_what_follows_its_draft():
     memory = new_draft_memory(1 << 20, VOCAB)
     trail = start_trail(memory, [1], 1, GREEDY)
@@ -79,6 +85,7 @@ def test_a_rejected_row_teaches_what_follows_its_draft():
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 2}, {"min_p": 0.5}, {"top_p": 0.6}])
+@pytest.mark.kernels
 def test_it_guesses_with_the_samplers_own_noise(filters):
     logits, scratch = np.full(VOCAB, -30, np.float32), np.zeros(VOCAB * _native.SAMPLER_BYTES_PER_TOKEN, np.uint8)
     logits[[11, 12, 13, 14, 15]] = 2, 1.8, 1.2, 1, 0.8
@@ -94,6 +101,7 @@ def test_it_guesses_with_the_samplers_own_noise(filters):
     assert max(map(picks.count, picks)) < 130  # which is all that a guess with no noise could get
 
 
+@pytest.mark.kernels
 def test_a_full_memory_forgets_the_oldest_and_a_saved_one_guesses_the_same():
     rng, memory = random.Random(0), new_draft_memory(40_000, VOCAB)
     texts = [rng.sample(range(index * 100, index * 100 + 100), 100) for index in range(20)]
@@ -108,6 +116,7 @@ def test_a_full_memory_forgets_the_oldest_and_a_saved_one_guesses_the_same():
         assert not any(recall(each, text[:3]) for text in texts[:5])
 
 
+@pytest.mark.kernels
 def test_native_code_takes_any_bytes():
     rng, size = random.Random(0), len(saved_record())
     for _ in range(50):
@@ -146,13 +155,22 @@ def counts(result):
     return result.stats.drafted_by_depth, result.stats.accepted_by_depth
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "torch"}, {"speculate": "auto", "draft_tokens": None}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"speculate": "auto", "draft_tokens": None}], ids=str)
 def test_an_answer_that_comes_again_is_drafted_and_the_same(options):
     with open_service(TINY, **OPTIONS | options) as service:
         simulate_clock(service)
         first, again = (tell(service, temperature=0.8, logprobs=2) for _ in range(2))
     assert output_of(again) == output_of(first)
     assert again.stats.accepted_tokens > max(40, first.stats.accepted_tokens + 8)
+
+
+def test_it_drafts_for_torch_whose_bits_depend_on_the_rows_of_a_step():
+    exact = {"weights": "f32", "kv_cache_dtype": "f32"}
+    with open_service(TINY, **OPTIONS | exact, backend="torch") as service:
+        first, again = (tell(service, temperature=0.8, logprobs=0, max_tokens=24) for _ in range(2))
+    assert again.token_ids == first.token_ids
+    np.testing.assert_allclose(again.logprobs, first.logprobs, rtol=0, atol=1e-3)
+    assert again.stats.accepted_tokens > max(15, first.stats.accepted_tokens + 4)
 
 
 def test_grammars_and_cache_hits_change_no_token():
@@ -288,6 +306,33 @@ def test_it_is_saved_while_it_runs_and_within_a_share_of_the_limit(tmp_path, mon
     assert 1500 < file.stat().st_size < 2200
 
 
+def test_no_request_waits_for_a_stalled_disk(tmp_path, monkeypatch):
+    may_write, write, waits = threading.Event(), Folder.write, []
+
+    def stalled(*arguments):
+        waits.append(may_write.wait(20))
+        may_write.set()
+        return write(*arguments)
+
+    monkeypatch.setattr(Folder, "write", stalled)
+    with open_service(TINY, **OPTIONS, prefix_cache=False, cache_dir=tmp_path) as service:
+        tell(service, "ours", temperature=0.8)
+        for other in range(memory_drafter.MOST_SALTS + 9):
+            tell(service, str(other), max_tokens=1)
+        again = tell(service, "ours", temperature=0.8)
+        may_write.set()
+    assert all(waits)
+    assert again.stats.accepted_tokens > 40  # from the copy that was yet to be written
+    assert len(list(tmp_path.glob("memory-v1-*/*"))) == memory_drafter.MOST_SALTS + 3  # 4 waited, and one is ours
+
+
+def test_at_a_fixed_depth_autos_drafts_depend_on_no_other_request():
+    with open_service(TINY, max_context=128, draft_tokens=6) as service:
+        job = Job([5, 6, 7], replace(STORY, temperature=0.8))
+        alone, *together = run_jobs(service, [job]) + run_jobs(service, [job, job])
+    assert list(map(counts, together)) == [counts(alone)] * 2
+
+
 def plan_of(model=TINY, **options):
     return plan_memory(ModelFiles(model), EngineOptions(**{"memory": "1GiB"} | options))
 
@@ -300,6 +345,7 @@ def test_it_runs_with_the_prefix_cache_or_by_name():
     assert size_in(plan_of(max_context=256)) == 128 << 20
     assert size_in(plan_of(max_context=256, prefix_cache=False, speculate="memory")) == 128 << 20
     assert size_in(plan_of(prefix_cache=False, draft_memory="3MiB")) == 3 << 20
+    assert size_in(plan_of(draft_tokens=3, draft_memory="3MiB")) == 3 << 20
     for options in ({"prefix_cache": False}, {"draft_memory": 0}, {"speculate": "ngram"}, {"draft_tokens": 0}):
         assert "memory" not in plan_of(**options).drafter_names
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from outrider.cli.bench_costs import Step, decode_steps, prefill_steps
 from outrider.results import Result, Stats
@@ -110,7 +111,8 @@ def _answer(service: Service, question: str) -> Run:
         prompt = prompts.build(Conversation([{"role": "user", "content": question}]))
     else:
         prompt = prompts.build(question if prompts.tokenizer else [c % prompts.vocab_size for c in question.encode()])
-    params = SamplingParams(max_tokens=1 + 96, temperature=0, ignore_eos=True)
+    salt = uuid4().hex if "memory" in service.plan.drafter_names else None  # or it would recall the last run's answer
+    params = SamplingParams(max_tokens=1 + 96, temperature=0, ignore_eos=True, cache_salt=salt)
     result = service.submit(GenerationRequest([prompt.token_ids[-_QUESTION_TOKENS:]], params))[0].result()
     return Run(len(result.token_ids) - 1, result.stats.decode_seconds, None, [result.stats])
 

@@ -49,9 +49,8 @@ class DrafterFiles:
         model = DraftCheckpoint(files.checkpoint, files.circuit.for_context(context)) if files else None
         has_own_file = bool(self.head or self.published)
         setup = Setup(name, self.circuit, options.speculate, options.draft_vocab, model, has_own_file)
-        setup = replace(
-            setup, draft_memory=options.draft_memory, prefix_cache=options.prefix_cache, disk=disk_space(options)
-        )
+        may_remember = options.prefix_cache and options.draft_tokens is None
+        setup = replace(setup, draft_memory=options.draft_memory, may_remember=may_remember, disk=disk_space(options))
         if options.draft_depth:
             return choose_drafters(setup)
         if not options.draft_head:  # nothing drafts, but a drafter that the model lacks is still a mistake

@@ -101,7 +101,7 @@ class Setup:
     draft_model: DraftCheckpoint | None = None
     has_trained_head: bool = False
     draft_memory: int | None = None
-    prefix_cache: bool = True
+    may_remember: bool = True  # whether drafts may depend on other requests, where no option asks for that
     disk: DiskSpace | None = None
 
 

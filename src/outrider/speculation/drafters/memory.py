@@ -28,7 +28,10 @@ _UNDERRATING = 0.75  # it offers guesses a little below the price, so that the c
 
 @dataclass(frozen=True)
 class MemorySpec(DrafterSpec):
-    """Chosen by `auto` wherever the prefix cache is on, as both carry something from one request to the next."""
+    """Chosen by `auto` wherever the prefix cache is on, as both carry something from one request to the next.
+
+    But not at a fixed depth, which promises drafts that do not depend on batch mates.
+    """
 
     mode = "memory"
     label = "memory"
@@ -52,7 +55,7 @@ class MemorySpec(DrafterSpec):
         if setup.speculate not in ("auto", cls.mode) or setup.draft_memory == 0:
             return None
         least_bytes = setup.draft_memory or _LEAST_BYTES * (setup.speculate == cls.mode)
-        return cls(least_bytes, bool(setup.draft_memory), setup.disk) if least_bytes or setup.prefix_cache else None
+        return cls(least_bytes, bool(setup.draft_memory), setup.disk) if least_bytes or setup.may_remember else None
 
     @property
     def wanted_spare_bytes(self) -> int:
@@ -135,10 +138,10 @@ class MemoryDrafter(Drafter):
         progress.num_learnt = len(context.tokens)
 
     def close(self) -> None:
+        if self._files:
+            self._files.stop_writer()
         for share in self._shares.values():
             self._save(share)
-        if self._files:
-            self._files.close()
 
     def _open(self, salt_key: str) -> _Share:
         if salt_key not in self._shares:
