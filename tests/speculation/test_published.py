@@ -165,7 +165,7 @@ def test_a_guess_has_the_noise_of_its_own_position(folders, name):
     assert result.stats.accepted_tokens == result.stats.drafted_tokens > 25
 
 
-def split_off_the_head(folder, work):
+def split_off_the_head(folder, work, kind="F32"):
     """The whole file, and the two that the converter's --no-mtp and --mtp make."""
     keys, tensors = gguf_cases.convert(folder)
     prefix = keys["general.architecture"]
@@ -175,7 +175,7 @@ def split_off_the_head(folder, work):
     body = {name: values for name, values in tensors.items() if not name.startswith(f"blk.{blocks - 1}.")}
     head_keys = {key: value for key, value in keys.items() if ".ple." not in key and "per_layer_input" not in key}
     files = {"whole": (keys, tensors), "model": (keys, body), "mtp-model": (head_keys, head)}
-    return [gguf_cases.write_gguf(work / f"{name}.gguf", *parts) for name, parts in files.items()]
+    return [gguf_cases.write_gguf(work / f"{name}.gguf", *parts, kind) for name, parts in files.items()]
 
 
 @pytest.mark.parametrize("family", ["qwen35", "qwen35-moe", "qwen3-next", "glm", "nemotron", "qwen4"])
@@ -191,6 +191,15 @@ def test_an_mtp_file_drafts_as_the_head_within_the_model_does(family, tmp_path):
             assert guesses == expected[anchor][0]
             np.testing.assert_allclose(scores, expected[anchor][1], atol=1e-3, rtol=0)
     run_with_and_without(model, head)
+
+
+def test_a_quantised_drafter_keeps_its_blocks_and_changes_no_bit_of_a_target_that_has_none(tmp_path):
+    folder = cases.write_target(tmp_path / "folder", "qwen35")
+    _, _, head = split_off_the_head(folder, tmp_path, "Q4_0")
+    with open_service(folder, draft_head=head, max_context=128) as service:
+        stored = service.plan.target.layout.workload.stored
+        assert {weight.name[:4] for weight, form in stored.items() if form.type == "Q4_0"} == {"mtp."}
+    run_with_and_without(folder, head)
 
 
 def test_an_mtp_file_is_accepted_as_often_as_in_llama_cpp(tmp_path):
