@@ -2,6 +2,7 @@ import dataclasses
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -118,12 +119,15 @@ def test_the_start_of_a_stop_string_that_never_comes_is_kept(llm):
 
 def test_pieces_add_up_to_the_result_wherever_it_is_cut(llm):
     whole = ask(llm, "Hello").token_ids
-    for max_tokens in range(1, len(whole) + 1):
-        *earlier, last = pieces = ask_in_pieces(llm, "Hello", max_tokens=max_tokens)
-        assert [token for piece in pieces for token in piece.token_ids] == last.result.token_ids == whole[:max_tokens]
-        assert "".join(piece.text for piece in pieces) == last.result.text
-        assert last.result.text == ask(llm, "Hello", max_tokens=max_tokens).text
-        assert all(piece.result is None and "\ufffd" not in piece.text for piece in earlier)
+    # With drafts, timing decides where a piece ends, and the last may hold the emoji.
+    with LLM(TINY, threads=1, max_context=512, speculate="off") as plain:
+        for each, max_tokens in product((llm, plain), range(1, len(whole) + 1)):
+            *earlier, last = pieces = ask_in_pieces(each, "Hello", max_tokens=max_tokens)
+            tokens = [token for piece in pieces for token in piece.token_ids]
+            assert tokens == last.result.token_ids == whole[:max_tokens]
+            assert "".join(piece.text for piece in pieces) == last.result.text
+            assert last.result.text == ask(each, "Hello", max_tokens=max_tokens).text
+            assert all(piece.result is None and "\ufffd" not in piece.text for piece in earlier)
     assert any("👋" in piece.text for piece in earlier)
 
 
