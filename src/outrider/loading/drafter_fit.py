@@ -20,6 +20,7 @@ class DrafterFit:
     """Chooses the drafters and the plan, and again whenever the weights' files bring news."""
 
     def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
+        files.use_adapter(options.lora)
         self._files, self._options = files, options
         self._faults: dict[DrafterName, str] = {}  # of those that were found, and passed over
         self.lacks_own_head = False  # its config promises one, and its tensors are not there

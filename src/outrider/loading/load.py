@@ -47,14 +47,12 @@ def open_model(model: str | os.PathLike[str], options: EngineOptions) -> ModelFi
 
 def plan_memory(files: ModelFiles, options: EngineOptions) -> MemoryPlan:
     """What `load` would reserve, from the configs alone."""
-    files.use_adapter(options.lora)
     return DrafterFit(files, options).plan
 
 
 def load(files: ModelFiles, options: EngineOptions, progress: Progress) -> Loaded:
     """Downloads and reads the weights, and builds the engine around them."""
     backend = open_backend(options)
-    files.use_adapter(options.lora)
     if options.draft_model and options.draft_depth:
         check_vocabulary(files.draft_model(options.draft_model), files)
     fit = DrafterFit(files, options)
