@@ -60,6 +60,15 @@ DEVICE float gelu(float x) {
   return x / (1.f + exponential(-x * fmaf(x * x, kCubic, kLinear)));
 }
 
+DEVICE float exact_gelu(float x) {
+  const float size = fabsf(x);
+  float series = polynomial(size * 0.707106781f, 1.f, 0.0705230784f, 0.0422820123f, 0.0092705272f, 0.0001520143f,
+                            0.0002765672f, 0.0000430638f);
+  UNROLL
+  for (int squaring = 0; squaring < 4; ++squaring) series *= series;
+  return fmaf(size / series, -0.5f, larger(x, 0.f));
+}
+
 DEVICE float clamped(float x, float low, float high) { return smaller(high, larger(low, x)); }
 
 DEVICE float signed_root(float x, float floor) {
@@ -87,6 +96,8 @@ enum class Function {
   kDecay,
   kSoftplusDecay,
   kBoundedDecay,
+  kGelu,
+  kExactGelu,
 };
 
 struct Formula {
@@ -135,6 +146,10 @@ DEVICE float apply_formula(const Formula& formula, float a, float b) {
       return exponential(softplus(a) * b);
     case Function::kBoundedDecay:
       return exponential(first * sigmoid(-a * b));
+    case Function::kGelu:
+      return gelu(a);
+    case Function::kExactGelu:
+      return exact_gelu(a);
   }
   return a;
 }
