@@ -13,7 +13,7 @@ using Context = DraftMemory::Context;
 constexpr int kGrades = 6;
 constexpr int kGradeOfLength[] = {0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5};  // by the last tokens that are equal
 
-// Terms of a logarithm, unless said. They were fitted by replaying SmolLM2-360M's greedy answers.
+// Terms of a logarithm, unless said. They were fitted by replaying a small model's greedy answers.
 struct Weights {
   // Of a record's vote.
   float by_grade[kGrades] = {-3.95, -1.75, -0.7, -0.2, 0.05, 1.1};

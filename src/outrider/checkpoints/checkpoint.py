@@ -14,7 +14,7 @@ from outrider.checkpoints.text_defaults import TextDefaults
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 from outrider.checkpoints.vocabulary import Pieces, Vocabulary
 
-_ADDED_TOKENS_BYTES = 2 << 20  # Gemma 3 has the most, in 1.2 MB
+_ADDED_TOKENS_BYTES = 2 << 20  # the longest list that is known takes 1.2 MB
 
 OnDownload = Callable[[int, int], None]  # takes the bytes done and the total, on any thread
 FetchWeights = Callable[[OnDownload | None], None]

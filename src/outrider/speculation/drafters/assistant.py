@@ -1,4 +1,4 @@
-"""Drafts with Gemma 4's assistant. It reads the target's K and V, so it has none of its own to keep or to cache."""
+"""Drafts with an assistant, which reads the target's K and V, and so has none of its own to keep or to cache."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class AssistantSpec(HeadSpec):
 
     @staticmethod
     def default_vocab(circuit: Circuit) -> int:
-        """Its LM head is narrow, and Gemma's digits and punctuation have the highest ids."""
+        """Its LM head is narrow, and its models' digits and punctuation have the highest ids."""
         return circuit.vocab_size
 
     def target_graphs(self, circuit: Circuit, capacity: Capacity) -> Mapping[str, tuple[Graph, int]]:
