@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(outrider LANGUAGES CXX)
 
+set(OUTRIDER_KERNELS all CACHE STRING "The kernel sets to compile: all, needed, or names with commas between them")
 option(OUTRIDER_WERROR "Treat compiler warnings as errors" OFF)
 option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(OUTRIDER_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on an AVX2 machine" OFF)
@@ -30,15 +31,10 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/draft_votes.cpp native/fetch.cpp native/program.cpp native/sampler.cpp native/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
-# Add sets from the plainest up: of an inline library function, the linker keeps the first copy.
-function(add_kernel_set isa)
-  add_library(kernels_${isa} STATIC native/kernels/kernel_set.cpp)
-  target_link_libraries(kernels_${isa} PRIVATE settings)
-  target_compile_definitions(kernels_${isa} PRIVATE OUTRIDER_ISA=${isa} OUTRIDER_ISA_HEADER="simd/${isa}.h")
-  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
-  target_link_libraries(_native PRIVATE kernels_${isa})
-endfunction()
+include(cmake/kernel_sets.cmake)
 
+# Add sets from the plainest up: of an inline library function, the linker keeps the first copy.
+# native/isas.h says which processors run each.
 add_kernel_set(portable)
 add_kernel_set(portable_fused -O1)  # few machines run it, so a short build counts for more than its speed
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -57,5 +53,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(neon -march=armv8.2-a+dotprod)
 endif()
+finish_kernel_sets()
 
 install(TARGETS _native LIBRARY DESTINATION outrider/backends/native)

@@ -9,6 +9,7 @@
 
 #include "arrays.h"
 #include "draft_memory.h"
+#include "isas.h"
 #include "sampler.h"
 
 namespace outrider {
@@ -103,6 +104,8 @@ void bind_device(nb::module_& module) {
     for (const KernelSet* set : usable_kernel_sets()) names.push_back(set->name);
     return names;
   });
+  module.def("supported_isas", supported_isas);
+  module.def("spare_isas", spare_isas);
   nb::class_<BoundMatrix>(module, "Matrix")
       .def("__init__", init_matrix, "data"_a.noconvert(), "format"_a, "out_features"_a, "in_features"_a,
            "input_scales"_a.noconvert().none(), "input_order"_a.noconvert().none() = nb::none(),

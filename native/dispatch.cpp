@@ -1,36 +1,59 @@
 #include "dispatch.h"
 
+#include <algorithm>
 #include <stdexcept>
 
-#include "cpu.h"
+#include "isas.h"
 
 namespace outrider {
 
-extern const KernelSet portable_kernels, portable_fused_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels,
-    neon_kernels;
+// cmake/kernel_sets.cmake writes built_sets.inc, with a line for each set that it compiles.
+#define OUTRIDER_BUILT(isa, is_spare) extern const KernelSet isa##_kernels;
+#include "built_sets.inc"
+#undef OUTRIDER_BUILT
+
+namespace {
+
+struct BuiltSet {
+  const KernelSet* kernels;
+  bool is_spare;
+};
+
+const BuiltSet kBuiltSets[] = {
+#define OUTRIDER_BUILT(isa, is_spare) {&isa##_kernels, is_spare},
+#include "built_sets.inc"
+#undef OUTRIDER_BUILT
+};
+
+const KernelSet* find_built(const std::string& name) {
+  for (const BuiltSet& set : kBuiltSets)
+    if (name == set.kernels->name) return set.kernels;
+  return nullptr;
+}
+
+const KernelSet& find_kernel_set(const std::string& isa, bool is_universal) {
+  const std::vector<std::string> supported = supported_isas();
+  if (std::find(supported.begin(), supported.end(), isa) == supported.end())
+    throw std::invalid_argument("this processor cannot run the kernel set " + isa);
+  const KernelSet* kernels = find_built(is_universal && isa == "portable" ? "portable_fused" : isa);
+  if (!kernels) throw std::invalid_argument("the kernel set " + isa + " was not built: see OUTRIDER_KERNELS");
+  return *kernels;
+}
+
+}  // namespace
 
 std::vector<const KernelSet*> usable_kernel_sets() {
   std::vector<const KernelSet*> sets;
-#if defined(__x86_64__)
-#ifdef OUTRIDER_EMULATE_AVX512
-  if (cpu::has_avx2()) sets = {&avx512_kernels, &avx512bw_kernels};
-#else
-  if (cpu::has_avx512_vnni()) sets.push_back(&avx512_kernels);
-  if (cpu::has_avx512()) sets.push_back(&avx512bw_kernels);
-#endif
-  if (cpu::has_avx2()) sets.push_back(&avx2_kernels);
-#elif defined(__aarch64__)
-  if (cpu::has_dot_product()) sets.push_back(&neon_kernels);
-#endif
-  sets.push_back(&portable_kernels);
+  for (const std::string& isa : supported_isas())
+    if (const KernelSet* kernels = find_built(isa)) sets.push_back(kernels);
   return sets;
 }
 
-static const KernelSet& find_kernel_set(const std::string& isa, bool is_universal) {
-  if (is_universal && isa == portable_kernels.name) return portable_fused_kernels;
-  for (const KernelSet* set : usable_kernel_sets())
-    if (isa == set->name) return *set;
-  throw std::invalid_argument("this processor cannot run the kernel set " + isa);
+std::vector<std::string> spare_isas() {
+  std::vector<std::string> names;
+  for (const BuiltSet& set : kBuiltSets)
+    if (set.is_spare) names.push_back(set.kernels->name);
+  return names;
 }
 
 Device::Device(const std::string& name, int threads, bool universal)

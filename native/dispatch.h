@@ -43,8 +43,11 @@ struct KernelSet {
   void (*dot_rows)(const uint16_t* rows, int count, int width, const float* x, float* out);
 };
 
-// The sets that this processor runs, the fastest first.
+// The sets that were built and that this processor runs, the fastest first.
 std::vector<const KernelSet*> usable_kernel_sets();
+
+// The names of the sets that were built with little optimisation, as spares. They give the same bits, more slowly.
+std::vector<std::string> spare_isas();
 
 // A kernel set, its arithmetic and the threads that run it.
 struct Device {
