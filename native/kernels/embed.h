@@ -12,7 +12,7 @@ void read_weights(const Matrix& table, const uint8_t* panel, int output, int ind
   const uint8_t *block = panel + L::block_at(index), *factors = panel + L::factors_at(index);
   const int vector = output % kPanelOutputs / kLanes, lane = output % kLanes;
   if constexpr (L::kQuantised) {
-    const int offset = level_offset(table.format);
+    const int offset = loaded_offset(table.format);
     OUTRIDER_ROLLED
     for (int group = 0; group < kGroups; ++group) {
       const int part = group * L::kParts / kGroups;

@@ -4,6 +4,9 @@
 #include "kernels/decoders.h"
 #include "kernels/matmul_tile.h"
 #include "kernels/rowwise.h"
+#ifdef OUTRIDER_DOT_2X2
+#include "kernels/matmul_pairs.h"
+#endif
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -80,9 +83,9 @@ void multiply_runs(const StagedMatrix& matrix, const MatmulTask& task, const uin
   }
 }
 
-// Whether integers cost enough to unpack that tiles should share the work. Taller tiles, or VNNI's, gain nothing.
+// Whether integers cost enough to unpack that tiles should share the work. AVX-512's taller tiles gain nothing.
 template <class L>
-constexpr bool kSharesUnpacking = kShortSums && kTileRows == 4 && L::kBits < 8 && (L::kBits > 4 || L::kMinima);
+constexpr bool kSharesUnpacking = kLikeShortSums && kTileRows == 4 && L::kBits < 8 && (L::kBits > 4 || L::kMinima);
 
 // Several tiles go over a panel, and each fetches a share of what comes next, so that memory never rests.
 template <class L>
@@ -105,6 +108,9 @@ void multiply_panel(const StagedMatrix& matrix, const MatmulTask& task, const ui
 }
 
 inline void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
+#ifdef OUTRIDER_DOT_2X2
+  if (task.rows > 1 && is_quantised(matrix.format)) return multiply_in_pairs(matrix, task, sums);
+#endif
   with_layout(matrix.format, [&](auto layout) {
     for (int output = 0; output < task.outputs; output += kPanelOutputs) {
       PanelSums out;

@@ -26,19 +26,27 @@ constexpr int kPanelVectors = 2, kPanelOutputs = kPanelVectors * kLanes;
 constexpr int kGroups = kBlockInputs / 4;
 constexpr int kBlockVectors = kBlockInputs / kLanes;
 
+// Whether a format's bytes are stored signed, as unsigned ones would overflow a 16-bit sum.
+constexpr bool stays_signed(Format format) {
+  return kLikeShortSums && element_bits(format) == 8 && !takes_headroom(format);
+}
+
 // The products that a 16-bit sum may take, where 16 stands for a whole part of a block.
 constexpr int short_terms(Format format) {
   if (!kShortSums || !is_quantised(format)) return 4;
   const int largest = 1 << (element_bits(format) - !has_minima(format));  // once its offset is cancelled
   if (largest * 127 * 16 / block_parts(format) <= INT16_MAX) return 16;
-  return element_bits(format) == 8 && !takes_headroom(format) ? 2 : 4;
+  return stays_signed(format) ? 2 : 4;
 }
 
 // What is added to a signed level to make it unsigned.
 constexpr int level_offset(Format format) {
-  if (!is_quantised(format) || has_minima(format) || short_terms(format) == 2) return 0;
+  if (!is_quantised(format) || has_minima(format) || stays_signed(format)) return 0;
   return element_bits(format) == 8 ? kQ8Offset : 1 << (element_bits(format) - 1);
 }
+
+// The same for a level once it is loaded. 32-bit sums have room for unsigned bytes, and VNNI takes no others.
+constexpr int loaded_offset(Format format) { return stays_signed(format) && !kShortSums ? 128 : level_offset(format); }
 
 inline uint8_t* panel_of(const Matrix& matrix, int64_t output) {
   return matrix.data + output / kPanelOutputs * kPanelOutputs * output_bytes(matrix.format, matrix.in_features);
@@ -57,7 +65,8 @@ struct Layout {
   static constexpr int kScalesAt = kPanelOutputs * kBlockInputs * kBits / 8;
   static constexpr int kShortTerms = short_terms(kFormat);
   static constexpr int kOffset = level_offset(kFormat);
-  static constexpr bool kIsOffset = kOffset != 0, kIsUnpacked = false;
+  static constexpr uint32_t kSignFlips = (loaded_offset(kFormat) - kOffset) * 0x01010101u;
+  static constexpr bool kIsOffset = loaded_offset(kFormat) != 0, kIsUnpacked = false;
   using Element = std::conditional_t<row_of(kFormat).encoding.values == Values::kBfloat, Bf16,
                                      std::conditional_t<kBits == 16, F16, float>>;
 
@@ -74,7 +83,7 @@ struct Layout {
   static constexpr uint32_t kTopMask = kBits == 5 ? 0x10101010 : 0x30303030;
 
   static OUTRIDER_INLINE Words load_group(const uint8_t* block, int group, int vector) {
-    if constexpr (kBits == 8) return read<Words>(block + plane_at(group, vector));
+    if constexpr (kBits == 8) return read<Words>(block + plane_at(group, vector)) ^ kSignFlips;
     const Words low = read<Words>(block + plane_at(group / 2, vector)) >> group % 2 * 4 & 0x0f0f0f0f;
     if constexpr (kBits == 4) return low;
     const Words high = read<Words>(block + plane_at(4 + group / kTopGroups, vector));
@@ -134,7 +143,7 @@ struct UnpackedLayout {
 
 // Formats that differ only by the rotation share their kernels, which keeps the build short.
 constexpr bool have_same_kernels(Format a, Format b) {
-  if (short_terms(a) != short_terms(b)) return false;
+  if (short_terms(a) != short_terms(b) || stays_signed(a) != stays_signed(b)) return false;
   return is_coded(a) && is_coded(b) ? scales_of(a) == scales_of(b) : row_of(a).encoding == row_of(b).encoding;
 }
 

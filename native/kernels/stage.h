@@ -88,7 +88,7 @@ template <int kParts, bool kMinima>
 OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int first, int count,
                                      ByteBlock<kParts, kMinima>* out) {
   const bool rotated = !is_ggml(matrix.format);
-  const bool with_headroom = (kShortSums || matrix.is_universal) && takes_headroom(matrix.format);
+  const bool with_headroom = (kLikeShortSums || matrix.is_universal) && takes_headroom(matrix.format);
   const bool has_two_sums = !kMinima && short_terms(matrix.format) == 16;
   const Floats counts = has_two_sums ? (lane_numbers() % 4 < 2 ? splat(1.f) : splat(kSecondSum)) : splat(1.f);
   Floats blocks[kLanes][kBlockVectors], tops[kLanes], sums[kParts][kLanes];
@@ -127,7 +127,7 @@ OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int
     const auto corrections = [&] {
       if constexpr (kMinima) return -sum * scale;
       else if (has_two_sums) return short_corrections(sum, level_offset(matrix.format));
-      else return -level_offset(matrix.format) * __builtin_convertvector(sum, Ints);
+      else return -loaded_offset(matrix.format) * __builtin_convertvector(sum, Ints);
     }();
     for (int b = 0; b < count; ++b) out[b].scale = scale[b], out[b].corrections[part] = corrections[b];
   }

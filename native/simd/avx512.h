@@ -5,7 +5,7 @@
 
 namespace outrider::avx512 {
 
-constexpr bool kShortSums = false, kFused = true;
+constexpr bool kShortSums = false, kLikeShortSums = false, kFused = true;
 
 OUTRIDER_INLINE Ints dot2(Ints sums, Words a, Words b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));

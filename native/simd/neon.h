@@ -1,18 +1,18 @@
-// NEON, with ARMv8.2's dot product of bytes.
+// NEON, with ARMv8.2's dot product of bytes. The i8mm set adds to this.
 #pragma once
 
 #include <arm_neon.h>
 
-namespace outrider::neon {
+namespace outrider::OUTRIDER_ISA {
 constexpr int kLanes = 4;
 }
 
 #include "simd/plain_choices.h"
 
-namespace outrider::neon {
+namespace outrider::OUTRIDER_ISA {
 
 constexpr int kQ8Offset = 0;  // SDOT takes two signed operands
-constexpr bool kShortSums = false, kFused = true, kHasDot2 = false;
+constexpr bool kShortSums = false, kLikeShortSums = false, kFused = true, kHasDot2 = false;
 
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -37,4 +37,4 @@ OUTRIDER_INLINE Ints dot_total(Ints sums) {
   return sums;
 }
 
-}  // namespace outrider::neon
+}  // namespace outrider::OUTRIDER_ISA

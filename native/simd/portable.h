@@ -6,7 +6,7 @@
 namespace outrider::portable {
 
 constexpr int kQ8Offset = 128;
-constexpr bool kShortSums = true, kFused = false;
+constexpr bool kShortSums = true, kLikeShortSums = true, kFused = false;
 
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -6,7 +6,7 @@
 namespace outrider::portable_fused {
 
 constexpr int kQ8Offset = 0;
-constexpr bool kShortSums = false, kFused = true;
+constexpr bool kShortSums = false, kLikeShortSums = false, kFused = true;
 
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {

@@ -3,7 +3,7 @@
 
 namespace outrider::OUTRIDER_ISA {
 
-constexpr bool kShortSums = true, kFused = true;
+constexpr bool kShortSums = true, kLikeShortSums = true, kFused = true;
 
 // The instruction takes unsigned weights, so a signed one gives its sign to x, which is never -128.
 template <bool kSigned>

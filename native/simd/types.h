@@ -16,6 +16,8 @@
 //   kQ8Offset                 what is added to a signed 8-bit weight to store it
 //   kShortSums                whether dot8 adds kTerms products in 16 bits: 16 of small levels, 4 of unsigned bytes
 //                             (whose activations need headroom), or 2 of signed bytes
+//   kLikeShortSums            whether activations have that headroom, and Q8_0 is stored signed. It gives a set with
+//                             32-bit sums the bits of one with 16-bit sums
 #pragma once
 
 #include <cstdint>
