@@ -1,14 +1,37 @@
-"""Runs another program on this process's terminal."""
+"""Finds another program, and runs it on this process's terminal."""
 
+import shlex
+import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Self
 
+if sys.platform == "win32":
+    from outrider.host.windows import processes as windows
+
 # A terminal sends these to the program too. Each system has only some.
 _TYPED = [getattr(signal, name) for name in ("SIGINT", "SIGQUIT", "SIGBREAK") if hasattr(signal, name)]
 _ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Those that ask a server to stop. On Windows no other process can send SIGTERM, and Ctrl-Break takes its place.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def find_program(name: str) -> str | None:
+    """Its path, if it is on the PATH."""
+    return windows.find_program(name) if sys.platform == "win32" else shutil.which(name)
+
+
+def command_line(command: Sequence[str]) -> str | Sequence[str]:
+    """What `subprocess` must be given, so that the program gets these arguments unchanged. Raises OSError."""
+    return windows.command_line(command) if sys.platform == "win32" else command
+
+
+def as_typed(command: Sequence[str]) -> str:
+    """The command as a user would type it."""
+    return subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
 
 
 class Foreground:
@@ -33,10 +56,12 @@ class Foreground:
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
         """Runs a program to its end, and returns its exit status as a shell reports it."""
-        self._process = subprocess.Popen(command, env=environment)
+        self._process = subprocess.Popen(command_line(command), env=environment)
         if self._received:  # while it started
             self._process.send_signal(self._received[0])
         status = self._process.wait()
+        if sys.platform == "win32":
+            return windows.exit_status(status)
         return status if status >= 0 else 128 - status
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:

@@ -185,7 +185,7 @@ def _open(path: Path, packing: Packing) -> Entry:
         entry = Entry(file.fileno(), path, packing.weights)
     entry.check_frame()
     with contextlib.suppress(OSError):  # a read-only cache still serves
-        host.touch(entry.descriptor)
+        os.utime(path)
     return entry
 
 
