@@ -12,7 +12,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 add_library(settings INTERFACE)
@@ -26,10 +26,19 @@ if(OUTRIDER_SANITIZE)
   target_link_options(settings INTERFACE ${sanitize})
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/binding.cpp native/bind_memory.cpp native/bind_program.cpp native/dispatch.cpp native/draft_memory.cpp
-  native/draft_votes.cpp native/fetch.cpp native/program.cpp native/sampler.cpp native/thread_pool.cpp)
-target_link_libraries(_native PRIVATE settings Threads::Threads)
+add_library(core OBJECT
+  native/dispatch.cpp native/draft_memory.cpp native/draft_votes.cpp native/fetch.cpp native/program.cpp
+  native/sampler.cpp native/thread_pool.cpp)
+target_link_libraries(core PUBLIC settings Threads::Threads)
+
+# nanobind's headers are slow to parse, so the files that include them are compiled together.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
+  native/binding.cpp native/bind_attention.cpp native/bind_matmuls.cpp native/bind_memory.cpp native/bind_program.cpp
+  native/bind_recurrence.cpp native/bind_rowwise.cpp)
+set(CMAKE_UNITY_BUILD OFF)
+target_link_libraries(_native PRIVATE core)
 
 include(cmake/kernel_sets.cmake)
 
