@@ -20,6 +20,7 @@ class OpenFiles:
     """The open files of a store. They are read, never mapped: mapped pages would be a second resident copy."""
 
     def __init__(self) -> None:
+        host.allow_many_files()
         self._files: dict[Path, FileIO] = {}
 
     def open(self, path: Path) -> int:

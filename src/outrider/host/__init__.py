@@ -3,7 +3,7 @@
 A module has one subject, for all systems. What only one system has is in the module or package of its name.
 """
 
-from outrider.host.cores import usable_cores
+from outrider.host.cores import describe_processor, usable_cores
 from outrider.host.files import (
     changed_at,
     delete_unless_in_use,
@@ -20,6 +20,7 @@ from outrider.host.files import (
     write_at,
 )
 from outrider.host.locks import lock_file, lock_folder
+from outrider.host.macos import allow_many_files
 from outrider.host.memory import (
     available_memory_bytes,
     map_file,
@@ -29,20 +30,26 @@ from outrider.host.memory import (
     use_one_heap,
 )
 from outrider.host.network import SERVER_LOOP, allow_restart
+from outrider.host.numa import spread_threads, spreading_files
 from outrider.host.processes import STOP_SIGNALS, Foreground, as_typed, command_line, find_program
 from outrider.host.terminal import has_input, has_reader_gone, is_terminal, prepare_output, without_echo
+from outrider.host.topology import CoreKind, Processor
 from outrider.host.waiting import wait_for_item, wait_for_result, wait_until_set
 
 __all__ = [
     "SERVER_LOOP",
     "STOP_SIGNALS",
+    "CoreKind",
     "Foreground",
+    "Processor",
+    "allow_many_files",
     "allow_restart",
     "as_typed",
     "available_memory_bytes",
     "changed_at",
     "command_line",
     "delete_unless_in_use",
+    "describe_processor",
     "find_program",
     "has_input",
     "has_reader_gone",
@@ -62,6 +69,8 @@ __all__ = [
     "reserve",
     "return_freed_memory",
     "set_size",
+    "spread_threads",
+    "spreading_files",
     "total_memory_bytes",
     "usable_cores",
     "use_one_heap",

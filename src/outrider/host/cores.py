@@ -1,15 +1,25 @@
-"""The count of cores that this process may use."""
+"""The cores that this process may use."""
 
-import os
+import platform
 import sys
 
 import psutil
 
-from outrider.host import linux
+from outrider.host import linux, macos, windows_cores
+from outrider.host.topology import CoreKind, Processor
+
+
+def describe_processor() -> Processor:
+    """The processor, as far as the affinity mask lets this process use it."""
+    if sys.platform == "linux":
+        return linux.describe_processor()
+    if sys.platform == "darwin":
+        return macos.describe_processor()
+    if sys.platform == "win32":
+        return windows_cores.describe_processor()
+    return Processor(platform.machine(), (CoreKind("", psutil.cpu_count(logical=False) or 1),))
 
 
 def usable_cores() -> int:
-    """The physical cores that the affinity mask and the cgroup's quota allow."""
-    if sys.platform == "linux":
-        return min([linux.count_cores(os.sched_getaffinity(0)), *linux.core_limits()])
-    return psutil.cpu_count(logical=False) or 1
+    """The default count of threads: the physical cores that are not slow, within the cgroup's quota."""
+    return max(1, min([describe_processor().num_fast_cores, *linux.core_limits()]))

@@ -13,6 +13,7 @@ if sys.platform == "win32":
     from outrider.host.windows import security
 
 _ERROR_DENIED, _ERROR_SHARING = 5, 32  # Windows gives either for a file that is open
+_MOST_BYTES = 1 << 30  # in one call. macOS refuses 2 GiB, where Linux would do a part
 _PATIENCE_SECONDS, _POLL_SECONDS = 2, 0.02
 
 
@@ -125,10 +126,10 @@ def read_ahead(path: Path | str) -> None:
 def _read_some(descriptor: int, target: memoryview, offset: int) -> int:
     if sys.platform == "win32":
         return windows.read_some(descriptor, target, offset)
-    return os.preadv(descriptor, [target], offset)
+    return os.preadv(descriptor, [target[:_MOST_BYTES]], offset)
 
 
 def _write_some(descriptor: int, data: memoryview, offset: int) -> int:
     if sys.platform == "win32":
         return windows.write_some(descriptor, data, offset)
-    return os.pwrite(descriptor, data, offset)
+    return os.pwrite(descriptor, data[:_MOST_BYTES], offset)

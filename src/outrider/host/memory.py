@@ -10,6 +10,7 @@ import psutil
 from numpy.typing import NDArray
 
 from outrider.errors import OptionError
+from outrider.host import macos, numa
 from outrider.sizes import format_size
 
 if sys.platform == "win32":
@@ -29,7 +30,8 @@ def total_memory_bytes() -> int:
 
 def available_memory_bytes() -> int:
     """What can be taken now, without swapping or passing a container's limit."""
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in memory_limits())]))
+    available = macos.available_memory_bytes() if sys.platform == "darwin" else psutil.virtual_memory().available
+    return max(0, min([available, *(limit - used for limit, used in memory_limits())]))
 
 
 def use_one_heap() -> None:
@@ -71,7 +73,9 @@ def map_file(descriptor: int, size_bytes: int, *, in_huge_pages: bool = True) ->
 
 
 def _view(pages: mmap.mmap) -> NDArray[np.uint8]:
+    memory = np.frombuffer(pages, np.uint8)
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):  # huge pages only make it faster
             pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+        numa.spread_memory(memory)
+    return memory

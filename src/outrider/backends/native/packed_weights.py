@@ -62,6 +62,7 @@ def plan_disk(layout: NativeLayout) -> DiskUse | None:
     return DiskUse(cache.folder, size_bytes) if cache and cache.takes(size_bytes, is_needed=is_needed) else None
 
 
+@host.spreading_files()
 def load_weights(
     cache: WeightCache | None,
     layout: NativeLayout,
