@@ -115,6 +115,8 @@ class HostSampledModel(ABC):
 
     def step(self, batch: Batch) -> StepOutput:
         hidden, self._width = self.run_graph(batch), self._widths[batch.logits_graph]
+        if len(batch.chunks) == len(hidden) == 1 and batch.wanted and isinstance(guess := batch.wanted[0], Guess):
+            return [self._lone_guess(guess, batch, hidden)]
         work, rows, end = [], list[int](), 0
         for chunk, wanted in zip(batch.chunks, batch.wanted or repeat(None), strict=bool(batch.wanted)):
             first, end, count = end, end + len(chunk.tokens), num_logit_rows(wanted)
@@ -144,7 +146,8 @@ class HostSampledModel(ABC):
     def _logits(self, executable: Executable, hidden: Buffer, rows: list[int]) -> Iterator[Floats]:
         """Each row's logits, good until the next are asked for."""
         for first in range(0, len(rows), executable.max_rows):
-            some = hidden if len(hidden) == 1 else hidden[rows[first : first + executable.max_rows]]
+            end = first + executable.max_rows
+            some = hidden[first:end] if len(rows) == len(hidden) else hidden[rows[first:end]]
             yield from self._memory.read(executable.run((), (some,)))
 
     def _output(self, hidden: Buffer, logits: Iterator[Floats], end_position: int, wanted: Wanted) -> ChunkOutput:
@@ -163,6 +166,13 @@ class HostSampledModel(ABC):
                 wanted.out[row] = values
         is_finite = 0 in hidden.shape or math.isfinite(self._memory.read(hidden[last_row])[0])
         return ChunkOutput(hidden, picks, is_finite, scores)
+
+    def _lone_guess(self, wanted: Guess, batch: Batch, hidden: Buffer) -> ChunkOutput:
+        """A short cut, as a small head's pass takes little longer than the Python around it."""
+        final, read = self._final(hidden), self._memory.read
+        logits = read(self._executables[batch.logits_graph].run((), (final,)))[0]
+        picks = self._guess(wanted, logits, batch.chunks[0].start + 1 + wanted.ahead, final[0])
+        return ChunkOutput(hidden, picks, math.isfinite(read(hidden)[0, 0]))
 
     def _sample(self, wanted: Sample, logits: Iterator[Floats], first_position: int) -> list[Pick]:
         sampler, scratch = own = cast(_HostSampler, wanted.sampler)

@@ -59,10 +59,13 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch:
             return
-        self._propose([sequence for sequence, _ in batch], began)
-        sequences, chunks = [sequence for sequence, _ in batch], [sequence.chunk(size) for sequence, size in batch]
-        wanted = [sequence.wanted(chunk) for sequence, chunk in zip(sequences, chunks, strict=True)]
-        needs_hidden = self.speculator.reads_hidden or any(sequence.request.outputs.hidden for sequence in sequences)
+        sequences = [sequence for sequence, _ in batch]
+        self._propose(sequences, began)
+        chunks, wanted, needs_hidden = [], [], self.speculator.reads_hidden
+        for sequence, size in batch:
+            chunks.append(sequence.chunk(size))
+            wanted.append(sequence.wanted(chunks[-1]))
+            needs_hidden |= sequence.request.outputs.hidden
         outputs = self.runner.step(Batch(chunks, wanted, needs_all_hidden=needs_hidden))
         kept = {}
         for sequence, chunk, output in zip(sequences, chunks, outputs, strict=True):
@@ -95,15 +98,18 @@ class Engine:
 
     def _commit(self, kept: dict[Sequence, AcceptedRows]) -> None:
         """Tells the drafters and the cache. At a snapshot inside a chunk, the drafters pause."""
-        parts = {sequence: rows.split(sequence.commit_at or sequence.num_fed) for sequence, rows in kept.items()}
-        self.speculator.after_verify([first for first, _ in parts.values()])
+        rests = {}
+        for sequence, rows in kept.items():
+            if sequence.commit_at:
+                kept[sequence], rests[sequence] = rows.split(sequence.commit_at)
+        self.speculator.after_verify(list(kept.values()))
         if not self._caching:
             return
-        for sequence, (_, rest) in parts.items():
-            sequence.commit_at = None
-            self._caching.after_step(sequence, rest.start)
-            if len(rest.hidden):
-                self.speculator.tell_drafters([rest])
+        for sequence in kept:
+            end, sequence.commit_at = sequence.commit_at or sequence.num_fed, None
+            self._caching.after_step(sequence, end)
+            if sequence in rests:
+                self.speculator.tell_drafters([rests[sequence]])
 
     def _propose(self, sequences: list[Sequence], now: float) -> None:
         limits = []

@@ -61,7 +61,8 @@ class Scheduler:
         for sequence in list(self.running):
             while sequence.slot is not None and not self._grow(sequence, len(sequence.tokens)):
                 self._preempt(self.running[-1])
-        self._admit()
+        if self.waiting:
+            self._admit()
         chunks = self._share_prefill()
         return [(sequence, size) for sequence in self.running if (size := chunks.get(sequence, 1))]
 
@@ -74,7 +75,8 @@ class Scheduler:
         return end - length
 
     def drop_spare_blocks(self, sequence: Sequence) -> None:
-        self._shrink(sequence, self._num_blocks(len(sequence.tokens)))
+        if len(sequence.blocks) > (needed := self._num_blocks(len(sequence.tokens))):
+            self._shrink(sequence, needed)
 
     def _share_prefill(self) -> dict[Sequence, int]:
         """Divides a step's prompt tokens between callers, and gives a caller's to its prompts in order.
@@ -82,6 +84,9 @@ class Scheduler:
         The caller with the least left to feed goes first, but leaves half for the oldest, which so never starves.
         """
         prefills = [sequence for sequence in self.running if sequence.num_unfed > 1]
+        if not prefills:
+            self._viewer = self._viewer if self.viewer else None
+            return {}
         unfed: Counter[object] = Counter()  # by caller
         for sequence in prefills:
             unfed[sequence.caller] += sequence.num_unfed
@@ -154,6 +159,8 @@ class Scheduler:
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Gives it blocks for this many tokens, or none."""
         missing = self._num_blocks(num_tokens) - len(sequence.blocks)
+        if missing <= 0:
+            return True
         if missing > self.num_free_blocks:
             return False
         for _ in range(missing):

@@ -15,6 +15,7 @@ class History:
         self.agreed, self.disputed = Acceptance(is_calibrated=True), Acceptance(is_calibrated=True)
         self.rested = [0] * len(are_calibrated)  # steps; below 0 during a probe
         self.recent_tokens = self.recent_cost = 1.0  # per sequence and step
+        self.pace = 1.0  # the tokens that a sequence gets in the time of a plain step
 
 
 @dataclass(eq=False)
@@ -32,10 +33,11 @@ class Guesses:
 
     def learn(self, emitted: Sequence[int]) -> None:
         """Every emitted token tests a guess, verified or not, so acceptance is learnt at depth 0 too."""
-        for depth, (guess, token) in enumerate(zip(self.tokens, emitted, strict=False)):
+        for depth in range(min(len(self.tokens), len(emitted))):
+            was_right = self.tokens[depth] == emitted[depth]
             if 0 <= depth - self.first < len(self.confidences):
-                self.history.acceptance[self.drafter].record(self.confidences[depth - self.first], guess == token)
-            if guess != token:
+                self.history.acceptance[self.drafter].record(self.confidences[depth - self.first], was_right)
+            if not was_right:
                 break
 
 
@@ -49,14 +51,17 @@ class JoinedDraft:
         self.num_verified = 0
         self._contests: list[tuple[int, Acceptance, float]] = []  # where several guessed: the place and the best chance
         depth, survival = 0, 1.0
-        while guesses := [
-            (draft.chances[depth - draft.first], draft.tokens[depth])
-            for draft in drafts
-            if 0 <= depth - draft.first < len(draft.chances)
-        ]:
-            chance, token = max(guesses)
-            if len(guesses) > 1:
-                record = history.agreed if sum(guess == token for _, guess in guesses) > 1 else history.disputed
+        while True:
+            chance, token, guessed = 0.0, 0, []
+            for draft in drafts:
+                if 0 <= (index := depth - draft.first) < len(draft.chances):
+                    guessed.append(draft.tokens[depth])
+                    if draft.chances[index] >= chance:
+                        chance, token = draft.chances[index], guessed[-1]
+            if not guessed:
+                break
+            if len(guessed) > 1:
+                record = history.agreed if guessed.count(token) > 1 else history.disputed
                 self._contests.append((depth, record, chance))
                 chance = record.chance(chance)
                 drafts = [draft for draft in drafts if draft.tokens[depth : depth + 1] == [token]]

@@ -8,6 +8,7 @@ What it learns of guesses is kept by salt, in a `History`. Only the costs, which
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from outrider.speculation.chain import Guesses, History, JoinedDraft
@@ -64,40 +65,42 @@ class DepthController:
         A drafter that does not pay rests, for longer the more it loses, and is then tried again. Call it once a step.
         """
         acceptance, rested = history.acceptance[drafter], history.rested
-        profit = self._profit(history, drafter, survival=1.0, depth=0)
         if self.is_fixed or acceptance.is_untried:
             return _expected_tokens(max(acceptance.mean, _HOPEFUL_CHANCE), limit)
-        if profit > 0:
+        if self._pays(history, drafter, survival=1.0, depth=0):
             rested[drafter] = 0
             return _expected_tokens(acceptance.mean, limit) - self._price(history, self._costs.guess_cost(drafter)) / 2
         rested[drafter] += 1
-        if rested[drafter] * _PROBE_SHARE > _PROBE_STEPS * -profit:
+        if rested[drafter] * _PROBE_SHARE > _PROBE_STEPS * -self._profit(history, drafter, survival=1.0, depth=0):
             rested[drafter] = 1 - _PROBE_STEPS
             acceptance.doubt()
         return _expected_tokens(max(acceptance.mean, _HOPEFUL_CHANCE), limit) if rested[drafter] <= 0 else 0
 
     def row_price(self, history: History, depth: int) -> float:
         """The chance that a guess needs to be worth its row, if every sequence has `depth` before it."""
-        return 0 if self.is_fixed else self._price(history, self._costs.row_cost(depth * self._num_sequences))
+        count = self._num_sequences
+        return 0 if self.is_fixed else self._costs.row_cost(depth * count) * count * history.pace
 
     def judge(self, guesses: Guesses, confidence: float | None) -> bool:
         """Records a new guess, and says whether to make another."""
         history, drafter, depth = guesses.history, self._drafters[guesses.drafter], len(guesses.tokens)
         guesses.confidences.append(confidence)
-        guesses.chances.append(history.acceptance[guesses.drafter].chance(confidence))
-        guesses.survival *= guesses.chances[-1]
+        guesses.chances.append(chance := history.acceptance[guesses.drafter].chance(confidence))
+        guesses.survival *= chance
         if depth >= guesses.limit:
             return False
         if drafter.is_lookup or depth % drafter.block_size:  # the next guess is free
             return guesses.survival > self.row_price(history, depth)
-        return self._profit(history, guesses.drafter, guesses.survival, depth) > 0
+        return self._pays(history, guesses.drafter, guesses.survival, depth)
 
     def choose_rows(self, drafts: Sequence[JoinedDraft]) -> None:
         """Sets each draft's `num_verified`. The likeliest rows of the whole batch go first.
 
         Every sequence waits for a row, so a gain that only a few of them share counts for less.
         """
-        rows = sorted(((chance, draft) for draft in drafts for chance in draft.survivals), key=lambda row: -row[0])
+        rows = [(chance, draft) for draft in drafts for chance in draft.survivals]
+        if len(drafts) > 1:
+            rows.sort(key=itemgetter(0), reverse=True)
         profits, gain, price, served = [0.0], 0.0, 0.0, set()  # by the count of rows
         for count, (chance, draft) in enumerate(rows):
             served.add(draft)
@@ -128,24 +131,33 @@ class DepthController:
         for history, num_tokens in emitted:
             history.recent_tokens += (num_tokens - history.recent_tokens) * weight
             history.recent_cost += (cost - history.recent_cost) * weight
+            history.pace = max(1.0, history.recent_tokens / history.recent_cost)
 
     def skip_step(self) -> None:
         """Notes a step that also ran a prompt, whose time says nothing."""
         self._last_step = None
 
+    def _pays(self, history: History, drafter: int, survival: float, depth: int) -> bool:
+        """Whether one more pass is worth its time. Most often it is, even if its first guess is verified unseen."""
+        if self.is_fixed:
+            return True
+        price = self.row_price(history, depth) + self._price(history, self._costs.guess_cost(drafter))
+        return (
+            survival * history.acceptance[drafter].mean > price or self._profit(history, drafter, survival, depth) > 0
+        )
+
     def _profit(self, history: History, drafter: int, survival: float, depth: int) -> float:
         """The expected gain of one more pass, in tokens."""
-        if self.is_fixed:
-            return 1
         acceptance, worth = history.acceptance[drafter], 0.0
         for index in range(self._drafters[drafter].block_size):
-            price = self.row_price(history, depth + index)
-            worth += acceptance.worth_of_guess(survival * acceptance.mean**index, price)
+            worth += acceptance.worth_of_guess(survival, self.row_price(history, depth + index))
+            survival *= acceptance.mean
         return worth - self._price(history, self._costs.guess_cost(drafter))
 
     def _price(self, history: History, cost: float) -> float:
-        return cost * self._num_sequences * max(1.0, history.recent_tokens / history.recent_cost)
+        return cost * self._num_sequences * history.pace
 
 
 def _expected_tokens(chance: float, limit: int) -> float:
-    return sum(chance**depth for depth in range(1, limit + 1))
+    chance = min(chance, 0.999)
+    return chance * (1 - chance**limit) / (1 - chance)

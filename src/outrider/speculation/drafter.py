@@ -121,6 +121,7 @@ class DrafterSpec(ABC):
 
     mode: ClassVar[str | None]  # the value of `speculate` that asks for it alone
     label: ClassVar[str]  # in the start-up line
+    lives_on_spare: ClassVar[bool] = False  # unless an option asks for it, nothing gives way to make room for it
 
     @classmethod  # noqa: B027
     def check(cls, options: DrafterOptions) -> None:

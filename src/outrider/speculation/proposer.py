@@ -12,6 +12,8 @@ from outrider.checks import shown
 from outrider.errors import RequestError
 from outrider.sampling import SamplingParams
 
+_INTEGERS = int, numbers.Integral
+
 
 class SequenceHandle(NamedTuple):
     """Where the engine keeps a sequence. The built-in drafters file their own state under the same numbers."""
@@ -52,12 +54,16 @@ class Draft:
 
     def add(self, token: int, confidence: float | None = None) -> None:
         """Does nothing unless `wants_more`. The engine learns what each level of `confidence`, 0 to 1, is worth."""
-        if not isinstance(token, int | numbers.Integral) or not 0 <= int(token) < self._vocab_size:
+        if not isinstance(token, _INTEGERS) or not 0 <= int(token) < self._vocab_size:
             raise RequestError(f"The proposer drafted {shown(token)}, but token ids are 0 to {self._vocab_size - 1}.")
         if confidence is not None and not _is_chance(confidence):
             raise RequestError(f"The proposer gave a confidence of {shown(confidence)}, but it must be from 0 to 1.")
+        self._add(int(token), confidence)
+
+    def _add(self, token: int, confidence: float | None) -> None:
+        """For a built-in drafter, whose guesses need no check."""
         if self.wants_more:
-            self.tokens.append(int(token))
+            self.tokens.append(token)
             self.wants_more = self._judge(confidence)
 
 

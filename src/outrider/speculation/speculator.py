@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 from outrider.backends import Buffer
-from outrider.prefixes import common_length
 from outrider.speculation.chain import Guesses, History, JoinedDraft
 from outrider.speculation.constraint import Constraint
 from outrider.speculation.depth import DepthController, Drafting
@@ -67,6 +66,10 @@ class Speculator:
         self.drafters = drafters
         self.reads_hidden = any(drafter.reads_hidden for drafter in drafters)
         self._learners = [index for index, drafter in enumerate(drafters) if drafter.learns]
+        self._lookups = [index for index, drafter in enumerate(drafters) if drafter.is_lookup]
+        self._models = [index for index, drafter in enumerate(drafters) if not drafter.is_lookup]
+        self._continuers = [index for index, drafter in enumerate(drafters) if drafter.continues_drafts]
+        self._listeners = [index for index, drafter in enumerate(drafters) if drafter.needs_outcomes]
         self._vocab_size, self._clock = vocab_size, clock
         self._controller = DepthController(drafters, fixed_depth, weights or WeightsRead())
         self._proposed_at = 0.0
@@ -86,32 +89,39 @@ class Speculator:
         self._num_decoding = len(limits)
         if not self.drafters or not limits:
             return
+        unsure = []
         for sequence, limit in limits:
             sequence.limit, sequence.drafts = limit, sequence.constraint.forced()[:limit] if sequence.constraint else []
-        unsure = [sequence for sequence, limit in limits if limit and not sequence.drafts]
+            if limit and not sequence.drafts:
+                unsure.append(sequence)
         self._controller.begin_step(len(limits))
         last_step, self._drafting = self._drafting, {}
-        for index, drafter in enumerate(self.drafters):
-            if not drafter.is_lookup:
-                self._ask_if_it_pays(index, unsure, has_rested=index not in last_step)
-            elif not self._controller.rests_lookups:
+        if unsure and not self._controller.rests_lookups:
+            for index in self._lookups:
                 self._ask(index, unsure)
-        for index, drafter in enumerate(self.drafters):
-            if drafter.continues_drafts:
-                self._ask(index, [each for each in unsure if self._can_go_on(each, index)], goes_on=True)
-        self._controller.choose_rows([sequence.joined for sequence in unsure if sequence.joined])
-        for sequence in unsure:
-            if sequence.joined:
-                sequence.drafts = sequence.joined.tokens[: sequence.joined.num_verified]
+            _join(unsure)
+        for index in self._models:
+            self._ask_if_it_pays(index, unsure, has_rested=index not in last_step)
+        for index in self._continuers:
+            if unfinished := [each for each in unsure if each.joined and self._can_go_on(each, each.joined, index)]:
+                self._ask(index, unfinished, goes_on=True)
+                _join(unfinished)
+        if chains := [sequence.joined for sequence in unsure if sequence.joined]:
+            self._controller.choose_rows(chains)
+            for sequence in unsure:
+                if sequence.joined:
+                    sequence.drafts = sequence.joined.tokens[: sequence.joined.num_verified]
         self._proposed_at = self._clock()
 
     def after_verify(self, batch: Sequence[AcceptedRows]) -> None:
         if not self.drafters:
             return
         if self._num_decoding == len(batch) > 0:
-            num_rows = sum(len(rows.sequence.drafts) for rows in batch)
-            counts = ((rows.sequence.history, len(rows.hidden)) for rows in batch)
-            self._controller.record_step(num_rows, counts, self._clock() - self._proposed_at, self._drafting)
+            seconds, num_rows, counts = self._clock() - self._proposed_at, 0, []
+            for sequence, _, hidden in batch:
+                num_rows += len(sequence.drafts)
+                counts.append((sequence.history, len(hidden)))
+            self._controller.record_step(num_rows, counts, seconds, self._drafting)
         else:
             self._controller.skip_step()
         self.tell_drafters(batch)
@@ -120,9 +130,8 @@ class Speculator:
             sequence.attempts, sequence.joined, sequence.drafts = [], None, []
 
     def tell_drafters(self, batch: Sequence[AcceptedRows]) -> None:
-        for index, drafter in enumerate(self.drafters):
-            if drafter.needs_outcomes:
-                drafter.after_verify([_outcome(rows, index) for rows in batch])
+        for index in self._listeners:
+            self.drafters[index].after_verify([_outcome(rows, index) for rows in batch])
 
     def flush(self, sequence: DraftState, end: int) -> None:
         for drafter, context in zip(self.drafters, sequence.contexts, strict=True):
@@ -144,21 +153,24 @@ class Speculator:
                 guesses.learn(emitted)
 
     def _ask_if_it_pays(self, index: int, sequences: Sequence[DraftState], *, has_rested: bool) -> None:
-        limits = {sequence.history: sequence.limit for sequence in sorted(sequences, key=lambda each: each.limit)}
+        limits: dict[History, int] = {}  # the longest of each salt
+        for sequence in sequences:
+            limits[sequence.history] = max(limits.get(sequence.history, 0), sequence.limit)
         bars = {history: self._controller.bar_to_ask(history, index, limit) for history, limit in limits.items()}
         if wanted := [sequence for sequence in sequences if sequence.expected_tokens < bars[sequence.history]]:
-            began = self._clock()
-            drafts, block_size = self._ask(index, wanted), self.drafters[index].block_size
-            num_passes = max(1, sum(-(-len(draft.tokens) // block_size) for draft in drafts))
-            self._drafting[index] = Drafting(num_passes, None if has_rested else self._clock() - began)
+            began, num_passes, block_size = self._clock(), 0, self.drafters[index].block_size
+            for draft in self._ask(index, wanted):
+                num_passes -= len(draft.tokens) // -block_size
+            self._drafting[index] = Drafting(num_passes or 1, None if has_rested else self._clock() - began)
+            _join(wanted)
 
-    def _can_go_on(self, sequence: DraftState, index: int) -> bool:
+    def _can_go_on(self, sequence: DraftState, joined: JoinedDraft, index: int) -> bool:
         """Whether the chain ends with another drafter's guess, and is likely enough to be worth one more."""
-        joined = sequence.joined
-        if not joined or not (depth := len(joined.tokens)) < sequence.limit:
-            return False
-        is_own = any(each.drafter == index and each.tokens[:depth] == joined.tokens for each in sequence.attempts)
-        return not is_own and joined.survivals[-1] > self._controller.row_price(sequence.history, depth)
+        depth = len(joined.tokens)
+        for guesses in sequence.attempts:
+            if guesses.drafter == index and guesses.tokens[:depth] == joined.tokens:
+                return False
+        return depth < sequence.limit and joined.survivals[-1] > self._controller.row_price(sequence.history, depth)
 
     def _ask(self, index: int, sequences: Sequence[DraftState], *, goes_on: bool = False) -> list[Draft]:
         controller, records, drafts = self._controller, [], []
@@ -172,22 +184,32 @@ class Speculator:
             draft._least_chance = controller.row_price(sequence.history, guesses.first) / max(guesses.survival, 1e-9)
             records.append(guesses)
             drafts.append(draft)
-        if drafts:
-            self.drafters[index].propose(drafts)
+        self.drafters[index].propose(drafts)
         for sequence, guesses in zip(sequences, records, strict=True):
             if guesses.chances and sequence.constraint:
                 del guesses.chances[max(sequence.constraint.count_allowed(guesses.tokens) - guesses.first, 0) :]
             if guesses.chances:
                 sequence.attempts.append(guesses)
-                sequence.joined = JoinedDraft(sequence.history, sequence.attempts)
         return drafts
+
+
+def _join(sequences: Sequence[DraftState]) -> None:
+    for sequence in sequences:
+        if sequence.attempts:
+            sequence.joined = JoinedDraft(sequence.history, sequence.attempts)
 
 
 def _outcome(rows: AcceptedRows, drafter: int) -> Outcome:
     """A drafter's guesses count as drafted as far as the chain that was verified went along with them."""
-    sequence = rows.sequence
-    context = sequence.contexts[drafter]
-    own = next((guesses.tokens for guesses in sequence.attempts if guesses.drafter == drafter), [])
-    drafts = own[: common_length(own, sequence.drafts)]
-    num_accepted = common_length(drafts, list(context.tokens[rows.start + 1 : rows.start + 1 + len(drafts)]))
-    return Outcome(context, rows.start, rows.hidden, len(drafts), num_accepted)
+    sequence, start, hidden = rows
+    context, num_drafted, num_accepted = sequence.contexts[drafter], 0, 0
+    for guesses in sequence.attempts:
+        if guesses.drafter == drafter:
+            emitted = context.tokens[start + 1 :]
+            for depth, guess in enumerate(guesses.tokens[: len(sequence.drafts)]):
+                if guess != sequence.drafts[depth]:
+                    break
+                num_drafted += 1
+                num_accepted += num_accepted == depth < len(emitted) and guess == emitted[depth]
+            break
+    return Outcome(context, start, hidden, num_drafted, num_accepted)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from typing import cast
 
 from outrider.backends import Buffer, Chunk, Floats
 from outrider.backends.native._native import Device, Program
@@ -38,7 +37,7 @@ class NativeExecutable:
     def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Floats:
         rows = 0 if hidden else sum(len(chunk.tokens) for chunk in chunks)
         for part in hidden:
-            self._inputs[0][rows : rows + len(part)] = cast(Floats, part)
+            self._inputs[0][rows : rows + len(part)] = part
             rows += len(part)
         self._program.run(chunks, rows)
         return self._output[:rows]
@@ -55,6 +54,9 @@ class NativeExecutable:
 
     def run_for_last_rows(self, chunks: Sequence[Chunk], counts: Sequence[int]) -> Floats:
         """As `run`, but of each chunk's rows only the last `count` are good. The others stop once state is written."""
+        # More rows than a draft's might need a ring's spill, which is filed under the rows' places.
+        if all(len(c.tokens) <= n for c, n in zip(chunks, counts, strict=True)) or max(counts) > 1 + MOST_DRAFT_TOKENS:
+            return self.run(chunks, ())
         kept, rows, end = [], list[int](), 0
         for chunk, count in zip(chunks, counts, strict=True):
             tokens, stop = chunk.tokens[-count:], chunk.start + len(chunk.tokens)
@@ -62,9 +64,6 @@ class NativeExecutable:
             kept.append(Chunk(tokens, start, chunk.slot, chunk.blocks, start, stop, (), positions, chunk.bidirectional))
             end += len(chunk.tokens)
             rows += range(end - len(tokens), end)
-        # More rows than a draft's might need a ring's spill, which is filed under the rows' places.
-        if len(rows) == end or max(counts) > 1 + MOST_DRAFT_TOKENS:
-            return self.run(chunks, ())
         self._program.run(chunks, end, end=self._tail_start)
         for value in self._carried:
             value[: len(rows)] = value[rows]

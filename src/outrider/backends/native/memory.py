@@ -28,7 +28,7 @@ class NativeMemory(StateLayout):
         return _array(buffer).view(dtype).reshape(*shape)
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        return _array(buffer)
+        return buffer  # type: ignore[return-value]  # a step reads often, and a cast is a call
 
     def copy(self, source: Buffer, target: Buffer) -> None:
         self.read(target)[...] = source

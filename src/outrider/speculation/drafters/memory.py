@@ -35,6 +35,7 @@ class MemorySpec(DrafterSpec):
 
     mode = "memory"
     label = "memory"
+    lives_on_spare = True
 
     size_bytes: int
     is_size_given: bool
@@ -120,7 +121,7 @@ class MemoryDrafter(Drafter):
             if progress.trail and progress.share and (memory := progress.share.memory):
                 least_chance = max(draft._least_chance * _UNDERRATING, _LEAST_CHANCE)
                 for token, chance in memory.guess(progress.trail, draft.tokens, draft._room, least_chance):
-                    draft.add(token, chance)
+                    draft._add(token, chance)
 
     def learn(self, context: Context, drafts: Sequence[int], rivals: Sequence[bytes]) -> None:
         progress: _Progress = context.state

@@ -128,7 +128,7 @@ class NgramDrafter(Drafter):
                 # A copy that reaches the end goes on into its own guesses.
                 source, strength = index.source + len(draft.tokens), index.strength + len(draft.tokens)
                 token = tokens[source] if source < len(tokens) else draft.tokens[source - len(tokens)]
-                draft.add(token, strength / (strength + 3))
+                draft._add(token, strength / (strength + 3))
 
 
 def _num_buckets(capacity: Capacity) -> int:

@@ -23,9 +23,12 @@ class RareTokens:
         self._places: dict[int, int] = {}  # of the context's tokens, the least lately seen first
         self._unread = set(range(len(pinned)))  # places whose rows are still to be fetched
         self._num_seen = 0
+        self._extra: ExtraTokens | None = None
 
     def update(self, tokens: Sequence[int], runner: Runner) -> ExtraTokens:
         """Takes in the context's new tokens, and fetches their rows of the LM head."""
+        if self._extra and len(tokens) == self._num_seen:
+            return self._extra
         room = len(self._rows) - len(self._pinned)
         for token in tokens[self._num_seen :] if room else ():
             if self._can_hold(token) and token not in self._pinned:
@@ -41,8 +44,10 @@ class RareTokens:
             places = [self._unread.pop() for _ in range(min(len(self._unread), HEAD_ROWS_AT_ONCE))]
             [output] = runner.step(Batch([Chunk(self._ids[places].tolist(), 0, 0, (), 0, 0)], graph=HEAD_ROWS))
             runner.memory.copy_as_bf16(output.hidden, self._rows, places)
-        scores = runner.plan.circuit.draft_scoring
-        return ExtraTokens(self._ids[: self._size], self._rows[: self._size], scores.gain, scores.cap)
+        if not self._extra or len(self._extra.ids) < self._size:
+            scores = runner.plan.circuit.draft_scoring
+            self._extra = ExtraTokens(self._ids[: self._size], self._rows[: self._size], scores.gain, scores.cap)
+        return self._extra
 
     def _can_hold(self, token: int) -> bool:
         return token < len(self._is_rare) and self._is_rare[token] > 0
