@@ -25,7 +25,8 @@ struct Leaf {
 
 inline Leaf cpuid(uint32_t number, uint32_t subleaf = 0) {
   Leaf leaf;
-  asm("cpuid" : "=a"(leaf.eax), "=b"(leaf.ebx), "=c"(leaf.ecx), "=d"(leaf.edx) : "a"(number), "c"(subleaf));
+  // Volatile, or the compiler takes it for cheap, and runs it in kernels ahead of the test that it has run before.
+  asm volatile("cpuid" : "=a"(leaf.eax), "=b"(leaf.ebx), "=c"(leaf.ecx), "=d"(leaf.edx) : "a"(number), "c"(subleaf));
   return leaf;
 }
 
@@ -40,7 +41,7 @@ struct Features {
   bool is_intel, avx2, avx_vnni, avx512, avx512_vnni;
 };
 
-inline Features ask_for_features() {
+__attribute__((noinline)) inline Features ask_for_features() {
   constexpr uint32_t kFma = 1 << 12, kOsxsave = 1 << 27, kAvx = 1 << 28;   // leaf 1, ecx
   constexpr uint32_t kAvx2 = 1 << 5, kAvx512FDqBwVl = 3 << 16 | 3u << 30;  // leaf 7, ebx
   constexpr uint32_t kAvx512Vnni = 1 << 11, kAvxVnni = 1 << 4;             // its ecx, and its subleaf 1's eax
