@@ -22,7 +22,6 @@ from outrider.cli.reading import open_input, read_lines
 from outrider.loading import ModelFiles, Progress, plan_memory
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
-from outrider.service import Service
 from outrider.service.opening import open_files
 
 # Results wait for those before them, so the window is wide enough to keep the engine busy behind one long answer.
@@ -67,8 +66,7 @@ def batch(
         service = load_any(files, options)
         stack.callback(service.close)
         if results:
-            context = service.plan.capacity.max_context if isinstance(service, Service) else service.max_context
-            results.begin(hash_model(service, files, options), context)
+            results.begin(hash_model(service, files, options), service.max_context)
         setting = Setting(service, model, params, template_kwargs, is_repeatable=results is not None)
         with Progress(False if file.isatty() else None).bar("Generating") as update:
             summary, num_failed = _run(setting, lines, results, lambda done: update(done, max(total, done)))
@@ -92,7 +90,7 @@ def _run(
     """Answers each line. Returns a summary, and how many have failed, in this run or an earlier one."""
     num_before, num_failed = (results.num_done, results.num_failed) if results else (0, 0)
     num_done, num_tokens, began = num_before, 0, time.perf_counter()
-    window = _WINDOW_PER_SEQ * setting.service.plan.capacity.max_seqs if isinstance(setting.service, Service) else 1
+    window = _WINDOW_PER_SEQ * setting.service.max_seqs
     format_for = cache(partial(_open_format, setting))
 
     def start(line: Line) -> Job:

@@ -3,7 +3,6 @@
 Weights are mapped only if no plan fits with all of them resident. A GPU leaves work to the CPU only if it must.
 """
 
-import logging
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from outrider.backends import BLOCK_TOKENS
 from outrider.backends.registry import BACKENDS
 from outrider.circuit import Circuit, KvCache, KvRing
 from outrider.errors import OptionError
+from outrider.loading.gpu_budget import gpu_budget
 from outrider.loading.memory_plan import GpuBudget, MemoryPlan
 from outrider.options import EngineOptions
 from outrider.runner import Capacity
@@ -27,7 +27,6 @@ _SPLIT_KV_SHARE, _SPLIT_SNAPSHOTS = 16, 4  # a split model's KV gets a 16th of t
 _LEAST_CONTEXT = 64
 _FEWEST_SLOTS = 2  # that rings may cut the default to, so that a long reply does not hold up all others
 _LEAST_MARGIN_BYTES = 256 << 20
-_LEAST_GPU_MARGIN_BYTES = 512 << 20  # the driver keeps kernels and graphs there
 _MOST_DEFAULT_CACHE_BYTES = 4 << 30
 
 
@@ -82,37 +81,11 @@ def memory_warnings(plan: MemoryPlan) -> Iterator[str]:
         )
 
 
-def check_gpu_room(plan: MemoryPlan, free_bytes: int) -> None:
-    """A `gpu_memory` that was given is planned for unseen. The card's full size is more than it ever has free."""
-    if not plan.options.gpu_memory or plan.gpu_bytes <= free_bytes - _LEAST_GPU_MARGIN_BYTES:
-        return
-    facts = f"With this gpu_memory the model takes {format_size(plan.gpu_bytes)}, and the GPU has "
-    advice = "Lower it, or leave it unset to fit. nvidia-smi lists the programs that hold the GPU's memory."
-    if plan.gpu_bytes > free_bytes:
-        raise OptionError(f"{facts}only {format_size(free_bytes)} free. {advice}")
-    logging.getLogger(__name__).warning(
-        "%s%s free. That may leave the driver too little for kernels and graphs. %s",
-        *(facts, format_size(free_bytes), advice),
-    )
-
-
 def _available_bytes(options: EngineOptions) -> int:
     if options.budgets_host:
         return host.available_memory_bytes()
     backend = BACKENDS[options.backend].open(options.device, options.threads, options.chosen_arithmetic)
     return backend.memory.available_bytes()
-
-
-def gpu_budget(options: EngineOptions) -> GpuBudget | None:
-    """A size needs no GPU, so one can plan for a card that is elsewhere."""
-    if not (kind := BACKENDS[options.backend].gpu):
-        return None
-    if isinstance(options.gpu_memory, int):
-        return GpuBudget(options.gpu_memory)
-    free_bytes, total_bytes = kind.memory(options.device)
-    if options.gpu_memory:
-        return GpuBudget(parse_size("gpu_memory", options.gpu_memory, total_bytes))
-    return GpuBudget(max(0, free_bytes - max(free_bytes // 20, _LEAST_GPU_MARGIN_BYTES)))
 
 
 def _check_cache(plan: MemoryPlan) -> None:

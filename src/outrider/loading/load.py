@@ -16,7 +16,8 @@ from outrider.errors import CheckpointError
 from outrider.loading.cache_setup import check_cache_dir, open_cache
 from outrider.loading.drafter_fit import DrafterFit
 from outrider.loading.drafters import check_vocabulary, has_head_tensors
-from outrider.loading.fit import check_gpu_room, memory_warnings
+from outrider.loading.fit import memory_warnings
+from outrider.loading.gpu_budget import check_gpu_room
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.progress import Progress, Update

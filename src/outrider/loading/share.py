@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from outrider.backends import BLOCK_TOKENS
 from outrider.errors import OptionError
-from outrider.loading.fit import gpu_budget, memory_budget
+from outrider.loading.fit import memory_budget
+from outrider.loading.gpu_budget import gpu_budget
 from outrider.loading.load import plan_memory
 from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles

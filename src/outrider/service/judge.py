@@ -25,7 +25,7 @@ class Judge:
     def __init__(self, service: Service, prompt: RerankPrompt, answers: Floats | None = None) -> None:
         """`answers` are the LM head's rows for yes and no, for a model that has no others."""
         self._service, self._prompt, self._answers = service, prompt, answers
-        self.name, self.max_context, self.width = service.name, service.plan.capacity.max_context, 1
+        self.name, self.max_context, self.width = service.name, service.max_context, 1
         self.tokenizer = service.prompts.need_tokenizer()
         self._controls = ControlTokens(self.tokenizer)
 

@@ -27,6 +27,8 @@ _STEPS_IN_FLIGHT = 2  # of one request, so that its next is ready when one ends
 class PoolingService(Embedder):
     """Steps run on a thread of its own in order of arrival, so a short request waits for few of a long one's."""
 
+    max_seqs = 1  # the requests in one step
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> None:
         loaded = load_pooling(checkpoint, options, progress)
         circuit, self.plan = loaded.plan.circuit, loaded.plan

@@ -38,6 +38,7 @@ class Service:
         self.prompts = files.prompts
         loaded = load(files, options, progress)
         self.name, self.plan = files.name, loaded.plan
+        self.max_context, self.max_seqs = self.plan.capacity.max_context, self.plan.capacity.max_seqs
         self._defaults = read_defaults(files.checkpoint.generation_config)
         self._sampling_notice = files.sampling_notice
         self.rerank_prompt = files.checkpoint.text_defaults.rerank_prompt
