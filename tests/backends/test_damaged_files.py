@@ -12,10 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 from outrider import LLM, SamplingParams
 from outrider.backends.native._native import Format
+from outrider.doctor.random_data import F16_FIELDS
+from outrider.doctor.random_gguf import CODED, VOCAB, write_hybrid
 from outrider.errors import CheckpointError, RequestError
 from outrider.loading import ModelFiles
-from tests.backends.test_stored_weights import CODED, PROMPT, SMALL, VOCAB, write_hybrid
-from tests.support.ggml_blocks import F16_FIELDS
+from tests.backends.test_stored_weights import PROMPT, SMALL
 from tests.support.random_model import write_random_model
 
 pytestmark = pytest.mark.kernels

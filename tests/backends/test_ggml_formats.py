@@ -5,15 +5,13 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
-from outrider.backends import Chunk
 from outrider.backends.formats import runs_as_stored
-from outrider.backends.native._native import Device, Format, Matrix, Program, matrix_bytes, staged_row_bytes
+from outrider.backends.native._native import Device, Format, Matrix, matrix_bytes
 from outrider.backends.native.grids import grid_of
-from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
+from outrider.doctor.kernel_cases import DEPTH, OUTPUTS, depth_of, multiply, repacked, table_of
+from outrider.doctor.random_data import F16_FIELDS, draw_blocks
 
 pytestmark = pytest.mark.kernels
-
-OUTPUTS, DEPTH = 75, 768
 
 
 @pytest.fixture(params=[kind.name for kind in GGMLQuantizationType if runs_as_stored(kind.name)])
@@ -29,33 +27,8 @@ def values_of(kind, blocks):
     return dequantize(blocks, GGMLQuantizationType[kind])
 
 
-def depth_of(kind, blocks):
-    depth, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return blocks.shape[1] // size * depth
-
-
-def repacked(device, kind, blocks, order=None):
-    depth = depth_of(kind, blocks)
-    memory = np.full(matrix_bytes(Format[kind], OUTPUTS, depth), 0xFF, np.uint8)
-    matrix = Matrix(memory, Format[kind], OUTPUTS, depth, None, order, grid_of(Format[kind]))
-    device.repack(matrix, blocks[:32], 0)
-    device.repack(matrix, blocks[32:], 32)
-    return matrix
-
-
-def multiply(device, kind, matrix, x):
-    program, out = Program(device, len(x)), np.empty((len(x), OUTPUTS), np.float32)
-    staged = np.empty(len(x) * staged_row_bytes(Format[kind], x.shape[1]), np.uint8)
-    program.matmul(x, [((matrix, staged), None, None, out)])
-    program.run((), len(x))
-    return out
-
-
 def embeddings(device, kind, blocks):
-    program, out = Program(device, OUTPUTS), np.empty((OUTPUTS, depth_of(kind, blocks)), np.float32)
-    program.embed(repacked(device, kind, blocks), out)
-    program.run([Chunk(range(OUTPUTS), 0, 0, (), 0, 0)], OUTPUTS)
-    return out
+    return table_of(device, repacked(device, kind, blocks), depth_of(kind, blocks))
 
 
 def random_rows(count, depth=DEPTH):

@@ -17,9 +17,9 @@ from outrider import LLM, OutriderError, SamplingParams, host
 from outrider.backends.native import loading, weight_cache
 from outrider.backends.native._native import Device, Program
 from outrider.circuit import Weight
+from outrider.doctor.random_gguf import write_hybrid
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from tests.backends.test_stored_weights import write_hybrid
 from tests.support.blocks import write_blocks
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs

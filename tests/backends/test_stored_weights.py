@@ -5,81 +5,18 @@ import mmap
 import gguf
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType
 
 from outrider import LLM, SamplingParams
+from outrider.doctor.random_gguf import CODED, VOCAB, WIDTH, write_hybrid
 from outrider.errors import BlobError
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from tests.support.ggml_blocks import F16_FIELDS, draw_blocks
 from tests.support.stepping import Job, open_service, output_of, run_jobs
 
 pytestmark = pytest.mark.kernels
 
-WIDTH, VOCAB = 256, 301
 PROMPT = np.random.default_rng(0).integers(0, VOCAB, 40).tolist()
 SMALL = {"threads": 1, "memory": "1GiB", "max_context": 128}
-COUNTS = {
-    "block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 2, "context_length": 128,
-    "embedding_length": WIDTH, "attention.head_count": 4, "attention.head_count_kv": 2,
-    "ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.inner_size": WIDTH, "ssm.state_size": 32, "ssm.conv_kernel": 4,
-    "expert_feed_forward_length": WIDTH, "expert_shared_feed_forward_length": 96,
-    "expert_count": 3, "expert_used_count": 3,  # all, so that rounding cannot change a route
-}  # fmt: skip
-# A type, and a shape or just the rows. The value heads of ssm_out are out of order, and narrower than its superblocks.
-MLP = {
-    "attn_norm": ("F32", (WIDTH,)), "post_attention_norm": ("F32", (WIDTH,)),
-    "ffn_gate_inp": ("F32", 3), "ffn_gate_inp_shexp": ("F32", 1), "ffn_gate_exps": ("Q4_K", (3, WIDTH, WIDTH)),
-    "ffn_up_exps": ("Q5_K", (3, WIDTH, WIDTH)), "ffn_down_exps": ("Q6_K", (3, WIDTH, WIDTH)),
-    "ffn_gate_shexp": ("Q6_K", 96), "ffn_up_shexp": ("Q4_K", 96), "ffn_down_shexp": ("Q5_0", (WIDTH, 96)),
-}  # fmt: skip
-DELTA = {
-    "attn_qkv": ("Q5_K", 384), "attn_gate": ("Q4_0", WIDTH), "ssm_out": ("Q4_K", WIDTH), "ssm_beta": ("F32", 4),
-    "ssm_alpha": ("F16", 4), "ssm_conv1d": ("F32", (384, 4)), "ssm_norm": ("F32", (64,)),
-}  # fmt: skip
-ATTENTION = {
-    "attn_q": ("Q5_0", 512), "attn_k": ("Q8_0", 128), "attn_v": ("Q4_1", 128), "attn_output": ("BF16", WIDTH),
-    "attn_q_norm": ("F32", (64,)), "attn_k_norm": ("F32", (64,)),
-}  # fmt: skip
-HEAD = {
-    "nextn.eh_proj": ("Q8_0", (WIDTH, 2 * WIDTH)),
-    **{f"nextn.{name}": ("F32", (WIDTH,)) for name in ("enorm", "hnorm", "shared_head_norm")},
-}
-
-
-# The same tensors in the types whose bits are kept as they are. Those with small blocks stand for narrow tensors.
-CODED = {
-    "ffn_gate_exps": "IQ2_XS", "ffn_up_exps": "IQ3_S", "ffn_down_exps": "MXFP4", "ffn_gate_shexp": "IQ1_M",
-    "ffn_up_shexp": "IQ1_S", "ffn_down_shexp": "IQ4_NL", "attn_qkv": "Q3_K", "attn_gate": "IQ2_S", "ssm_out": "IQ4_XS",
-    "attn_q": "IQ3_XXS", "attn_k": "Q5_1", "attn_output": "NVFP4", "eh_proj": "IQ2_XXS", "token_embd": "Q2_K",
-}  # fmt: skip
-
-
-def write_hybrid(path, *, is_quantised=True, types=None, seed=0):
-    rng, out = np.random.default_rng(seed), gguf.GGUFWriter(path, "qwen35moe")
-    for key, count in COUNTS.items():
-        out.add_uint32(f"qwen35moe.{key}", count)
-    out.add_layer_norm_rms_eps(1e-6)
-    tensors = {"token_embd": ("Q6_K", VOCAB), "output_norm": ("F32", (WIDTH,))}
-    for index, layer in enumerate([MLP | DELTA, MLP | ATTENTION, MLP | ATTENTION | HEAD]):
-        tensors |= {f"blk.{index}.{name}": form for name, form in layer.items()}
-    for name, (usual, rows) in tensors.items():
-        kind = (types or {}).get(name.split(".")[-1], usual)
-        shape = rows if isinstance(rows, tuple) else (rows, WIDTH)
-        stored_type = GGMLQuantizationType[kind if is_quantised or kind == "F32" else "F16"]
-        if stored_type.name in F16_FIELDS:
-            data = draw_blocks(rng, kind, shape)
-        else:
-            values = rng.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
-            data = gguf.quantize(values, stored_type)
-        out.add_tensor(f"{name}.weight", data, raw_dtype=stored_type)
-    out.add_tensor("blk.0.ssm_a", np.float32([-0.1, -0.2, -0.3, -0.4]))
-    out.add_tensor("blk.0.ssm_dt.bias", np.float32([0.1, 0.2, 0.3, 0.4]))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
-    return path
 
 
 @pytest.fixture(scope="module", params=[None, CODED], ids=["integers", "coded"])

@@ -23,15 +23,17 @@ from outrider.backends.native._native import (
 )
 from outrider.backends.native.loading import _input_scales
 from outrider.circuit import Weight
+from outrider.doctor.kernel_cases import RULES, multiply, new_sampler, repacked
+from outrider.doctor.model_cases import OPTIONS
+from outrider.doctor.random_data import F16_FIELDS
+from outrider.doctor.random_gguf import write_hybrid
 from outrider.errors import BlobError, OptionError
 from outrider.options import EngineOptions
-from tests.backends.test_ggml_formats import multiply, random_blocks, random_rows, repacked, rounding_error, values_of
-from tests.backends.test_stored_weights import write_hybrid
+from tests.backends.test_ggml_formats import random_blocks, random_rows, rounding_error, values_of
 from tests.releases.models import token_ids
 from tests.support.blocks import BLOCKS, write_blocks
-from tests.support.ggml_blocks import F16_FIELDS
 from tests.support.random_model import KERNEL_FAMILIES, write_random_model
-from tests.support.universal_cases import CASES, OPTIONS, RECORD, RULES, new_sampler
+from tests.support.universal_cases import CASES, RECORD
 
 pytestmark = pytest.mark.kernels
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks import make_gguf
 from outrider import SamplingParams
+from outrider.doctor.random_data import draw_weight
 from outrider.engine import Outputs
 from outrider.loading import ModelFiles
 from outrider.service import GenerationRequest
@@ -15,7 +16,7 @@ from outrider.text import Conversation
 from tests.support import FIXTURES
 from tests.support.pictures import noise
 from tests.support.random_model import CONFIGS as TEXT_CONFIGS
-from tests.support.random_model import _draw, write_random_model
+from tests.support.random_model import write_random_model
 
 ORACLE = FIXTURES / "images"
 WIDTH, ROW_STEP = 64, 5  # of every text model; the logits of each fifth row are stored
@@ -150,10 +151,12 @@ def write_checkpoint(folder, case, tower_seed=1):
     tower, rng = files.find_tower(None).tower, np.random.default_rng(0)
     nested = "model.text_model." if case == "smolvlm" else "model.language_model."
     weights = {name: w for graph in files.circuit.graphs.values() for w in graph.weights for name in w.names}
-    tensors = {nested + name[6:] if name.startswith("model.") else name: _draw(rng, w) for name, w in weights.items()}
+    tensors = {
+        nested + name[6:] if name.startswith("model.") else name: draw_weight(rng, w) for name, w in weights.items()
+    }
     rng = np.random.default_rng(tower_seed)
     for weight in (*tower.encoder.weights, *tower.projector.weights):
-        values = _draw(rng, weight)
+        values = draw_weight(rng, weight)
         if weight.name.endswith(("_min", "_max")):  # bounds that clip a few values
             values = (2 + values) * (-1 if weight.name.endswith("_min") else 1)
         tensors[weight.name] = values.reshape(tower.stored_shapes.get(weight.name, weight.shape))

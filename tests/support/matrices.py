@@ -4,7 +4,7 @@ import numpy as np
 
 from outrider.backends.native._native import COLUMN_GROUP, Format, matrix_bytes, staged_row_bytes
 from outrider.backends.native.grids import grid_of
-from tests.support.ggml_blocks import draw_blocks
+from outrider.doctor.random_data import draw_blocks
 from tests.support.twins import HostMatrix, native_device
 
 

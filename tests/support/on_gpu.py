@@ -11,9 +11,9 @@ from outrider import SamplingParams
 from outrider.backends import Split
 from outrider.backends.cuda import devices
 from outrider.backends.cuda.emulator.driver import EmulatedDriver
+from outrider.doctor.promise import Fallible
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
-from outrider.speculation import Proposer
 from tests.support.random_model import CONFIGS, write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs
 from tests.support.twins import DEVICE
@@ -68,18 +68,11 @@ def mixed_jobs():
     ]
 
 
-class Knowing(Proposer):
-    """Drafts what the CPU went on to pick, but is wrong at every third position."""
+class Knowing(Fallible):
+    """Drafts what the CPU went on to pick."""
 
     def __init__(self, jobs, results):
-        self._texts = [job.prompt + result.token_ids for job, result in zip(jobs, results, strict=True)]
-
-    def propose(self, drafts):
-        for draft in drafts:
-            tokens = list(draft.context.tokens)
-            text = next((text for text in self._texts if text[: len(tokens)] == tokens), [])
-            for position in range(len(tokens), len(text)):
-                draft.add(text[position] ^ (position % 3 == 0))
+        super().__init__([job.prompt + result.token_ids for job, result in zip(jobs, results, strict=True)])
 
 
 def assert_same_outputs(service, jobs, expected):

@@ -6,9 +6,10 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from outrider.doctor.random_data import draw_weight
 from outrider.models import open_checkpoint
 from outrider.models.pooling import build_pooling_circuit
-from tests.support.random_model import _draw, write_random_model
+from tests.support.random_model import write_random_model
 
 TEXTS = ["A cat sits on the mat.", "", " naïve café — 東京 🙂\n", "Why is the sky blue? " * 6, "x"]
 _ENCODER = {"hidden_size": 48, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 136}
@@ -87,7 +88,7 @@ def _write_encoder(folder, kind, head, prefix, **changes):
     write_json(folder / "config.json", _ENCODER | _CONFIGS[kind] | {"architectures": [_CLASSES[kind] + head]} | changes)
     _write_tokenizer(folder, kind)
     graphs, rng = build_pooling_circuit(open_checkpoint(folder)).graphs.values(), np.random.default_rng(0)
-    tensors = {w.name: _draw(rng, w) + w.name.endswith(_NORMS) for graph in graphs for w in graph.weights}
+    tensors = {w.name: draw_weight(rng, w) + w.name.endswith(_NORMS) for graph in graphs for w in graph.weights}
     stored = {prefix * (not name.startswith("classifier")) + name: values for name, values in tensors.items()}
     save_file(stored, folder / "model.safetensors")
 

@@ -9,11 +9,10 @@ import pytest
 from outrider import load_circuit
 from outrider.backends import Split
 from outrider.backends.cuda.placement import list_splits
-from tests.support import universal_cases
-from tests.support.ggml_blocks import F16_FIELDS
 from tests.support.on_gpu import ON_GPU, Knowing, assert_same_outputs, mixed_jobs, open_on_cpu, open_on_gpu, write_model
 from tests.support.random_model import CONFIGS
 from tests.support.stepping import Job, run_jobs
+from tests.support.universal_cases import MODELS, RECORD
 from tests.support.unrun_launches import TAKES_ALL
 
 FAMILIES = ("llama", "qwen35", "qwen35_moe", "kimi_linear", "gemma4", "gpt_oss", "nemotron_h")
@@ -21,7 +20,6 @@ CASES = [(family, "q8,f16,f32") for family in FAMILIES]
 if TAKES_ALL:  # each brings kernels of its own, which take a while to compile
     CASES += [(family, "q8,f16,f32") for family in CONFIGS if family not in FAMILIES]
     CASES += [(family, "q4,q8,bf16") for family in FAMILIES]
-RECORDED = [name for name in universal_cases.CASES if name not in ("vocabulary", *F16_FIELDS)]  # the whole models
 
 
 def two_splits(circuit):
@@ -60,7 +58,6 @@ def test_tokens_and_caches_are_the_cpus_at_three_splits(family, formats, tmp_pat
         assert assert_same_outputs(service, jobs, expected)[0].stats.cached_tokens >= 32
 
 
-@pytest.mark.parametrize("name", RECORDED if TAKES_ALL else ["gguf-integers"])
-def test_the_gpu_gives_the_hashes_of_universal_arithmetic(name, monkeypatch, tmp_path):
-    monkeypatch.setattr(universal_cases, "OPTIONS", universal_cases.OPTIONS | ON_GPU)
-    assert universal_cases.CASES[name](tmp_path) == json.loads(universal_cases.RECORD.read_text())[name]
+@pytest.mark.parametrize("name", MODELS if TAKES_ALL else ["gguf-integers"])
+def test_the_gpu_gives_the_hashes_of_universal_arithmetic(name, tmp_path):
+    assert MODELS[name](tmp_path, **ON_GPU) == json.loads(RECORD.read_text())[name]
