@@ -1,6 +1,5 @@
 """The commands, and how each way of ending becomes an exit status."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -8,6 +7,7 @@ import typer
 from outrider.cli import cache, output
 from outrider.cli.batch import batch
 from outrider.cli.bench import bench
+from outrider.cli.doctor import doctor
 from outrider.cli.embed import embed
 from outrider.cli.flags import hide_types, with_flags
 from outrider.cli.launch import launch
@@ -18,7 +18,7 @@ from outrider.cli.remove import remove
 from outrider.cli.run import run
 from outrider.cli.serve import serve
 from outrider.cli.train import train_head
-from outrider.cli.wording import explain
+from outrider.cli.wording import explain, installed_version
 from outrider.errors import OutriderError
 
 _MISTAKE = 2
@@ -54,6 +54,7 @@ def _build_app() -> typer.Typer:
     app.command()(with_flags(pull))
     app.command("list")(with_flags(list_models))
     app.command("rm")(with_flags(remove))
+    app.command()(doctor)
     caches = typer.Typer(help="Look after a disk cache.")
     for action in (cache.info, cache.prune, cache.clear):
         caches.command()(action)
@@ -63,11 +64,7 @@ def _build_app() -> typer.Typer:
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        try:
-            version = metadata.version("outrider")
-        except metadata.PackageNotFoundError:
-            version = "(from source, not installed)"
-        output.write(f"outrider {version}\n")
+        output.write(f"outrider {installed_version()}\n")
         raise typer.Exit
 
 

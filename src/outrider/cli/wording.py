@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
+from importlib import metadata
 
 from outrider.checks import Options
 from outrider.cli.flags import flag_name
@@ -15,6 +16,13 @@ from outrider.training.options import TrainingOptions
 _ALL_OPTIONS = EngineOptions, SamplingParams, ServerOptions, TrainingOptions
 # A repr, which may have been cut short of its closing quote. The apostrophe of "model's" opens nothing.
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)"""
+
+
+def installed_version() -> str:
+    try:
+        return metadata.version("outrider")
+    except metadata.PackageNotFoundError:
+        return "(from source, not installed)"
 
 
 def explain(error: OutriderError, typed: Iterable[str] = (), groups: Sequence[type[Options]] = _ALL_OPTIONS) -> str:

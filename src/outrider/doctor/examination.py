@@ -35,7 +35,8 @@ def examine(kernel_sets: Sequence[str], gpus: Sequence[str], on_progress: Callab
         ):
             workers = [_Worker(each, Path(scratch, str(index)), on_message) for index, each in enumerate(findings)]
             try:
-                list(pool.map(_Worker.run, reversed(workers)))  # the slowest first
+                for job in [pool.submit(worker.run) for worker in reversed(workers)]:  # the slowest first
+                    host.wait_for_result(job)
             finally:  # after Ctrl-C, the pool would wait for them
                 for worker in workers:
                     worker.stop()

@@ -4,6 +4,7 @@ A module has one subject, for all systems. What only one system has is in the mo
 """
 
 from outrider.host.cores import describe_processor, usable_cores
+from outrider.host.exits import describe_exit
 from outrider.host.files import (
     changed_at,
     delete_unless_in_use,
@@ -49,6 +50,7 @@ __all__ = [
     "changed_at",
     "command_line",
     "delete_unless_in_use",
+    "describe_exit",
     "describe_processor",
     "find_program",
     "has_input",
