@@ -83,7 +83,9 @@ class DiskTier:
         """
         self._needed = storage.states if needs_drafts else storage.states[:1]
         self._folder, self._limit_bytes, self._storage = Folder(path), limit_bytes, storage
-        self._model_folders = {state: path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states}
+        self._model_folders = {
+            state: self._folder.path / f"v{_VERSION}-{state.fingerprint.hex()}" for state in storage.states
+        }
         self._warned = warned
         self._writer = ThreadPoolExecutor(1, "outrider-disk")
         self._submit(self._look_around)
@@ -140,12 +142,12 @@ class DiskTier:
                     yield length
 
     def _exists(self, name: str) -> bool:
-        return all(os.access(f"{self._model_folders[state]}/{name}", os.F_OK) for state in self._needed)
+        return all(os.access(self._model_folders[state] / name, os.F_OK) for state in self._needed)
 
     def _read_ahead(self, names: Sequence[str]) -> None:
         """Lets the disk work on all these files at once."""
         for name, model_folder in product(names, self._model_folders.values()):
-            host.read_ahead(f"{model_folder}/{name}")
+            host.read_ahead(model_folder / name)
 
     def _load_resume_point(self, name: str, prefix: Prefix, length: int, slot: int) -> bool:
         snapshots: list[Bytes] = []

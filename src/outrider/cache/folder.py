@@ -12,6 +12,7 @@ from outrider import host
 _MODEL_FOLDER = re.compile(r"v\d+-[0-9a-f]{32}")  # a format's version, and a model's fingerprint
 MEMORY_PREFIX = "memory-"  # before such a name, for the files of the memory drafter
 _USAGE, _UNFINISHED = "outrider-usage", "outrider-unfinished"
+_NAME_CHARS = 128  # more than the path of any file within the folder
 _LOCK_SECONDS = 10
 _PRUNE_TO = 0.9  # of the limit, so that the folder is seldom scanned
 
@@ -26,7 +27,7 @@ class Folder:
     """Readers take no lock. Nothing in it but the folders of models is ever deleted."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = host.with_room(path, _NAME_CHARS)
         self._usage = -1  # the locked file's descriptor
         self._has_timed_out = False  # a stopped process may hold the lock, and must not delay each queued write
 
@@ -42,7 +43,7 @@ class Folder:
             for folder, _, names in os.walk(top):
                 for name in names:
                     with contextlib.suppress(FileNotFoundError):
-                        status = os.lstat(path := f"{folder}/{name}")
+                        status = os.lstat(path := f"{folder}{os.sep}{name}")
                         files.append(File(status.st_mtime_ns, status.st_size, path))
         return files
 
@@ -78,11 +79,11 @@ class Folder:
         unfinished = self.path / _UNFINISHED
         self.drop_unfinished()
         try:
-            with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with os.fdopen(host.open_private(unfinished, is_new=True), "wb") as file:
                 file.write(data)
             os.utime(unfinished, ns=(used_at_ns, used_at_ns))
             replaced_bytes = path.stat().st_size if path.is_file() else 0
-            unfinished.replace(path)
+            host.replace_file(unfinished, path)
             if replaced_bytes:
                 self._write_usage(max(used - replaced_bytes, 0) + len(data))
         finally:
@@ -96,8 +97,8 @@ class Folder:
         for file in files:
             if (used <= limit_bytes and limit_bytes) or file.used_at_ns >= before_ns:
                 break
-            Path(file.path).unlink(missing_ok=True)
-            used -= file.size_bytes
+            if host.delete_unless_in_use(Path(file.path)):
+                used -= file.size_bytes
         for model_folder in self.model_folders():
             for folder, _, names in os.walk(model_folder, topdown=False):
                 with contextlib.suppress(OSError):

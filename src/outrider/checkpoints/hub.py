@@ -29,6 +29,7 @@ from outrider.checkpoints.progress import silent_bar_class
 from outrider.checkpoints.shards import SINGLE_FILE, no_weights_error, shard_names, stays_inside
 from outrider.checkpoints.snapshot import POOLING_FILES, PROCESSOR_FILES, SMALL_FILES, Snapshot
 from outrider.errors import CheckpointError, OutriderError
+from outrider.host import call_interruptibly
 
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _LISTING_RETRIES = 5  # as for a download
@@ -171,7 +172,8 @@ def list_repo(name: HubName, *, may_wait: bool = True) -> Listing:
     try:
         with hub_call(name.repo_id):
             validate_repo_id(name.repo_id)
-            response = http_backoff(  # not by HfApi.model_info, which never tries again
+            ask = partial(
+                http_backoff,  # not HfApi.model_info, which never tries again
                 "GET",
                 f"{constants.ENDPOINT}/api/models/{name.repo_id}/revision/{revision}",
                 headers=build_hf_headers(),
@@ -179,7 +181,7 @@ def list_repo(name: HubName, *, may_wait: bool = True) -> Listing:
                 max_retries=_LISTING_RETRIES * may_wait,
                 retry_on_exceptions=(),  # with no network, the answer should be quick
             )
-            huggingface_hub.hf_raise_for_status(response)
+            huggingface_hub.hf_raise_for_status(response := call_interruptibly(ask))
             info = huggingface_hub.ModelInfo(**response.json())  # type: ignore[no-untyped-call]
     except CheckpointError as error:
         if isinstance(error.__cause__, errors.RevisionNotFoundError):

@@ -9,7 +9,7 @@ from outrider.errors import CheckpointError
 MAIN = "main"
 LATEST = "latest"  # Ollama's tag for a repo's default GGUF file
 
-_REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::([\w./+-]+))?", re.ASCII)
+_REPO_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?!/)([\w./+-]+))?", re.ASCII)  # not C:/path
 _URL = re.compile(r"(?:https?|hf)://|(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _WWW = re.compile(r"^(https?://)?www\.(?=(?:hf|huggingface)\.co/)", re.IGNORECASE)
 _SHOWN_FILE = re.compile(r"[?&]show_file_info=([^&#]+)")  # a repo's page, with one of its files picked

@@ -99,7 +99,8 @@ def explain_absence(text: str) -> str:
 def _stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(chosen)]
-    return [Path(os.path.expanduser("~/.ollama/models")), _SERVICE_STORE]  # noqa: PTH111 - a user may have no home
+    own = Path(os.path.expanduser("~/.ollama/models"))  # noqa: PTH111 - a user may have no home
+    return [own, _SERVICE_STORE] if _SERVICE_STORE.is_absolute() else [own]  # on Windows it lacks a drive
 
 
 def _list_manifests() -> list[tuple[_Name, Path]]:

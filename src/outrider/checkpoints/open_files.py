@@ -33,9 +33,8 @@ class OpenFiles:
             file.close()
 
     def identity(self) -> str:
-        stats = (os.fstat(file.fileno()) for file in self._files.values())
-        # A copy can keep the time of modification, but not the time of change.
-        facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        stats = ((os.fstat(file.fileno()), host.changed_at(file.fileno())) for file in self._files.values())
+        facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, changed_at) for stat, changed_at in stats]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
     def origin(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from outrider import host
 from outrider.checkpoints import files, ollama
 from outrider.checkpoints.checkpoint import Checkpoint, FetchWeights, ProjectorFile
 from outrider.checkpoints.gguf.names import choose_in_folder
@@ -16,6 +17,8 @@ from outrider.checkpoints.lora import config as lora_config
 from outrider.errors import CheckpointError
 
 Mappings = Mapping[str, GgufMapping]
+
+_NAME_CHARS = 64  # for a file of a checkpoint
 
 
 def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision: str | None = None) -> Checkpoint:
@@ -27,7 +30,7 @@ def read_checkpoint(model: str | os.PathLike[str], mappings: Mappings, revision:
     if not isinstance(name, str) or not name.strip():
         raise CheckpointError(f"A model is a GGUF file, a checkpoint folder or a Hugging Face repo id, not {model!r}.")
     try:
-        path = Path(name).expanduser().absolute()
+        path = host.with_room(Path(name).expanduser().absolute(), _NAME_CHARS)
         is_folder, is_file, exists = path.is_dir(), path.is_file(), path.exists()
     except (OSError, RuntimeError) as error:  # RuntimeError: ~ names an unknown user
         raise CheckpointError(f"Cannot open {name}: {error}") from None

@@ -15,11 +15,13 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from outrider import host
 from outrider.checkpoints.hub_name import is_commit
 from outrider.checkpoints.quantised import MODELOPT_FILE
 from outrider.checkpoints.shards import INDEX_FILE, shard_names
 from outrider.checkpoints.tiktoken_file import TIKTOKEN_FILE
 
+_NAME_CHARS = 150  # for a snapshot's folder, and a file's name within the repo
 _ESSENTIAL_FILES = ("tokenizer_config.json", "tokenizer.json", "config.json")
 # What a checkpoint needs besides its weights, in the order of download. The essential files come last, because
 # `has_small_files` takes them to vouch for the others.
@@ -115,7 +117,7 @@ def write_commit(repo_id: str, file: Path, commit: str) -> None:
     # So that no reader sees half a commit id. Not beside the file, where it would be taken for a branch.
     staged = repo_folder(repo_id) / f"commit.{uuid.uuid4().hex}"
     staged.write_text(commit, encoding="ascii")
-    staged.replace(file)
+    host.replace_file(staged, file)
 
 
 def cached_repos() -> list[str]:
@@ -134,4 +136,5 @@ def _is_repo_id(text: str) -> bool:
 
 def repo_folder(repo_id: str) -> Path:
     # Not by scan_cache_dir, which reads every repo and skips all of one that has a dangling branch or link.
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+    return host.with_room(folder, _NAME_CHARS)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
+from outrider import host
 from outrider.cli import output
 from outrider.cli.answer import AnswerPrinter, Message
 from outrider.cli.reading import argument_text
@@ -48,7 +49,7 @@ class _Lines:
             sys.stdin.reconfigure(errors="surrogateescape")
 
     def read(self) -> str:
-        if sys.stdout.isatty():
+        if host.is_terminal(sys.stdout):
             return input(_PROMPT)
         output.note(_PROMPT, end="")  # `input` would put it in the file, among the answers
         return input()
@@ -60,7 +61,7 @@ class _Lines:
 def chat(service: Service, printer: AnswerPrinter, image_paths: Sequence[str]) -> None:
     """Reads and answers messages until the user leaves. With `--raw`, each is continued on its own."""
     source: _Input
-    if has_screen := sys.stdout.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown"):
+    if has_screen := host.is_terminal(sys.stdout) and os.environ.get("TERM", "").lower() not in ("dumb", "unknown"):
         from outrider.cli.chat_input import Editor  # slow to import
 
         source = Editor(_PROMPT, _COMMANDS)

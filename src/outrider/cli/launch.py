@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import shutil
 import signal
 import tempfile
 import threading
@@ -20,7 +19,7 @@ from outrider.cli.flags import Model, TemplateKwargs, parse_object
 from outrider.cli.launch_agents import AGENTS, Endpoint
 from outrider.cli.loading import load
 from outrider.errors import OptionError, OutriderError
-from outrider.host import Foreground
+from outrider.host import Foreground, find_program
 from outrider.loading import ModelFiles
 from outrider.loading.card import read_card
 from outrider.options import EngineOptions
@@ -75,7 +74,7 @@ def launch(
 def _find(agent: str) -> str:
     if agent not in AGENTS:
         raise OutriderError(f"There is no agent {shown(agent)}. Choose one of: {_NAMES}.")
-    if program := shutil.which(agent):
+    if program := find_program(agent):
         return program
     title, installation = AGENTS[agent].title, AGENTS[agent].installation
     raise OutriderError(f"{title} was not found: there is no `{agent}` on the PATH. Install it with: {installation}")

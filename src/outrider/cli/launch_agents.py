@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outrider import host
+
 _PATIENCE_SECONDS = 3600  # a CPU may take many minutes to read an agent's prompt
 _MOST_OUTPUT_TOKENS = 32_000
 
@@ -125,7 +127,7 @@ def _opencode(endpoint: Endpoint, program: str, arguments: list[str], folder: Pa
         **dict.fromkeys(("model", "small_model"), f"outrider/{endpoint.model}"),
     }
     # OpenCode 2 would otherwise join its background server, which has the user's own provider.
-    usage = subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True)
+    usage = subprocess.run(host.command_line([program, "--help"]), stdin=subprocess.DEVNULL, capture_output=True)
     if b"--standalone" in usage.stdout + usage.stderr and "--standalone" not in arguments:
         end = [*arguments, "--"].index("--")
         arguments = [*arguments[:end], "--standalone", *arguments[end:]]
@@ -133,7 +135,7 @@ def _opencode(endpoint: Endpoint, program: str, arguments: list[str], folder: Pa
 
 
 def _write(path: Path, text: str) -> str:
-    path.write_text(text, encoding="utf-8")
+    path.write_bytes(text.encode())
     return str(path)
 
 

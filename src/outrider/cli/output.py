@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from outrider import host
 from outrider.errors import OutriderError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
@@ -43,6 +44,7 @@ def prepare_streams() -> None:
         if stream is None:
             setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
+            host.prepare_output(stream)
             stream.reconfigure(errors="backslashreplace")
 
 
@@ -53,7 +55,7 @@ def write(text: str) -> None:
         sys.stdout.flush()
     except OSError as error:
         _discard(sys.stdout)
-        if isinstance(error, BrokenPipeError):
+        if host.has_reader_gone(error):
             raise OutputClosed from None
         raise OutriderError(f"Cannot write the output: {error.strerror}.") from None
 

@@ -29,7 +29,7 @@ def open_input(path: str) -> io.FileIO:
             return io.FileIO(os.path.expanduser(path))  # noqa: PTH111, as Path raises for an unknown user
         if sys.stdin is None:
             raise OutriderError("Standard input is closed.")
-        return io.FileIO(sys.stdin.fileno(), closefd=False)
+        return open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # unlike FileIO, it knows Windows' console
     except OSError as error:
         raise OutriderError(f"Cannot read {'standard input' if path == '-' else path}: {error.strerror}.") from None
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from outrider import host
 from outrider.cli.answer import AnswerPrinter
 from outrider.cli.chat import chat
 from outrider.cli.flags import Model, TemplateKwargs, parse_object
@@ -64,7 +65,7 @@ def run(
 
 
 def _is_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return sys.stdin is not None and host.is_terminal(sys.stdin)
 
 
 def _read_prompt(argument: str | None, *, is_raw: bool) -> str:

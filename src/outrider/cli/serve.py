@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from outrider import host
 from outrider.checkpoints import Checkpoint
 from outrider.cli import output
 from outrider.cli.flags import TemplateKwargs, parse_object
@@ -62,7 +63,7 @@ def serve(
         server = Server(listener, served, settings, defaults)
         if settings.api_key is None and not is_private(listener):
             output.note("Warning: anyone who can reach this machine can use the server. Set --api-key.")
-        for number in (signal.SIGTERM, signal.SIGINT):  # also before and after uvicorn's own turn
+        for number in host.STOP_SIGNALS:  # also before and after uvicorn's own turn
             signal.signal(number, server.handle_exit)
         output.note(f"Serving on {url_of(listener)}")
         # It lasts until the engine has closed, which may warn.

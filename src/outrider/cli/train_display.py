@@ -1,11 +1,11 @@
 """What `outrider train-head` shows while it runs, and at its end."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich import console, progress
 
+from outrider import host
 from outrider.cli import output
 from outrider.loading import Progress
 from outrider.training.acceptance import DEPTH
@@ -79,4 +79,4 @@ def write_report(report: Report, model: str, folder: str) -> None:
             f"({trial.plain_rate:,.1f} to {trial.drafted_rate:,.1f} tokens/s), with "
             f"{'the same tokens' if trial.is_exact else 'OTHER TOKENS, which is a fault in Outrider'}.\n"
         )
-    output.write(f"\nUse it with: {shlex.join(['outrider', 'run', model, '--draft-head', folder])}\n")
+    output.write(f"\nUse it with: {host.as_typed(['outrider', 'run', model, '--draft-head', folder])}\n")

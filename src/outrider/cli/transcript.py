@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from outrider import host
 from outrider.cli import output
 from outrider.cli.answer import Message
 from outrider.errors import RequestError
@@ -49,7 +50,7 @@ def _replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_bytes(data)
-        partial.replace(path)
+        host.replace_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -11,6 +11,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.engine.turns import Turn
 from outrider.errors import OutriderError
+from outrider.host import wait_for_result
 
 T = TypeVar("T")
 CLOSED = "This LLM has been closed."
@@ -61,7 +62,7 @@ class EngineThread:
                 outcome.set_exception(error.with_traceback(None))
 
         self._post(run)
-        return outcome.result()
+        return wait_for_result(outcome)
 
     def close(self) -> None:
         """Fails every request that has not ended."""

@@ -32,12 +32,13 @@ from outrider.host.memory import (
 )
 from outrider.host.network import SERVER_LOOP, allow_restart
 from outrider.host.numa import spread_threads, spreading_files
-from outrider.host.processes import STOP_SIGNALS, Foreground, as_typed, command_line, find_program
+from outrider.host.processes import IS_POSIX, STOP_SIGNALS, Foreground, as_typed, command_line, find_program
 from outrider.host.terminal import has_input, has_reader_gone, is_terminal, prepare_output, without_echo
 from outrider.host.topology import CoreKind, Processor
-from outrider.host.waiting import wait_for_item, wait_for_result, wait_until_set
+from outrider.host.waiting import call_interruptibly, wait_for_item, wait_for_result, wait_until_set
 
 __all__ = [
+    "IS_POSIX",
     "SERVER_LOOP",
     "STOP_SIGNALS",
     "CoreKind",
@@ -47,6 +48,7 @@ __all__ = [
     "allow_restart",
     "as_typed",
     "available_memory_bytes",
+    "call_interruptibly",
     "changed_at",
     "command_line",
     "delete_unless_in_use",

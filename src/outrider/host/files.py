@@ -45,7 +45,9 @@ def is_same_file(descriptor: int, path: Path) -> bool:
 
 def changed_at(descriptor: int) -> int:
     """When the file last changed, in the system's own unit. Unlike the time of modification, no copy can keep it."""
-    return windows.changed_at(descriptor) if sys.platform == "win32" else os.fstat(descriptor).st_ctime_ns
+    if sys.platform == "win32":
+        return windows.changed_at(descriptor)
+    return os.fstat(descriptor).st_ctime_ns
 
 
 def read_at(descriptor: int, size_bytes: int, offset: int) -> bytes:
@@ -113,10 +115,12 @@ def delete_unless_in_use(path: Path) -> bool:
 
 def with_room(folder: Path, name_chars: int) -> Path:
     """The folder, so written that names of this length can be joined to it. Windows' plain paths end at 260."""
-    return windows.with_room(folder, name_chars) if sys.platform == "win32" else folder
+    if sys.platform == "win32":
+        return windows.with_room(folder, name_chars)
+    return folder
 
 
-def read_ahead(path: Path | str) -> None:
+def read_ahead(path: Path) -> None:
     """Hints that the file will soon be read. It neither waits nor fails."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError), FileIO(path) as file:

@@ -12,6 +12,7 @@ from typing import Self
 if sys.platform == "win32":
     from outrider.host.windows import processes as windows
 
+IS_POSIX = sys.platform != "win32"
 # A terminal sends these to the program too. Each system has only some.
 _TYPED = [getattr(signal, name) for name in ("SIGINT", "SIGQUIT", "SIGBREAK") if hasattr(signal, name)]
 _ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -21,12 +22,16 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREA
 
 def find_program(name: str) -> str | None:
     """Its path, if it is on the PATH."""
-    return windows.find_program(name) if sys.platform == "win32" else shutil.which(name)
+    if sys.platform == "win32":
+        return windows.find_program(name)
+    return shutil.which(name)
 
 
 def command_line(command: Sequence[str]) -> str | Sequence[str]:
     """What `subprocess` must be given, so that the program gets these arguments unchanged. Raises OSError."""
-    return windows.command_line(command) if sys.platform == "win32" else command
+    if sys.platform == "win32":
+        return windows.command_line(command)
+    return command
 
 
 def as_typed(command: Sequence[str]) -> str:

@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from concurrent import futures
 from queue import Empty, SimpleQueue
-from threading import Event
+from threading import Event, Thread
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,3 +31,19 @@ def wait_for_result(future: futures.Future[T]) -> T:
         return future.result()
     finally:
         del future  # its error's traceback has this frame, and would tie the job's memory into a cycle
+
+
+def call_interruptibly(call: Callable[[], T]) -> T:
+    """For a call that may wait long on a socket, and does no harm if it goes on after Ctrl-C."""
+    if not _WAKE_SECONDS:
+        return call()
+    outcome: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, name="outrider-call", daemon=True).start()
+    return wait_for_result(outcome)

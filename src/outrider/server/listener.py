@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from outrider.errors import OptionError
+from outrider.host import SERVER_LOOP, allow_restart
 from outrider.server.app import create_app
 from outrider.server.defaults import Defaults
 from outrider.server.options import ServerOptions, is_loopback
@@ -23,7 +24,7 @@ _LAST_WORDS_SECONDS = 2  # for streams to say why they end
 def bind(options: ServerOptions) -> socket.socket:
     """The server's socket. It does not listen yet, so a client that comes during the load is refused at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    allow_restart(listener)
     try:
         listener.bind((options.host, options.port))
     except (OSError, UnicodeError, TypeError) as error:
@@ -53,7 +54,15 @@ class Server(uvicorn.Server):
         app = create_app(models, options, defaults, on_loopback=is_private(listener))
         # An idle connection outlives the 5 seconds for which clients reuse one, or the two would race.
         super().__init__(
-            uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75)
+            uvicorn.Config(
+                app,
+                loop=SERVER_LOOP,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=75,
+            )
         )
         self.was_interrupted = False
         self._listener, self._models, self._drain_seconds = listener, models, options.drain_seconds

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import queue
 import threading
 from collections import Counter
@@ -92,6 +91,7 @@ class _Writer(QueueListener):
 
     def handle(self, record: logging.LogRecord) -> None:
         data = f"{record.getMessage()}\n".encode(errors="backslashreplace")
-        with contextlib.suppress(OSError):  # its reader has gone, or its disk is full
-            while data:
-                data = data[os.write(self._descriptor, data) :]
+        # Its reader may have gone, or its disk be full. Unlike os.write, `open` gives Windows' console Unicode.
+        with contextlib.suppress(OSError), open(self._descriptor, "wb", buffering=0, closefd=False) as file:
+            while data and (count := file.write(data)):
+                data = data[count:]

@@ -3,8 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Collection, Generator, Sized
+from functools import partial
 from queue import SimpleQueue
 
+from outrider import host
 from outrider.backends import Floats
 from outrider.engine import HiddenRows, Logprobs, Outputs, PromptImages, Request, check_not_forked
 from outrider.errors import RequestError
@@ -93,7 +95,7 @@ class Generation:
 
     def result(self) -> Result:
         """Waits for the end. Raises what made the generation fail."""
-        self._ended.wait()
+        host.wait_until_set(self._ended)
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         assert self._outcome
@@ -102,7 +104,7 @@ class Generation:
     def deltas(self) -> Generator[Delta, None, None]:
         """Waits for each step's delta in turn, and last for the one with the result. Leaving early cancels."""
         try:
-            for lengths in iter(self._posts.get, None):
+            for lengths in iter(partial(host.wait_for_item, self._posts), None):
                 yield self._delta(lengths)
                 check_not_forked(self._process)
             yield self._last_delta()

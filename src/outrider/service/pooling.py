@@ -12,6 +12,7 @@ from outrider.checkpoints import Checkpoint
 from outrider.engine.thread import CLOSED, check_not_forked
 from outrider.engine.turns import Turn
 from outrider.errors import OutriderError
+from outrider.host import wait_for_result
 from outrider.loading import Progress
 from outrider.loading.pooling import load_pooling
 from outrider.options import EngineOptions
@@ -71,9 +72,9 @@ class PoolingService(Embedder):
                 check_wanted(cancelled)
                 steps.append(self._thread.submit(self._step, batch))
                 if len(steps) == _STEPS_IN_FLIGHT:
-                    yield steps.popleft().result()
+                    yield wait_for_result(steps.popleft())
             while steps:
-                yield steps.popleft().result()
+                yield wait_for_result(steps.popleft())
         except RuntimeError:  # of a halted device, or of a thread that has shut down
             if self._runner is None:
                 raise OutriderError(CLOSED) from None

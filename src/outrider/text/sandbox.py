@@ -1,6 +1,7 @@
 """The Jinja dialect of chat templates, in a sandbox that also ends runaway templates."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -122,4 +123,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
+    """Templates write %-d for a number with no padding, which not every C library knows."""
+    now = datetime.now()
+
+    def unpadded(match: re.Match[str]) -> str:
+        return str(int(now.strftime(f"%{match[1]}"))) if match[1] else match[0]
+
+    return now.strftime(re.sub(r"%%|%-([deHIjmMSUWy])", unpadded, format))

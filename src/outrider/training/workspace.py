@@ -84,7 +84,7 @@ class Workspace:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        host.replace_file(partial, path)
 
     def publish(self, weights: bytes, config: Mapping[str, Any]) -> None:
         """Writes the head. A kill between its two files leaves a checksum that fails, and a run that resumes."""

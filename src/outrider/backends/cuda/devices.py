@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from outrider import host
 from outrider.backends.cuda.driver import Driver
 from outrider.errors import OptionError
 
@@ -11,6 +12,8 @@ NAMES, PATTERN = ("cuda", "cuda:N", EMULATED), rf"cuda(:[0-9]{{1,4}})?|{EMULATED
 
 def open_driver(device: str) -> Driver:
     if device == EMULATED:
+        if not host.IS_POSIX:
+            raise OptionError("The emulated GPU, which is only for tests, does not run on Windows.")
         from outrider.backends.cuda.emulator.driver import EmulatedDriver
 
         return EmulatedDriver()

@@ -40,7 +40,7 @@ class Entry:
         if not host.is_private(descriptor):
             raise OSError(errno.EPERM, "another user can write to the file")
         self.descriptor = os.dup(descriptor)
-        weakref.finalize(self, os.close, self.descriptor)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
         self.path, self.weights, self._record_bounds = path, weights, _record_bounds(weights)
 
     def check_frame(self) -> None:
@@ -81,7 +81,7 @@ class Entry:
         self, first: int, parts: Iterator[Bytes], digests: Mapping[int, bytes], on_reached: Callable[[int], None]
     ) -> None:
         """Writes the weights from `first` on, from a stream of their parts. `digests` replace those of their bytes."""
-        os.ftruncate(self.descriptor, entry_bytes(self.weights))
+        host.set_size(self.descriptor, entry_bytes(self.weights))
         pending, end = bytearray(), 0
         for index, bounds in enumerate(self.weights[first:], first):
             digest, checksums = xxhash.xxh3_128(), []
@@ -100,6 +100,14 @@ class Entry:
             host.write_at(self.descriptor, record + self._seal(index, record), self._record_bounds[index])
         host.write_at(self.descriptor, memoryview(pending), end - len(pending))
         host.write_at(self.descriptor, _TAG, self._record_bounds[-1])
+
+    def discard(self) -> None:
+        """Sees to it that no later start uses the file. Where an open file cannot be deleted, it loses its tag."""
+        if not host.is_same_file(self.descriptor, self.path):  # another process may have packed it again
+            return
+        if not host.delete_unless_in_use(self.path):
+            with self.path.open("r+b") as file:
+                host.write_at(file.fileno(), bytes(len(_TAG)), self._record_bounds[-1])
 
     def _read_record(self, index: int) -> bytes:
         start, stop = self._record_bounds[index : index + 2]

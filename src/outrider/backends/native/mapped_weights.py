@@ -34,17 +34,15 @@ class MappedWeights:
         return self._memory[bounds[0] : bounds[-2]], bounds[1] - bounds[0]
 
     def check(self, weights: Sequence[Weight], parts: list[int]) -> None:
-        """Checks these parts of each weight, unless they were before. A damaged entry is deleted."""
+        """Checks these parts of each weight, unless they were before. A damaged entry is discarded."""
         try:
             for weight in weights:
                 self._entry.check(self._indices[weight], sorted(set(parts) - self.used_parts[weight]))
                 self.used_parts[weight].update(parts)
         except OSError as error:
-            path = self._entry.path
-            logging.getLogger(__name__).error("Cannot use the cached weights %s: %s.", path, error.strerror)
+            logging.getLogger(__name__).error("Cannot use the cached weights %s: %s.", self._entry.path, error.strerror)
             with contextlib.suppress(OSError):
-                if host.is_same_file(self._entry.descriptor, path):  # another process may have packed it again
-                    path.unlink()
+                self._entry.discard()
             raise CheckpointError(
                 f"Cannot read {weight.name} from the weight cache: {error.strerror}. "
                 "Start the model again, and its weights will be packed anew."

@@ -94,24 +94,23 @@ def load_weights(
 
 def _use_whole(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
     _run_checks(packing, (partial(entry.check, index) for index in range(len(packing.weights))))
-    # The binding takes only writable arrays. Nothing writes to this one, so its pages stay shared.
     return PackedWeights(_split(layout, host.map_file(entry.descriptor, layout.weights_bytes)), entry)
 
 
 def _use_in_part(layout: NativeLayout, packing: Packing, entry: Entry) -> PackedWeights:
     """The resident weights are copied out of the file. As its pages, they would be dropped for the mapped ones."""
     indices = {weight: index for index, weight in enumerate(layout.weights) if weight in layout.workload.mapped}
-    mapped = MappedWeights(entry, indices)
     spare = host.reserve(layout.weights_bytes - sum(map(layout.weight_size_bytes, indices)))
     data, checks = {}, []
     for index, weight in enumerate(layout.weights):
-        if weight in mapped:
-            data[weight] = mapped.data(weight)
+        if weight in indices:
             checks.append(partial(entry.check, index, [len(packing.weights[index]) - 2]))  # only its tail
         else:
             data[weight], spare = np.split(spare, [layout.weight_size_bytes(weight)])
             checks.append(partial(entry.check, index, into=data[weight]))
     _run_checks(packing, checks)
+    mapped = MappedWeights(entry, indices)  # only now, as a mapping may keep a damaged file from being deleted
+    data = {weight: mapped.data(weight) if weight in mapped else data[weight] for weight in layout.weights}
     return PackedWeights(data, entry, mapped)
 
 

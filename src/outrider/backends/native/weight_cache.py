@@ -1,7 +1,7 @@
 """Keeps packed weights on disk, so that a second start is quick and processes share pages.
 
 An entry is written as a partial file, under a lock. It is then renamed into place and never written again, so evicting
-or replacing it cannot disturb a process that has it mapped.
+or replacing it cannot disturb a process that has it mapped. Windows lets neither happen while it is in use.
 """
 
 import contextlib
@@ -31,6 +31,7 @@ _DEFAULT_LIMIT_BYTES = 20 << 30
 _NOTABLE_BYTES = 1 << 30
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(weights|\w+\.partial)")
 _PARTIAL = ".resumable.partial"  # the first release's partial files have other names, and no lock
+_NAME_CHARS = 64  # more than any file's here
 _ABANDONED_SECONDS = 24 * 3600
 _SPARE_DISK_BYTES = 256 << 20
 _LOCK_SECONDS = 1
@@ -70,9 +71,9 @@ class WeightCache:
             return None
         limit = os.environ.get(LIMIT_VARIABLE)
         limit_bytes = parse_size(LIMIT_VARIABLE, limit, 0) if limit else _DEFAULT_LIMIT_BYTES
-        default = Path(base if base.startswith("/") else "~/.cache", "outrider", "weights")
+        default = Path(base if Path(base).is_absolute() else "~/.cache", "outrider", "weights")
         try:
-            return cls(Path(setting or default).expanduser(), limit_bytes, bool(limit))
+            return cls(host.with_room(Path(setting or default).expanduser(), _NAME_CHARS), limit_bytes, bool(limit))
         except RuntimeError:
             return None
 
@@ -90,7 +91,8 @@ class WeightCache:
         self._fetched.add(path)
         self._drop_abandoned(path.with_suffix(_PARTIAL))
         try:
-            return use(_open(path, packing))
+            with _closed_at_a_fault(_open(path, packing)) as entry:
+                return use(entry)
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -117,7 +119,7 @@ class WeightCache:
                 entry = Entry(descriptor, path, packing.weights)
                 self._write(entry, packing)
                 with contextlib.suppress(FileNotFoundError):  # the open file serves all the same
-                    partial.replace(path)
+                    host.replace_file(partial, path)
             except Exception:  # but what an interrupt or a kill leaves, the next start resumes
                 with contextlib.suppress(OSError):
                     partial.unlink()
@@ -173,7 +175,7 @@ class WeightCache:
             if room_bytes >= 0 or (path in self._fetched and not self.is_limit_given):
                 continue
             if path.suffix == ".weights":
-                path.unlink(missing_ok=True)
+                host.delete_unless_in_use(path)
             elif path.name.endswith(_PARTIAL):
                 with contextlib.suppress(OSError):  # its writer is alive
                     _drop_partial(path)
@@ -183,10 +185,21 @@ def _open(path: Path, packing: Packing) -> Entry:
     """Opens a whole entry, and marks it as used."""
     with path.open("rb") as file:
         entry = Entry(file.fileno(), path, packing.weights)
-    entry.check_frame()
+    with _closed_at_a_fault(entry):
+        entry.check_frame()
     with contextlib.suppress(OSError):  # a read-only cache still serves
         os.utime(path)
     return entry
+
+
+@contextlib.contextmanager
+def _closed_at_a_fault(entry: Entry) -> Iterator[Entry]:
+    """The error's traceback would hold the file open, and so might keep it from being deleted."""
+    try:
+        yield entry
+    except OSError:
+        entry.close()
+        raise
 
 
 @contextlib.contextmanager

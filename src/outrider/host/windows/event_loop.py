@@ -11,9 +11,9 @@ import sys
 from ctypes.wintypes import INT, LPVOID, SHORT, ULONG
 from math import ceil
 
-from outrider.host.windows.api import declare
-
 assert sys.platform == "win32"
+
+from outrider.host.windows.api import declare
 
 _READABLE, _WRITABLE = 0x100, 0x10
 

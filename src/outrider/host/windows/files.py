@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+assert sys.platform == "win32"
+
 from outrider.host.windows.api import declare, kernel32
 from outrider.host.windows.security import private_attributes
-
-assert sys.platform == "win32"
 
 _READ_AND_WRITE, _SHARE_ALL = 0xC0000000, 7  # so it can be renamed or deleted while it is open
 _CREATE_NEW, _OPEN_ALWAYS, _NORMAL = 1, 4, 0x80

@@ -9,10 +9,10 @@ from ctypes import byref
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
 from pathlib import Path
 
+assert sys.platform == "win32"
+
 from outrider.host.windows.api import close_handle, declare, kernel32
 from outrider.host.windows.files import Place
-
-assert sys.platform == "win32"
 
 _LOCKED_OFFSET = 1 << 62  # no other process can read a locked byte, so it lies beyond the end of any file
 _EXCLUSIVE_AT_ONCE = 3

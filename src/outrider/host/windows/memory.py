@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.host.windows.api import declare, kernel32
-
 assert sys.platform == "win32"
+
+from outrider.host.windows.api import declare, kernel32
 
 _read_status = declare(kernel32.GlobalMemoryStatusEx, LPVOID)
 

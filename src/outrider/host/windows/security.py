@@ -7,9 +7,9 @@ from ctypes import byref
 from ctypes.wintypes import BOOL, BYTE, DWORD, HANDLE, LPCWSTR, LPVOID, LPWSTR, WORD
 from functools import cache
 
-from outrider.host.windows.api import advapi32, close_handle, declare, kernel32
-
 assert sys.platform == "win32"
+
+from outrider.host.windows.api import advapi32, close_handle, declare, kernel32
 
 _SYSTEM, _ADMINISTRATORS, _OWNER = "S-1-5-18", "S-1-5-32-544", "S-1-3-4"  # the first two are as root is
 _THIS_PROCESS, _TOKEN_QUERY, _TOKEN_USER = HANDLE(-1), 8, 1

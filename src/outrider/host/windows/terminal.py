@@ -9,9 +9,9 @@ import time
 from ctypes import byref
 from ctypes.wintypes import DWORD, HANDLE, LPVOID
 
-from outrider.host.windows.api import declare, kernel32
-
 assert sys.platform == "win32"
+
+from outrider.host.windows.api import declare, kernel32
 
 _OBEYS_ESCAPES = 1 | 4
 _POLL_SECONDS = 0.002

@@ -28,7 +28,7 @@ class MemoryFiles:
 
     def __init__(self, disk: DiskSpace, fingerprint: bytes, warned: set[str]) -> None:
         self._folder, self._limit_bytes = Folder(disk.path), disk.limit_bytes
-        self._own_folder = disk.path / f"{MEMORY_PREFIX}v{_VERSION}-{fingerprint.hex()}"
+        self._own_folder = self._folder.path / f"{MEMORY_PREFIX}v{_VERSION}-{fingerprint.hex()}"
         self._writer = ThreadPoolExecutor(1, "outrider-draft-memory")
         self._unwritten: deque[tuple[str, bytes]] = deque()  # each salt with its records, in the writer's order
         self._warned = warned  # shared with the prefix cache, so that a full disk is named once
