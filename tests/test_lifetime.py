@@ -12,6 +12,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
@@ -19,6 +20,7 @@ from outrider.engine import Engine
 from outrider.service import Service
 from tests.support import TINY
 from tests.support.random_model import write_random_model
+from tests.support.systems import IS_WINDOWS, needs_proc, not_on_windows
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -61,7 +63,7 @@ def mappings(monkeypatch):
 
 
 def thread_ids():
-    return {path.name for path in Path("/proc/self/task").iterdir()}
+    return {thread.id for thread in psutil.Process().threads()}
 
 
 def eventually(condition):
@@ -108,7 +110,10 @@ def test_ctrl_c_frees_the_slot(llm, stepping, call):
     def interrupt():
         stepping.wait()
         while not handled:  # Python sleeps through a signal that comes just before it blocks on a lock
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            if IS_WINDOWS:  # where Ctrl-C, too, comes on a thread of its own
+                signal.raise_signal(signal.SIGINT)
+            else:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.1)
 
     def raise_once(*_):
@@ -227,11 +232,12 @@ def test_a_fault_in_a_requests_last_call_reaches_its_caller(llm, monkeypatch):
         llm.generate([1], SHORT)
 
 
+@needs_proc
 def test_an_idle_engine_never_wakes(model):
     before = thread_ids()
     with LLM(model, threads=3) as llm:
         llm.generate([1], SHORT)
-        files = [Path("/proc/self/task", thread, "status") for thread in thread_ids() - before]
+        files = [Path(f"/proc/self/task/{thread}/status") for thread in thread_ids() - before]
         assert len(files) >= 3
 
         def activity():
@@ -266,6 +272,7 @@ def test_exit_with_work_in_progress(model):
     assert run_script(model, script) == "done\n"
 
 
+@not_on_windows("cannot fork")
 def test_a_forked_child_gets_errors_and_the_parent_goes_on(model):
     script = """
         import gc, signal

@@ -23,6 +23,7 @@ from outrider.options import EngineOptions
 from tests.support.blocks import write_blocks
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs
+from tests.support.systems import needs_proc, not_on_windows
 
 pytestmark = pytest.mark.kernels
 
@@ -161,6 +162,7 @@ def test_only_the_checked_parts_are_read_by_the_kernels(experts, folder):
 
 
 @pytest.mark.parametrize("fault", ["embed_tokens", "layers.1.mlp.experts.{}.down_proj", "truncated"])
+@not_on_windows("neither cuts nor deletes a mapped file")
 def test_damage_fails_the_request_that_meets_it_and_the_next_start_mends_it(experts, folder, caplog, fault):
     options = tight(experts)
     places = plan_of(experts, **options).target.layout.weights
@@ -172,7 +174,7 @@ def test_damage_fails_the_request_that_meets_it_and_the_next_start_mends_it(expe
         else:
             [weight] = (weight for weight in places if fault in weight.name)
             for start in loading.part_bounds(weight, places[weight])[:-2]:
-                os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, start)[0] ^ 1]), start)
+                host.write_at(file.fileno(), bytes([host.read_at(file.fileno(), 1, start)[0] ^ 1]), start)
         for _ in range(2):
             with pytest.raises(OutriderError, match=r"weight cache: the file is damaged\. Start the model again"):
                 llm.logits(PROMPT)
@@ -182,6 +184,20 @@ def test_damage_fails_the_request_that_meets_it_and_the_next_start_mends_it(expe
         with pytest.raises(OutriderError, match="damaged"):
             llm.logits(PROMPT)
         assert entry.exists()
+
+
+def test_a_damaged_entry_that_was_in_use_is_mended_by_the_start_after_its_last_user(experts, folder):
+    options = tight(experts)
+    places = plan_of(experts, **options).target.layout.weights
+    [weight] = (weight for weight in places if "embed_tokens" in weight.name)
+    expected, [entry] = outputs(experts, **options), folder.iterdir()
+    with LLM(experts, **options) as llm, entry.open("r+b") as file:
+        for start in loading.part_bounds(weight, places[weight])[:-2]:
+            host.write_at(file.fileno(), b"damage", start)
+        with pytest.raises(OutriderError, match="Start the model again"):
+            llm.logits(PROMPT)
+    gc.collect()  # the error held the model
+    assert outputs(experts, **options) == expected
 
 
 def test_damage_to_a_resident_weight_is_mended_at_the_start(experts, folder, caplog):
@@ -224,10 +240,11 @@ def test_all_but_the_room_for_mapped_weights_is_reserved_and_close_frees_it(expe
 def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
     size_bytes = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total)
     with (tmp_path / "holes").open("w+b") as file:
-        file.truncate(size_bytes)
+        host.set_size(file.fileno(), size_bytes)
         assert host.map_file(file.fileno(), size_bytes, in_huge_pages=False)[-1] == 0
 
 
+@needs_proc
 def test_the_chosen_parts_are_read_from_disk_whole_and_no_others():
     part_bytes, counters = 600 << 10, psutil.Process().io_counters
     with tempfile.TemporaryFile(buffering=0, dir="/var/tmp") as file:  # /tmp may be in memory

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import stat
 import subprocess
 import sys
 import threading
@@ -13,7 +12,6 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
-import filelock
 import numpy as np
 import pytest
 import xxhash
@@ -29,6 +27,7 @@ from outrider.loading import ModelFiles, load, plan_memory
 from outrider.options import EngineOptions
 from outrider.sizes import format_size
 from tests.support.random_model import write_random_model
+from tests.support.systems import IS_WINDOWS, let_others_write, others_have_access
 
 SIZE = 300_000
 WEIGHTS = [[start, start + 40_000, start + 100_000, start + 100_000] for start in range(0, SIZE, 100_000)]
@@ -103,7 +102,7 @@ def test_a_second_fetch_maps_what_the_first_packed(cache, caplog):
     packer.fetch(cache), packer.fetch(cache)
     [entry] = cache.folder.iterdir()
     assert (packer.calls, caplog.messages) == (1, [])
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (cache.folder, entry)] == [0o700, 0o600]
+    assert not any(map(others_have_access, (cache.folder, entry)))
 
 
 def flip(at):
@@ -157,22 +156,24 @@ def test_a_whole_entry_under_another_name_is_not_used(cache, caplog):
 def test_an_entry_that_others_can_write_is_not_used(cache, caplog):
     packer = Packer()
     packer.fetch(cache)
-    next(cache.folder.iterdir()).chmod(0o666)
+    let_others_write(next(cache.folder.iterdir()))
     packer.fetch(cache)
     assert "another user" in caplog.text
     assert packer.calls == 2
 
 
-def test_the_least_recently_used_leaves_and_its_mapping_lives_on(cache):
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_the_least_recently_used_leaves_and_its_mapping_lives_on(cache, is_in_use):
     packers = [Packer(seed) for seed in range(3)]
-    mapped = [packer.fetch(cache) for packer in packers[:2]]
+    packers[0].fetch(cache), packers[1].fetch(cache)
+    mapped = packers[1].fetch(cache) if is_in_use else packers[1].expected
     for entry in cache.folder.iterdir():
         os.utime(entry, (1, 1))
     for index in (0, 2, 0, 2):
         packers[index].fetch(cache)
     assert [packer.calls for packer in packers] == [1, 1, 1]
-    assert sum(entry.stat().st_size for entry in cache.folder.iterdir()) <= cache.limit_bytes
-    np.testing.assert_array_equal(mapped[1], packers[1].expected)
+    assert len(list(cache.folder.iterdir())) == 2 + (is_in_use and IS_WINDOWS)  # which deletes no mapped file
+    np.testing.assert_array_equal(mapped, packers[1].expected)
 
 
 def test_eviction_takes_abandoned_files_and_spares_all_others(cache):
@@ -225,7 +226,7 @@ Packer(7, before_weight=lambda index: index == 2 and input("writing\\n")).fetch(
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", writer], cwd=Path(__file__).parents[2], **pipes) as process:
-        assert process.stdout.readline() == b"writing\n"
+        assert process.stdout.readline().strip() == b"writing"
         os.utime(next(cache.folder.iterdir()), (1, 1))
         Packer(1).fetch(cache), Packer(2).fetch(cache)
         process.kill()
@@ -267,7 +268,7 @@ def test_a_second_writer_waits_and_does_only_what_the_first_left(cache, monkeypa
 
 
 def test_two_writers_on_a_file_system_with_no_locks(cache, caplog, monkeypatch):
-    monkeypatch.setattr(filelock, "lock_descriptor", refuse)
+    monkeypatch.setattr("outrider.host.locks._try_lock", refuse)
     Packer(before_weight=lambda index: index == 1 and Packer().fetch(cache)).fetch(cache)
     later = Packer()
     later.fetch(cache)
@@ -390,12 +391,12 @@ threading.Thread(target=start).start()
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "ok\n"
 
 
-def test_the_environment_moves_bounds_or_stops_it(monkeypatch):
+def test_the_environment_moves_bounds_or_stops_it(monkeypatch, tmp_path):
     assert WeightCache.from_environment() is None  # as in every other test
     monkeypatch.delenv("OUTRIDER_WEIGHT_CACHE")
     monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE_LIMIT", "3G")
-    monkeypatch.setenv("XDG_CACHE_HOME", "/fast")
-    assert WeightCache.from_environment() == WeightCache(Path("/fast/outrider/weights"), 3 << 30)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(fast := Path(tmp_path.anchor, "fast")))
+    assert WeightCache.from_environment() == WeightCache(fast / "outrider/weights", 3 << 30)
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     assert WeightCache.from_environment().folder == Path.home() / ".cache/outrider/weights"
     monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", "/elsewhere")

@@ -4,7 +4,6 @@ import errno
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ import pytest
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.cache.folder import Folder
 from tests.support.random_model import rows_run_again, write_random_model
+from tests.support.systems import IS_WINDOWS, not_on_windows, others_have_access
 
 PARAMS = SamplingParams(seed=0, max_tokens=20, ignore_eos=True, logprobs=2)
 PROMPT = random.Random(0).choices(range(200), k=150)
@@ -98,7 +98,7 @@ def test_only_the_owner_can_read(model, folder):
         cached(model, folder)
     finally:
         os.umask(mask)
-    assert {path.stat().st_mode & 0o77 for path in [folder, *folder.rglob("*")]} == {0}
+    assert {others_have_access(path) for path in [folder, *folder.rglob("*")]} == {False}
 
 
 def test_the_limit_holds_and_the_oldest_go_first(model, folder):
@@ -155,7 +155,7 @@ pathlib.Path.replace = lambda path, target: os.truncate(path, 99) or os.kill(os.
 with open_llm() as llm: llm.generate({PROMPT}, SamplingParams(max_tokens=1))"""
     process = start(model, folder, script)
     process.communicate()
-    assert process.returncode == -signal.SIGKILL
+    assert process.returncode in (-9, 9)  # the second on Windows
     assert [cached(model, folder) for _ in range(2)] == [0, 149]
     assert ["half written" in record.message for record in caplog.records] == [True]
 
@@ -163,20 +163,19 @@ with open_llm() as llm: llm.generate({PROMPT}, SamplingParams(max_tokens=1))"""
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_disk_that_takes_no_writes_still_serves_reads(model, folder, caplog, monkeypatch, code):
     cached(model, folder)
-    real_open = os.open
 
-    def refusing(path, flags, *rest, **options):
-        if flags & os.O_CREAT:
-            raise OSError(code, os.strerror(code))
-        return real_open(path, flags, *rest, **options)
+    def refuse(*args, **options):
+        raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, "open", refusing)
+    for name in ("outrider.host.open_private", "outrider.host.locks.open_private"):
+        monkeypatch.setattr(name, refuse)
     with LLM(model, **OPTIONS, cache_dir=folder) as llm:
         results = [llm.generate(prompt, PARAMS)[0] for prompt in (PROMPT, PROMPT[1:], PROMPT[1:])]
     assert [result.stats.cached_tokens for result in results] == [149, 0, 148]
     assert [os.strerror(code) in record.message for record in caplog.records] == [True]
 
 
+@not_on_windows("has no limit on a file's size to set")
 def test_a_write_that_the_system_cuts_short(model, folder):
     script = f"""
 import resource
@@ -252,6 +251,19 @@ def test_a_lock_that_is_never_released_is_waited_for_once(folder, monkeypatch):
                     pass
         with ours.locked():
             assert clock.now == 10 * outage
+
+
+def test_a_file_that_another_program_holds_open_costs_no_other(model, folder, caplog):
+    cached(model, folder)
+    with (held := files(folder)[0]).open("rb"):
+        cached(model, folder, cache_disk_limit=100)
+        assert files(folder) == [held] * IS_WINDOWS  # which deletes no open file
+    assert not caplog.records
+
+
+def test_a_folder_with_a_long_path(model, tmp_path, caplog):
+    folder = tmp_path / ("a" * 100) / ("b" * 100) / ("c" * 100)
+    assert ([cached(model, folder) for _ in range(2)], caplog.messages) == ([0, 149], [])
 
 
 def test_a_file_for_a_folder_is_found_before_the_model_is_opened(tmp_path):

@@ -6,6 +6,7 @@ from huggingface_hub import constants
 from outrider.checkpoints import ollama
 from tests.checkpoints.fake_hub import FakeHub
 from tests.checkpoints.gguf_cases import CONFIGS, convert, write_checkpoint, write_gguf
+from tests.support.systems import set_home
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +18,7 @@ def source(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """The Hub, for a user who has no model yet, of any program."""
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    set_home(monkeypatch, tmp_path / "home")
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.setattr(ollama, "_SERVICE_STORE", tmp_path / "service")
     server = FakeHub()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from outrider.errors import CheckpointError
 from outrider.models import open_checkpoint
 from tests.support import TINY
+from tests.support.systems import set_home
 
 
 def test_the_fixture_reads_as_safetensors_reads_it():
@@ -32,7 +33,7 @@ def test_a_folder_needs_no_heavy_import():
 
 
 def test_home_folder_bom_and_crlf(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    set_home(monkeypatch, tmp_path)
     (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{\r\n"a": 1\r\n}')
     checkpoint = open_checkpoint("~")
     assert checkpoint.config == {"a": 1}
@@ -64,6 +65,8 @@ def test_damaged_json(tmp_path, filename, content, fault):
         (None, "checkpoint folder or a Hugging Face repo id"),
         ("./absent", "does not exist"),
         ("a/b/c", "does not exist"),
+        ("C:/absent/model", "does not exist"),  # not the repo C, with a tag
+        (r"C:\absent\model.gguf", "does not exist"),
         (Path("owner/model"), "does not exist"),
         ("x" * 5000, "Cannot open"),
         ("empty", "has no config.json"),

@@ -1,15 +1,17 @@
 """The command as a real process, with some of its streams on a terminal."""
 
 import os
-import pty
 import select
 import signal
 import subprocess
 import sys
 
+import pytest
+
 from outrider.models import open_checkpoint
 from outrider.text import Tokenizer
 from tests.support import TINY
+from tests.support.systems import IS_WINDOWS, NO_TERMINAL, OWN_CONSOLE, interrupt
 
 DIRECT = ("--temperature", "0", "--chat-template-kwargs", '{"enable_thinking": false}')
 _PATIENCE_SECONDS = 60  # only so that a hang ends with what was seen
@@ -25,7 +27,9 @@ class Child:
     """It is read from the terminal if `terminal` names stdout or stderr, and else from its stdout."""
 
     def __init__(self, *args, terminal=(), env=None, entry=("-m", "outrider"), **streams):
-        self._master, slave = pty.openpty()
+        if terminal and IS_WINDOWS:
+            pytest.skip(NO_TERMINAL)
+        self._master, slave = os.openpty() if terminal else (None, None)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
         settings = {"HF_HUB_OFFLINE": "1", "TERM": "xterm", "COLUMNS": "500", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": ""}
         settings["OUTRIDER_HISTORY"] = "off"
@@ -34,11 +38,13 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, *entry, *args],
                 env=os.environ | settings | (env or {}),
+                **OWN_CONSOLE,
                 **(streams | dict.fromkeys(terminal, slave)),
             )
         finally:
             signal.signal(signal.SIGINT, inherited)
-            os.close(slave)
+            if terminal:
+                os.close(slave)
         self._source = self._master if {"stdout", "stderr"} & set(terminal) else None
         self._sink = self._master if "stdin" in terminal else None
         self._unread = b""
@@ -49,7 +55,7 @@ class Child:
     def read_until(self, marker):
         source = self._source or self.process.stdout.fileno()
         while marker not in self._unread:
-            assert select.select([source], [], [], _PATIENCE_SECONDS)[0], self._unread[-2000:]
+            assert IS_WINDOWS or select.select([source], [], [], _PATIENCE_SECONDS)[0], self._unread[-2000:]
             try:
                 chunk = os.read(source, 1 << 16)
             except OSError:  # how a terminal ends
@@ -60,7 +66,7 @@ class Child:
         return before
 
     def interrupt(self):
-        self.process.send_signal(signal.SIGINT)
+        interrupt(self.process)
 
     def finish(self):
         """The exit status, and what is left in the pipes of stdout and stderr."""
@@ -70,4 +76,5 @@ class Child:
     def close(self):
         with self.process:
             self.process.kill()
-        os.close(self._master)
+        if self._master:
+            os.close(self._master)

@@ -1,15 +1,14 @@
 """The command on a terminal of its own, whose screen pyte emulates."""
 
-import fcntl
 import os
-import pty
 import select
-import struct
 import subprocess
 import sys
-import termios
 
 import pyte
+import pytest
+
+from tests.support.systems import IS_WINDOWS, NO_TERMINAL
 
 _PATIENCE_SECONDS = 120  # only so that a hang ends with what was seen
 # It takes the terminal as its own, so that Ctrl-C reaches it even if the tests are a background job.
@@ -38,14 +37,18 @@ class Screen:
 
 
 class Terminal(Screen):
-    def __init__(self, *args, env):
+    def __init__(self, *args, env, code=_START):
+        if IS_WINDOWS:
+            pytest.skip(NO_TERMINAL)
+        import termios
+
         super().__init__()
-        self.master, slave = pty.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", self.cells.lines, self.cells.columns, 0, 0))
+        self.master, slave = os.openpty()
+        termios.tcsetwinsize(slave, (self.cells.lines, self.cells.columns))
         self.cells.write_process_input = self.press  # it says where its cursor is
         settings = {"HF_HUB_OFFLINE": "1", "TERM": "xterm", "PYTHONUTF8": "1", "COLUMNS": "", "LINES": ""}
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, args)],
+            [sys.executable, "-c", code, *map(str, args)],
             env=os.environ | settings | env,
             start_new_session=True,
             **dict.fromkeys(("stdin", "stdout", "stderr"), slave),
@@ -59,6 +62,12 @@ class Terminal(Screen):
         with self.process:
             self.process.kill()
         os.close(self.master)
+
+    @property
+    def has_echo(self):
+        import termios
+
+        return bool(termios.tcgetattr(self.master)[3] & termios.ECHO)
 
     def press(self, keys):
         os.write(self.master, keys.encode())

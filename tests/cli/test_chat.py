@@ -2,7 +2,6 @@ import json
 import re
 import stat
 import sys
-import termios
 
 import pytest
 from hypothesis import given, settings
@@ -70,7 +69,7 @@ def test_a_chat(tmp_path):
             assert not re.search(r"Traceback|tokens/s|\^C", terminal.wait_for_prompt())
         terminal.press("/exit\r")
         assert terminal.process.wait() == 0
-        assert termios.tcgetattr(terminal.master)[3] & termios.ECHO
+        assert terminal.has_echo
 
 
 def test_a_redirected_chat_writes_only_its_answers(spawn):
@@ -92,7 +91,7 @@ def test_saving_writes_over_no_other_file(tmp_path):
     messages = [{"role": "user", "content": content}, {"role": "assistant", "content": "A *circle*."}]
     path = Transcripts(images).save(str(tmp_path / "chat.md"), messages)
     expected = f"## User\n\n![](<{tmp_path / 'a.png'}>)\n\nWhat?\n\n## Assistant\n\nA *circle*.\n"
-    for name, cause in [(path, "exists"), (tmp_path / "absent/chat.md", "No such file"), ("a\0", "null byte")]:
+    for name, cause in [(path, "exists"), (tmp_path / "absent/chat.md", "No such file"), ("a\0", "null")]:
         with pytest.raises(RequestError, match=cause):
             Transcripts([]).save(str(name), messages[1:])
     assert path.read_text() == expected

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -13,11 +14,13 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from outrider import host
 from outrider.cli.launch_agents import AGENTS
 from outrider.service import Service
 from tests.cli.process import DIRECT
 from tests.support import GREETING, TINY
 from tests.support.pooling_models import write_embedder
+from tests.support.systems import IS_WINDOWS, needs_signals, set_home
 
 SMALL = ("--threads=1", "--max-context=8192", *DIRECT)
 # It finds the server where its agent would, and then does what the test asks.
@@ -72,6 +75,8 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
 
     def install(name, work="report()"):
+        if IS_WINDOWS:  # a batch file, as npm makes
+            (folder / f"{name}.cmd").write_text(f'@"{sys.executable}" -IS "%~dp0{name}" %*\n')
         (folder / name).write_text(f"#!{sys.executable} -IS\n{STAND_IN}{work}\n")
         (folder / name).chmod(0o755)
         return folder / name
@@ -85,7 +90,7 @@ def hashed(folder):
 
 def assert_stopped(url):
     with socket.socket() as probe:  # only a port that nobody listens on can be bound
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        host.allow_restart(probe)
         probe.bind(("127.0.0.1", urlsplit(url).port))
         probe.listen()
 
@@ -97,7 +102,7 @@ def test_an_agent_gets_a_server_for_one_run_and_no_file_changes(cli, install, ag
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text("the user's own")
     (home / "tmp").mkdir()
-    monkeypatch.setenv("HOME", str(home))
+    set_home(monkeypatch, home)
     monkeypatch.setenv("no_proxy", "intranet.example")
     monkeypatch.setattr(tempfile, "tempdir", str(home / "tmp"))
     monkeypatch.chdir(home)
@@ -116,15 +121,16 @@ def test_an_agent_gets_a_server_for_one_run_and_no_file_changes(cli, install, ag
 
 
 def test_a_second_run_has_a_new_key_and_the_first_one_s_cache_and_log(cli, install, tmp_path):
-    install("aider", "report(); ask(key, 'word ' * 500); os.kill(os.getpid(), signal.SIGKILL)")
+    install("aider", "report(); ask(key, 'word ' * 500); os.kill(os.getpid(), 9)")
     flags = "--log", tmp_path / "log", "--cache-dir", tmp_path / "cache", "--max-tokens=1"
     first, second = (cli("launch", "aider", TINY, *SMALL, *flags) for _ in range(2))
-    assert first.status == second.status == 128 + signal.SIGKILL
+    assert first.status == second.status == (9 if IS_WINDOWS else 128 + 9)
     assert first.objects[0]["key"] != second.objects[0]["key"]
     _, cold, _, warm = map(int, re.findall(r"(\d+) cached", (tmp_path / "log").read_text()))
     assert cold < 32 < 400 < warm
 
 
+@needs_signals
 def test_ctrl_c_is_the_agent_s_and_sigterm_ends_both(spawn, install):
     waits = """
 awaited = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
@@ -149,6 +155,7 @@ sys.exit(3)"""
     assert_stopped(url)
 
 
+@needs_signals
 def test_a_second_sigterm_kills_an_agent_that_stays(cli, install):
     stays = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -166,7 +173,7 @@ def test_a_late_ctrl_c_does_not_cut_the_server_s_end_short(cli, install, monkeyp
 
     def interrupted(service):
         if not closed:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         close(service)
         closed.append(service)
 
@@ -191,6 +198,7 @@ def test_mistakes_are_said_before_the_model_loads(cli, install, weightless, tmp_
 
 def test_an_agent_that_cannot_start_is_named(cli, install):
     program = install("codex")
+    program = program.with_suffix(".exe") if IS_WINDOWS else program
     program.write_text("#!/no/such/interpreter\n")
     outcome = cli("launch", "codex", TINY, *SMALL)
     assert (outcome.status, f"Cannot start {program}" in outcome.err) == (2, True)
@@ -204,7 +212,7 @@ def test_opencode_2_is_kept_from_its_background_server(cli, install, monkeypatch
 
 
 def test_any_folder_s_name_is_safe_in_the_settings(cli, install, tmp_path):
-    (model := tmp_path / 'my "best" modèl=1').symlink_to(TINY)
+    model = shutil.copytree(TINY, tmp_path / ("my 'best' modèl=1" if IS_WINDOWS else 'my "best" modèl=1'))
     install("opencode", "report(); print(json.dumps(config))")
     seen, config = cli("launch", "opencode", model, *SMALL).objects
     assert (seen["answer"], config["model"]) == (GREETING, "outrider/my-best-mod-l-1")

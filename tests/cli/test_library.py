@@ -26,6 +26,7 @@ from tests.checkpoints.fake_hub import REPO
 from tests.checkpoints.ollama_cases import STORE
 from tests.support import TINY, drafter_cases
 from tests.support.pooling_models import write_embedder
+from tests.support.systems import IS_WINDOWS, needs_links
 
 # ruff: noqa: F811 - the fixtures are another folder's
 
@@ -143,6 +144,7 @@ def test_rm_takes_one_model_of_a_repo_and_no_other_weights(cli, hub, pull, liste
     assert (cli("rm", REPO).status, listed("--all")) == (0, {})
 
 
+@needs_links
 def test_rm_leaves_a_download_in_progress_and_a_linked_folder(cli, hub, pull, listed, marked, tmp_path):
     hub.files = {"m-Q8_0.gguf": marked(1)}
     pull(f"{REPO}:Q8_0")
@@ -189,7 +191,7 @@ def test_rm_leaves_a_fork_and_takes_a_damaged_repo(cli, hub, pull, listed, tmp_p
     pull(REPO)
     repo = tmp_path / "cache/models--owner--model"
     shutil.copytree(repo, tmp_path / "cache/models--owner--fork", symlinks=True)
-    max((repo / "blobs").iterdir(), key=os.path.getsize).unlink()
+    max(filter(Path.is_file, repo.rglob("*")), key=os.path.getsize).resolve().unlink()
     assert {name: each["capabilities"] for name, each in listed().items()} == {"owner/fork": ["embedding"]}
     assert f"`outrider pull {REPO}`" in listed("--all")[REPO]["error"]
     assert "1 other" in cli("list").err
@@ -203,7 +205,7 @@ def test_other_programs_models_are_listed_and_never_deleted(cli, hub, pull, list
     studio.mkdir(parents=True)
     (studio / "m-Q8_0.gguf").write_bytes(marked(1))
     (studio / "cut-Q4_0.gguf").write_bytes(marked(1)[:-99])
-    (studio / "\x1b[2J.gguf").write_bytes(b"")
+    (studio / ("\x9b2J.gguf" if IS_WINDOWS else "\x1b[2J.gguf")).write_bytes(b"")
     before, models = contents(home), listed()
     assert [models[name]["source"] for name in ("llama:0.24.0", "owner/studio:Q8_0")] == ["ollama", "lm-studio"]
     for name, model in models.items():
@@ -219,6 +221,7 @@ def test_other_programs_models_are_listed_and_never_deleted(cli, hub, pull, list
     assert (contents(home), size(packed, "*.weights"), hub.requests) == (before, 0, [])
 
 
+@needs_links
 def test_rm_deletes_a_link_out_of_the_cache_but_not_its_file(cli, hub, pull, marked, tmp_path):
     hub.files = {"m-Q8_0.gguf": marked(1)}
     pull(f"{REPO}:Q8_0")

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import math
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from outrider import LLM, Result, SamplingParams
 from outrider.cli import output
 from tests.cli.process import DIRECT, only
 from tests.support import GREETING, TINY
+from tests.support.systems import not_on_windows, only_on_windows
 
 ENDLESS = ("--raw", "--ignore-eos", "--threads", "1")
 
@@ -76,11 +78,21 @@ def test_control_characters_reach_a_pipe_but_not_a_terminal(cli, spawn):
     assert spawn(*args, terminal=["stdout"]).read_until(b"\r\n") == rb"\x1b\x1b"
 
 
+@not_on_windows("takes no encoding from the locale's variables")
 def test_an_ascii_locale(spawn):
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
     text, as_json = (spawn("run", TINY, "Say Zürich.".encode(), *DIRECT, *more, env=env) for more in ([], ["--json"]))
     assert text.finish()[:2] == (0, b"Z\\xfcrich.\n")
     assert json.loads(as_json.finish()[1])["text"] == "Zürich."
+
+
+@only_on_windows
+def test_a_pipe_gets_utf8_whatever_the_code_page(spawn):
+    plain, chosen = (
+        spawn("run", TINY, "Say Zürich.", *DIRECT, env={"PYTHONUTF8": "0", "PYTHONIOENCODING": encoding})
+        for encoding in ("", "cp850")
+    )
+    assert [child.finish()[:2] for child in (plain, chosen)] == [(0, b"Z\xc3\xbcrich.\n"), (0, b"Z\x81rich.\n")]
 
 
 def test_a_closed_stdout_is_quiet(spawn):
@@ -91,7 +103,7 @@ def test_a_closed_stdout_is_quiet(spawn):
     assert child.process.stderr.read().count(b"\n") == 1  # the start-up line
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_is_an_error(spawn):
     with Path("/dev/full").open("wb") as full:
         status, _, err = spawn("plan", TINY, stdout=full).finish()

@@ -1,12 +1,10 @@
-import fcntl
 import json
-import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from outrider import LLM, OutriderError
+from outrider import LLM, OutriderError, host
 from outrider.cli.train_prompts import encode_prompts, read_prompt_lines
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
@@ -179,10 +177,8 @@ def test_nothing_is_overwritten_unasked(cli, random_models, tmp_path):
     assert before[head / "notes.txt"] == b"mine"
     assert "could lose the head" in cli(*command, head, "--overwrite", "--start-from", head).err
 
-    descriptor = os.open(head, os.O_RDONLY)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    assert "is at work in" in cli(*command, head, "--overwrite").err
-    os.close(descriptor)
+    with host.lock_folder(head):
+        assert "is at work in" in cli(*command, head, "--overwrite").err
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from outrider import LLM, SamplingParams
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from tests.support import SMOLLM
+from tests.support.systems import needs_proc
 
 MIB = 1 << 20
 
@@ -74,18 +75,21 @@ def measured():
     return plan_memory(ModelFiles(SMOLLM), EngineOptions(**options)), json.loads(done.stdout)
 
 
+@needs_proc
 def test_with_every_pool_full_the_peak_is_within_200_mib_of_the_plan(measured):
     plan, resident = measured
     assert resident["full"] - resident["worked"] < 0.05 * plan.total_bytes
     assert plan.total_bytes < resident["peak"] <= plan.total_bytes + 200 * MIB
 
 
+@needs_proc
 def test_loading_holds_no_second_copy(measured):
     plan, resident = measured
     [weights_bytes] = [item.bytes for item in plan.items if item.name == "weights"]
     assert weights_bytes < resident["loading"] - resident["start"] < 1.7 * weights_bytes  # the tokenizer takes 0.4
 
 
+@needs_proc
 def test_close_gives_the_plan_back_to_the_system(measured):
     plan, resident = measured
     assert resident["full"] - resident["closed"] > 0.95 * plan.total_bytes

@@ -1,11 +1,9 @@
 import pytest
-from playwright.sync_api import sync_playwright
 
 from outrider.loading import ModelFiles, Progress
 from outrider.options import EngineOptions
 from outrider.sampling import SamplingParams
 from outrider.service import GenerationRequest, Service
-from tests.server.browsing import CHROMIUM, opened
 from tests.server.running import serving
 from tests.support import TINY
 from tests.support.chats import chat_prompt
@@ -52,11 +50,17 @@ def seeing(seer):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
+    from tests.server.browsing import CHROMIUM
+
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
         yield browser
 
 
 @pytest.fixture
 def page(browser, server):
+    from tests.server.browsing import opened
+
     with opened(browser, server) as page:
         yield page

@@ -24,6 +24,7 @@ from outrider.server.options import ServerOptions
 from outrider.server.pooling_worker import open_worker
 from outrider.server.served import OneModel
 from tests.support import TINY
+from tests.support.systems import OWN_CONSOLE
 
 WEATHER = {
     "name": "get_weather",
@@ -134,7 +135,7 @@ def command(*args, model=TINY):
     """Gives the process, whose stderr has been read up to its address, and clients."""
     line = [sys.executable, "-m", "outrider", "serve", str(model), "--port=0", *map(str, args)]
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(line, stderr=subprocess.PIPE, encoding="utf-8", **OWN_CONSOLE)
     signal.signal(signal.SIGINT, inherited)
     with process:
         try:

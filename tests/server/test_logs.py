@@ -10,6 +10,7 @@ import pytest
 
 from outrider.server import logs
 from tests.server.running import command
+from tests.support.systems import needs_signals
 
 
 def emit(handler, message, at, level=logging.ERROR):
@@ -53,6 +54,7 @@ def test_our_lines_and_the_libraries_warnings_are_all_written_by_the_end(tmp_pat
     assert (tmp_path / "log").read_text() == "> 100% \\ud800\n> Failed\n"
 
 
+@needs_signals
 def test_a_server_whose_log_nobody_reads_answers_and_stops():
     with command("--threads=1") as (process, server):
         for _ in range(2500):  # more lines than a pipe holds

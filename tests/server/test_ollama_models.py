@@ -21,7 +21,7 @@ from tests.support.pooling_models import write_embedder
 @pytest.fixture
 def client(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "tiny").symlink_to(TINY)
+    shutil.copytree(TINY, tmp_path / "tiny")
     write_embedder(tmp_path / "embedder")
     settings, options = ServerOptions(port=0, drain_seconds=0), EngineOptions(threads=1, max_context=128)
     with (

@@ -20,6 +20,7 @@ from outrider.service import GenerationRequest, Service
 from outrider.text import Conversation
 from tests.server.running import ENDLESS, command, events, held, send_raw, serving, user, wait_until
 from tests.support import TINY
+from tests.support.systems import interrupt, needs_signals
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
@@ -210,6 +211,7 @@ def test_replicas_that_cannot_run_are_refused(monkeypatch, capfd, flags, cause):
     assert cause in capfd.readouterr().err
 
 
+@needs_signals
 def test_sigterm_drains_and_flushes_the_disk_cache(tmp_path):
     body = {"prompt": "a private prompt " * 20, "max_tokens": 600, "ignore_eos": True}
     with command("--threads=1", "--cache-dir", tmp_path) as (process, server):
@@ -228,7 +230,9 @@ def test_sigterm_drains_and_flushes_the_disk_cache(tmp_path):
     assert stats.cached_tokens == stats.prompt_tokens - 1
 
 
-@pytest.mark.parametrize(("sign", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("sign", "status"), [pytest.param(signal.SIGTERM, 0, marks=needs_signals), (signal.SIGINT, 130)]
+)
 def test_the_end_of_the_drain_fails_what_still_runs(monkeypatch, sign, status):
     monkeypatch.setenv("OUTRIDER_API_KEY", "key")
     with command("--threads=1", "--drain-seconds", 0.1 if sign == signal.SIGTERM else 1000) as (process, server):
@@ -237,7 +241,7 @@ def test_the_end_of_the_drain_fails_what_still_runs(monkeypatch, sign, status):
             "POST", "/v1/completions", json=ENDLESS | {"stream": True}, headers={"x-api-key": "key"}
         )
         with stream as response:
-            process.send_signal(sign)
+            interrupt(process) if sign == signal.SIGINT else process.terminate()
             assert "The server is shutting down." in response.read().decode()
         assert "Traceback" not in process.stderr.read()
         assert process.wait() == status

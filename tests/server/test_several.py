@@ -30,6 +30,7 @@ from tests.server.running import command, held, listening, send_raw, serving, us
 from tests.support import TINY
 from tests.support.pooling_models import write_embedder
 from tests.support.several import draw_request, gist, write_variant
+from tests.support.systems import needs_signals
 
 SIZES = {"threads": 1, "max_context": 512, "max_seqs": 4, "prefill_chunk": 64, "cache_memory": "4M", "speculate": "off"}
 
@@ -312,6 +313,7 @@ def test_every_route_asks_for_the_key_and_refuses_a_foreign_page(start):
         assert loaded(server) == []
 
 
+@needs_signals
 def test_the_command():
     with command("e", "--threads=1", "--memory=256M", model="a") as (process, server):
         assert "a: context " in server.start_log

@@ -2,7 +2,6 @@
 
 import logging
 import random
-import stat
 import struct
 import threading
 from dataclasses import replace
@@ -22,6 +21,7 @@ from outrider.speculation.drafters import memory as memory_drafter
 from outrider.state.frames import frame, unframe
 from tests.support import TINY
 from tests.support.stepping import Job, open_service, output_of, run_jobs, simulate_clock, watch_drafts
+from tests.support.systems import others_have_access
 
 GREEDY = SamplingParams(temperature=0)
 VOCAB = 5000
@@ -256,7 +256,7 @@ def accepted_after_restart(folder, salt=None):
 
 
 def test_it_survives_a_restart_in_a_private_file(saved, tmp_path, caplog):
-    assert (stat.S_IMODE(saved.stat().st_mode), stat.S_IMODE(saved.parent.stat().st_mode)) == (0o600, 0o700)
+    assert not any(map(others_have_access, (saved, saved.parent)))
     assert accepted_after_restart(tmp_path) > 40 > accepted_after_restart(tmp_path, "another")
     assert not caplog.records
     files = [path for path in tmp_path.glob("*/**/*") if path.is_file()]

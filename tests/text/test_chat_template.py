@@ -56,6 +56,7 @@ def test_conversations_render_as_in_transformers(name, request):
         "{% macro m(n) %}{% for _ in [1] %}{{ '-' * n ~ 2**n ~ (m(n - 1) if n) }}{% endfor %}{% endmacro %}{{ m(3) }}",
         "{% set n = namespace(self=[1] + [2]) %}{{ n.self }}{{ dict(context=1, function=2) }}",
         "{{ strftime_now('%Y') | length }}{{ strftime_now('%%') }}",
+        "{{ strftime_now('%-d %-m, %%-d') }}",
         "{{ messages | tojson }}",
     ],
 )
