@@ -11,6 +11,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+if(WIN32)
+  include(cmake/windows.cmake)
+endif()
+
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
@@ -28,7 +32,7 @@ endif()
 
 add_library(core OBJECT
   native/dispatch.cpp native/draft_memory.cpp native/draft_votes.cpp native/fetch.cpp native/program.cpp
-  native/sampler.cpp native/thread_pool.cpp)
+  native/read_ahead.cpp native/sampler.cpp native/thread_pool.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 # nanobind's headers are slow to parse, so the files that include them are compiled together.
@@ -63,5 +67,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(neon -march=armv8.2-a+dotprod)
 endif()
 finish_kernel_sets()
+if(WIN32)
+  adapt_to_windows()
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION outrider/backends/native)

@@ -1,43 +1,10 @@
 #include "fetch.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "program.h"
 
 namespace outrider {
-namespace {
-
-#ifdef __linux__
-using PageFlags = unsigned char;
-#else
-using PageFlags = char;
-#endif
-
-constexpr uintptr_t kWindowBytes =
-    128 << 10;  // Linux cuts a longer request down to the disk's limit, which may be this
-constexpr uintptr_t kPagesAtOnce = 1024;
-
-// Starts to read those pages that are not in memory. It is only a hint, so a failure costs nothing but time.
-void read_ahead(const uint8_t* data, int64_t bytes) {
-  static const uintptr_t page = sysconf(_SC_PAGESIZE), window_pages = std::max<uintptr_t>(1, kWindowBytes / page);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data), end = ceil_div(address + bytes, page);
-  for (uintptr_t first = address / page; first < end; first += kPagesAtOnce) {
-    const uintptr_t count = std::min(kPagesAtOnce, end - first);
-    PageFlags flags[kPagesAtOnce] = {};
-    mincore(reinterpret_cast<void*>(first * page), count * page, flags);
-    for (uintptr_t at = 0; at < count; ++at) {
-      if (flags[at] & 1) continue;
-      const uintptr_t pages = std::min(window_pages, count - at);
-      madvise(reinterpret_cast<void*>((first + at) * page), pages * page, MADV_WILLNEED);
-      at += pages - 1;
-    }
-  }
-}
-
-}  // namespace
 
 Fetch::Fetch(std::vector<MappedWeight> weights, Check check) : weights_(std::move(weights)), check_(std::move(check)) {
   require(!weights_.empty(), "nothing to fetch");
@@ -79,12 +46,14 @@ void Fetch::fetch_wanted() {
   wanted_.erase(std::unique(wanted_.begin(), wanted_.end()), wanted_.end());
   if (wanted_.empty()) return;
   require(wanted_.front() >= 0 && wanted_.back() < static_cast<int64_t>(is_checked_.size()), "a part is out of range");
+  ranges_.clear();
   for (const MappedWeight& weight : weights_) {
     for (const int part : wanted_) {
       const int64_t start = part * weight.part_bytes;
-      read_ahead(weight.data + start, std::min(weight.part_bytes, weight.bytes - start));
+      ranges_.push_back({weight.data + start, static_cast<size_t>(std::min(weight.part_bytes, weight.bytes - start))});
     }
   }
+  read_ahead(ranges_);
   wanted_.erase(std::remove_if(wanted_.begin(), wanted_.end(), [&](int part) { return is_checked_[part]; }),
                 wanted_.end());
   if (!wanted_.empty()) check_(wanted_);

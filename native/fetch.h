@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "instructions.h"
+#include "read_ahead.h"
 #include "step.h"
 
 namespace outrider {
@@ -34,6 +35,7 @@ class Fetch {
   Check check_;
   std::vector<bool> is_checked_;
   std::vector<int> wanted_;
+  std::vector<ByteRange> ranges_;
 };
 
 }  // namespace outrider
