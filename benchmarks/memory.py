@@ -4,68 +4,54 @@ The first run answers the questions of prompts/talk.txt, and keeps what the memo
 from a copy of that, or from nothing, so no question that is measured has been seen before.
 """
 
+import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from difflib import SequenceMatcher
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
 
 from benchmarks import pairs
-from benchmarks.speculation import OPTIONS, read_requests
+from benchmarks.race import Entrant, Lap, Race, figures
+from benchmarks.speculation import OPTIONS
 from benchmarks.work_dir import WorkDir
 from outrider import LLM, Result, SamplingParams
+from outrider.runner import ModelState
+from outrider.text import Conversation
 
-TALK_TOKENS = 20_000
+PROMPTS = Path(__file__).parent / "prompts"
+TALK_TOKENS, TALK_SEQS, LONGEST_TALK, LONGEST_REPLY = 20_000, 48, 160, 128
 DRAFTING = OPTIONS | {"draft_memory": "128MiB"}  # its default, but with no prefix cache to write files meanwhile
-SYSTEM = "You are a coding agent in /home/ana/shop. Today is {date}. Answer with code or commands, and little else."
-TURNS = (
-    "Write a Python function `load_{things}` that reads {things}.csv and returns its rows as a list of dicts.",
-    "The run failed after {seconds} s with FileNotFoundError: '{things}.csv'. Return an empty list in that case.",
-    "Write a pytest test for the function.",
-    "1 passed in {seconds} s. Give the git commands that commit this on a new branch and push it.",
-)
-SESSION = {"date": "3 March", "things": "orders", "seconds": 0.41}
-RERUN = SESSION | {"date": "5 March", "seconds": 0.38}
+LEAST_REPEATED = 0.8  # of the tokens of a reply that counts as a repeat with small changes
+
+Figures = dict[str, float]
 
 
-class Race:
-    """A plain engine and a drafting one, which take turns at the same requests."""
-
-    def __init__(self, plain: LLM, drafted: LLM) -> None:
-        self.plain, self.drafted = plain, drafted
-        self._seconds = {plain: 0.0, drafted: 0.0}
-        self._tokens = self._accepted = self._turns = 0
-
-    @property
-    def figures(self) -> tuple[float, float]:
-        """Tokens for each step of a sequence, and the speed over plain decoding."""
-        return self._tokens / (self._tokens - self._accepted), self._seconds[self.plain] / self._seconds[self.drafted]
-
-    def run(self, ask: Callable[[LLM], list[Result]]) -> list[Result]:
-        self._turns += 1
-        results = {llm: ask(llm) for llm in (self.plain, self.drafted)[:: 1 if self._turns % 2 else -1]}
-        if [each.token_ids for each in results[self.plain]] != [each.token_ids for each in results[self.drafted]]:
-            raise SystemExit("Speculation changed a token.")
-        for llm, batch in results.items():
-            self._seconds[llm] += max(result.stats.decode_seconds for result in batch)
-        self._tokens += sum(len(result.token_ids) - 1 for result in results[self.drafted])
-        self._accepted += sum(result.stats.accepted_tokens for result in results[self.drafted])
-        return results[self.drafted]
+def talk(llm: LLM, num_tokens: int) -> None:
+    """Has it write exactly this many tokens, in batches."""
+    questions = (PROMPTS / "talk.txt").read_text().splitlines()
+    while num_tokens:
+        count = min(TALK_SEQS, -(-num_tokens // LONGEST_TALK), len(questions))
+        if not count:
+            raise SystemExit(f"The answers to prompts/talk.txt are {num_tokens} tokens too short.")
+        params = SamplingParams(temperature=0, max_tokens=min(LONGEST_TALK, num_tokens // count))
+        results = llm.chat_batch([[{"role": "user", "content": question}] for question in questions[:count]], params)
+        questions, num_tokens = questions[count:], num_tokens - sum(len(result.token_ids) for result in results)
 
 
-def learnt_folder(work_dir: WorkDir, model: str) -> Path:
-    """A cache folder whose memory has seen the other chats."""
-    folder = work_dir.folder / f"{model}-draft-memory"
-    if not any(folder.glob("memory-*/*")):
-        questions, num_tokens = (Path(__file__).parent / "prompts/talk.txt").read_text().splitlines(), 0
-        with LLM(work_dir.checkpoint(model), **DRAFTING, cache_dir=folder) as llm:
-            while questions and num_tokens < TALK_TOKENS:
-                messages = [{"role": "user", "content": questions.pop(0)}]
-                params = SamplingParams(temperature=0, max_tokens=min(160, TALK_TOKENS - num_tokens))
-                num_tokens += len(llm.chat(messages, params).token_ids)
+def learnt_folder(work_dir: WorkDir, model: str, num_tokens: int = TALK_TOKENS) -> Path:
+    """A cache folder whose memory has seen the other chats. Other kernels would not read it, so they get their own."""
+    checkpoint = work_dir.checkpoint(model)
+    with LLM(checkpoint, **DRAFTING) as llm:
+        fingerprint = ModelState(llm._service.engine.runner).fingerprint
+    folder = work_dir.folder / f"{model}-draft-memory-{fingerprint.hex()}"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=work_dir.folder) as scratch:  # so that a run that is cut leaves nothing
+            with LLM(checkpoint, **DRAFTING, max_seqs=TALK_SEQS, cache_dir=Path(scratch) / "cache") as llm:
+                talk(llm, num_tokens)
+            (Path(scratch) / "cache").rename(folder)
     return folder
 
 
@@ -76,39 +62,70 @@ def racing(model: Path, learnt: Path | None) -> Iterator[Race]:
         options = DRAFTING | {"prefix_cache": not learnt}
         with LLM(model, **options, speculate="off") as plain, LLM(model, **options, cache_dir=folder) as drafted:
             for llm in (plain, drafted):
-                llm.generate([1000], SamplingParams(max_tokens=8, cache_salt="warm-up"))
+                Entrant(llm, [[1000]], [SamplingParams(max_tokens=8, cache_salt="warm-up")]).finish()
             yield Race(plain, drafted)
 
 
-def chat(race: Race, num_seqs: int = 1, temperature: float = 0, num_questions: int | None = None) -> None:
-    prompts, params = read_requests(race.plain, "chat")
-    params = [replace(each, temperature=temperature, seed=seed) for seed, each in enumerate(params)]
-    for first in range(0, num_questions or len(prompts), num_seqs):
-        part = slice(first, first + num_seqs)
-        race.run(methodcaller("generate", prompts[part], params[part]))
+def chat(race: Race, num_seqs: int = 1, temperature: float = 0, num_questions: int | None = None) -> Figures:
+    questions, laps = (PROMPTS / "questions.txt").read_text().splitlines()[:num_questions], []
+    prompts = [_prompt(race, [{"role": "user", "content": question}]) for question in questions]
+    params = [SamplingParams(temperature=temperature, seed=n, max_tokens=LONGEST_REPLY) for n in range(len(prompts))]
+    for first in range(0, len(prompts), num_seqs):
+        laps.append(race.run(prompts[first : first + num_seqs], params[first : first + num_seqs])[1])
+    return figures(laps)
 
 
-def agent(race: Race, second: Mapping[str, object]) -> None:
-    """The drafting engine runs the first session alone. The second is timed."""
-    params = SamplingParams(temperature=0, max_tokens=128)
-    for session in (SESSION, second):
-        messages = [{"role": "system", "content": SYSTEM.format(**session)}]
-        for turn in TURNS:
-            messages.append({"role": "user", "content": turn.format(**session)})
-            ask = partial(lambda messages, llm: [llm.chat(messages, params)], messages)
-            [result] = ask(race.drafted) if session is SESSION else race.run(ask)
-            messages.append({"role": "assistant", "content": result.text})
+def agent(race: Race, group: str) -> Figures:
+    """The drafting engine runs each session alone, and then both run it again with its changes, which is timed.
+
+    The model may answer a small change in other words. So this also counts the tokens that a diff finds in the first
+    run's reply, and gives the figures of the replies that mostly repeat.
+    """
+    laps, repeats, num_tokens, num_repeated = list[Lap](), list[Lap](), 0, 0
+    for session in json.loads((PROMPTS / "sessions.json").read_text())[group]:
+        earlier, _ = _converse(race, session["turns"], session["first"], is_timed=False)
+        later, own_laps = _converse(race, session["turns"], session["first"] | session["changes"], is_timed=True)
+        for before, after, lap in zip(earlier, later, own_laps, strict=True):
+            diff = SequenceMatcher(None, before.token_ids, after.token_ids, autojunk=False)
+            count = sum(block.size for block in diff.get_matching_blocks())
+            num_tokens, num_repeated = num_tokens + len(after.token_ids), num_repeated + count
+            laps.append(lap)
+            repeats += [lap] * (count >= LEAST_REPEATED * len(after.token_ids))
+    of_repeats = {f"{what}, in replies that repeat": x for what, x in figures(repeats).items()} if repeats else {}
+    return figures(laps) | {"share of the tokens that repeat": num_repeated / num_tokens} | of_repeats
+
+
+def _converse(race: Race, turns: list[str], words: dict[str, str], *, is_timed: bool) -> tuple[list[Result], list[Lap]]:
+    """The first of the turns is the system prompt."""
+    system, *asks = (turn.format(**words) for turn in turns)
+    messages, results, laps = [{"role": "system", "content": system}], list[Result](), []
+    for ask in asks:
+        messages.append({"role": "user", "content": ask})
+        request = [_prompt(race, messages)], [SamplingParams(temperature=0, max_tokens=LONGEST_REPLY)]
+        if is_timed:
+            [result], lap = race.run(*request)
+            laps.append(lap)
+        else:
+            [result] = Entrant(race.drafted, *request).finish()
+        results.append(result)
+        messages.append({"role": "assistant", "content": result.text})
+    return results, laps
+
+
+def _prompt(race: Race, messages: list[dict[str, str]]) -> list[int]:
+    return race.plain._service.prompts.build(Conversation(messages)).token_ids
 
 
 # By name: the model, whether its memory has seen the other chats, and the work.
-WORKS: dict[str, tuple[str, bool, Callable[[Race], None]]] = {
+WORKS: dict[str, tuple[str, bool, Callable[[Race], Figures]]] = {
     "chat": ("s360", True, chat),
     "sampled": ("s360", True, partial(chat, temperature=0.7, num_questions=8)),
     "chat-8": ("s360", True, partial(chat, num_seqs=8)),
     "cold": ("s360", False, partial(chat, num_questions=4)),
     "cold-8": ("s360", False, partial(chat, num_seqs=8)),
-    "agent": ("s360", False, partial(agent, second=RERUN)),
-    "agent-renamed": ("s360", False, partial(agent, second=RERUN | {"things": "invoices"})),
+    "agents": ("s360", False, partial(agent, group="routine")),
+    "agent": ("s360", False, partial(agent, group="coding")),
+    "agent-renamed": ("s360", False, partial(agent, group="renamed")),
     "experts": ("moe", False, partial(chat, temperature=0.7, num_questions=4)),
 }
 
@@ -117,13 +134,12 @@ def main() -> None:
     work_dir, works, repeats = pairs.start("memory", __doc__, list(WORKS))
     for name in works:
         model, has_learnt, work = WORKS[name]
-        figures = []
+        learnt, runs = learnt_folder(work_dir, model) if has_learnt else None, []
         for _ in range(repeats):
-            with racing(work_dir.checkpoint(model), learnt_folder(work_dir, model) if has_learnt else None) as race:
-                work(race)
-                figures.append(race.figures)
-        pairs.report(f"{name}: tokens a step", [tokens for tokens, _ in figures])
-        pairs.report(f"{name}: speed over plain decoding", [speed for _, speed in figures])
+            with racing(work_dir.checkpoint(model), learnt) as race:
+                runs.append(work(race))
+        for what in runs[0]:
+            pairs.report(f"{name}: {what}", [run[what] for run in runs])
 
 
 if __name__ == "__main__":
