@@ -1,6 +1,7 @@
 """Depth and the choice of drafter, on a simulated machine with a clock of its own."""
 
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -213,6 +214,16 @@ def test_the_ngram_follows_the_longest_match_and_picks_a_copy_up_after_an_edit()
     assert expected_next([1, 2, 3, 4, 50, 9, 4, 60, 1, 2, 3, 4]) == 50
     original = [*range(100, 110), 7, 8, *range(110, 120), 8, 55]
     assert expected_next([*original, *range(100, 110), 99, 8]) == 110
+
+
+def test_the_ngram_guesses_past_a_replaced_token_and_replaces_it_again():
+    def line(number):
+        return [*range(100, 108), number, 110, 111, number, 112]
+
+    tokens = line(1) + line(2)[:9]
+    index = NgramIndex(tokens, np.zeros(4096, np.int32).data)
+    index.extend(len(tokens))
+    assert [token for token, _ in islice(index.guesses(), 6)] == [110, 111, 2, 112, 100, 101]
 
 
 def test_the_ngrams_work_per_token_does_not_grow_with_the_context():

@@ -22,7 +22,7 @@ _PROBE_SHARE = 0.008  # of the time, for trying a drafter that does not pay; as 
 _PROBE_STEPS = 2  # the first pays for catching up, so only the second shows a guess's cost
 _HOPEFUL_CHANCE = 0.6  # of the guesses of a drafter that is being tried
 _MOST_HISTORIES = 1024
-_LARGE_BATCH, _IDLE_STEPS, _IDLE_PERIOD = 4, 8, 4
+_LARGE_BATCH, _IDLE_STEPS, _IDLE_PERIOD = 4, 4, 8
 
 
 class Drafting(NamedTuple):
@@ -101,15 +101,18 @@ class DepthController:
         rows = [(chance, draft) for draft in drafts for chance in draft.survivals]
         if len(drafts) > 1:
             rows.sort(key=itemgetter(0), reverse=True)
-        profits, gain, price, served = [0.0], 0.0, 0.0, set()  # by the count of rows
+        profits, prices, gain, served = [0.0], [0.0], 0.0, set()  # by the count of rows
         for count, (chance, draft) in enumerate(rows):
             served.add(draft)
-            gain, price = gain + chance, price + self._price(draft.history, self._costs.row_cost(count))
-            profits.append(gain * max(len(served) / self._num_sequences, _LEAST_WORTH) - price)
+            gain += chance
+            prices.append(prices[-1] + self._price(draft.history, self._costs.row_cost(count)))
+            profits.append(gain * max(len(served) / self._num_sequences, _LEAST_WORTH) - prices[-1])
         count = len(rows) if self.is_fixed else profits.index(max(profits))
         if self._costs.needs_contrast and self._last_step:
             trial = min(self._num_sequences, len(rows))
-            can_afford = -profits[trial] <= self._costs.habit_steps * self._num_sequences * _PROBE_SHARE
+            # A large batch ends no sooner for the few guesses of a trial that are right.
+            loss = prices[trial] if self._num_sequences >= _LARGE_BATCH else -profits[trial]
+            can_afford = loss <= self._costs.habit_steps * self._num_sequences * _PROBE_SHARE
             count = 0 if self._last_step[0] else count or trial * can_afford
         for _, draft in rows[:count]:
             draft.num_verified += 1

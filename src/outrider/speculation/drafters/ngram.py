@@ -1,7 +1,8 @@
 """Drafts by copying what followed an earlier occurrence of the sequence's last tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,8 @@ _LONGEST_CHECK = 32
 _MOST_BUCKETS = 1 << 17
 # An edit replaces a few tokens, and the copy then goes on close to where it broke off.
 _LEAST_COPY, _LONGEST_EDIT = 6, 12
+# Most often it replaces one, such as a number, which may come again soon. These strengths are for such guesses.
+_AFTER_SWAP, _SWAPPED_AGAIN, _SWAP_REACH = 2, 3, 16
 
 
 class NgramIndex:
@@ -30,6 +33,8 @@ class NgramIndex:
         self._table = table  # zeroed; by an n-gram's hash, where it last ended. A hit is checked against the tokens.
         self._end = 0
         self._broke_at, self._broke_from = -_LONGEST_EDIT, 0
+        self._swap = -1, -1  # where the copy last broke: the source's token, and the one that came
+        self._is_past_swap = False  # `source` takes the last token for a replacement, which nothing has confirmed
 
     def extend(self, end: int) -> None:
         if end - self._end > 2 * _LONGEST_CHECK:  # a prompt: only its last tokens decide what is followed
@@ -38,6 +43,17 @@ class NgramIndex:
             self._follow(position)
             self._look_up(position + 1)
         self._end = max(self._end, end)
+
+    def guesses(self) -> Iterator[tuple[int, int]]:
+        """The tokens that are expected next, without end, each with its strength. There must be a `source`."""
+        tokens, copied, strength = self._tokens, list[int](), self.strength
+        for source in count(self.source):
+            # A copy that reaches the end goes on into its own guesses.
+            token = tokens[source] if source < len(tokens) else copied[source - len(tokens)]
+            is_swapped = token == self._swap[0] and 0 < source - self._broke_from < _SWAP_REACH
+            copied.append(self._swap[1] if is_swapped else token)
+            yield copied[-1], min(strength, _SWAPPED_AGAIN) if is_swapped else strength
+            strength = max(strength + 1, _LEAST_COPY * self._is_past_swap)
 
     def _file(self, end: int) -> None:
         """Does to the table, at once, what `_look_up` would."""
@@ -48,39 +64,39 @@ class NgramIndex:
             hashes = (hashes[size > 1 :] * _MULTIPLIER + tokens[: len(tokens) - size + 1] + 1) % _MODULUS
             if size in _SIZES:
                 np.maximum.at(table, hashes % len(table), np.arange(first + size, end + 1, dtype=np.int32))
-        self._end, self.source, self.strength = end, 0, 0
+        self._end, self.source, self.strength, self._is_past_swap = end, 0, 0, False
 
     def _follow(self, position: int) -> None:
-        tokens = self._tokens
-        if self.source and tokens[self.source] == tokens[position]:
-            self.source, self.strength = self.source + 1, self.strength + 1
+        tokens, source, was_past_swap, self._is_past_swap = self._tokens, self.source, self._is_past_swap, False
+        if source and (tokens[source] == tokens[position] or (tokens[source], tokens[position]) == self._swap):
+            self.source, self.strength = source + 1, max(self.strength + 1, _LEAST_COPY * was_past_swap)
             return
-        if self.strength >= _LEAST_COPY:
-            self._broke_at, self._broke_from = position, self.source
+        if has_broken := self.strength >= _LEAST_COPY:
+            self._broke_at, self._broke_from, self._swap = position, source, (tokens[source], tokens[position])
         self.source = self.strength = 0
         if position - self._broke_at < _LONGEST_EDIT:
             for candidate in range(self._broke_from, min(self._broke_from + _LONGEST_EDIT, position)):
                 if tokens[candidate] == tokens[position]:
                     self.source, self.strength = candidate + 1, 2 + self._match(candidate + 1, position + 1)
                     return
+        if has_broken:
+            self.source, self.strength, self._is_past_swap = source + 1, _AFTER_SWAP, True
 
     def _look_up(self, end: int) -> None:
-        code = 0
-        for size in range(1, min(_SIZES[-1], end) + 1):
-            code = (code * _MULTIPLIER + self._tokens[end - size] + 1) % _MODULUS
+        code, table, checked = 0, self._table, 0
+        for size, token in enumerate(self._tokens[max(end - _SIZES[-1], 0) : end][::-1], 1):
+            code = (code * _MULTIPLIER + token + 1) % _MODULUS
             if size in _SIZES:
-                bucket = code % len(self._table)
-                earlier, self._table[bucket] = self._table[bucket], end
-                is_worth_checking = self.strength < _SIZES[-1] and earlier < end
+                bucket = code % len(table)
+                earlier, table[bucket] = table[bucket], end
+                is_worth_checking = 0 < earlier < end and earlier != checked and self.strength < _SIZES[-1]
+                checked = earlier
                 if is_worth_checking and (length := self._match(earlier, end)) > self.strength:
-                    self.source, self.strength = earlier, length
+                    self.source, self.strength, self._is_past_swap = earlier, length, False
 
     def _match(self, earlier: int, end: int) -> int:
-        length = 0
-        while (
-            length < min(earlier, _LONGEST_CHECK)
-            and self._tokens[earlier - length - 1] == self._tokens[end - length - 1]
-        ):
+        tokens, length, most = self._tokens, 0, min(earlier, _LONGEST_CHECK)
+        while length < most and tokens[earlier - length - 1] == tokens[end - length - 1]:
             length += 1
         return length
 
@@ -122,13 +138,12 @@ class NgramDrafter(Drafter):
 
     def propose(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            tokens, index = draft.context.tokens, draft.context.state
-            index.extend(len(tokens))
-            while index.source and draft.wants_more:
-                # A copy that reaches the end goes on into its own guesses.
-                source, strength = index.source + len(draft.tokens), index.strength + len(draft.tokens)
-                token = tokens[source] if source < len(tokens) else draft.tokens[source - len(tokens)]
+            index: NgramIndex = draft.context.state
+            index.extend(len(draft.context.tokens))
+            for token, strength in index.guesses() if index.source else ():
                 draft._add(token, strength / (strength + 3))
+                if not draft.wants_more:
+                    break
 
 
 def _num_buckets(capacity: Capacity) -> int:
