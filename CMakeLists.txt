@@ -35,13 +35,11 @@ add_library(core OBJECT
   native/read_ahead.cpp native/sampler.cpp native/thread_pool.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
-# nanobind's headers are slow to parse, so the files that include them are compiled together.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
   native/binding.cpp native/bind_attention.cpp native/bind_matmuls.cpp native/bind_memory.cpp native/bind_program.cpp
   native/bind_recurrence.cpp native/bind_rowwise.cpp)
-set(CMAKE_UNITY_BUILD OFF)
+# nanobind's headers are slow to parse, so the files that include them are compiled together.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE core)
 
 include(cmake/kernel_sets.cmake)
