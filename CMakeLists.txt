@@ -28,11 +28,13 @@ if(OUTRIDER_SANITIZE)
   set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   target_compile_options(settings INTERFACE ${sanitize} -O1 -g1)
   target_link_options(settings INTERFACE ${sanitize})
+else()
+  target_compile_options(settings INTERFACE -Wframe-larger-than=409600)  # see kJobStackBytes
 endif()
 
 add_library(core OBJECT
   native/dispatch.cpp native/draft_memory.cpp native/draft_votes.cpp native/fetch.cpp native/program.cpp
-  native/read_ahead.cpp native/sampler.cpp native/thread_pool.cpp)
+  native/read_ahead.cpp native/sampler.cpp native/system_thread.cpp native/thread_pool.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS

@@ -118,6 +118,9 @@ void bind_device(nb::module_& module) {
       .def_ro("is_universal", &Device::is_universal)
       .def_prop_ro("panel_outputs", [](const Device& device) { return device.kernels.panel_outputs; })
       .def("level_offset", level_offset, "format"_a)
+      .def(
+          "bind_threads", [](Device& device, const std::vector<std::vector<int>>& cpus) { device.pool.bind(cpus); },
+          "cpus"_a)
       .def("halt", [](Device& device) { device.pool.halt(); });
 }
 

@@ -107,7 +107,7 @@ inline bool has_dot_product() { return true; }
 inline bool has_i8mm() { return false; }
 #endif
 
-inline void relax() { asm volatile("yield"); }
+inline void relax() { asm volatile("isb"); }  // `yield` takes no time, so a count of spins would be over at once
 inline bool prefers_interleaved_reads() { return false; }
 
 constexpr uint64_t kNearestWithoutDenormals = 1 << 24;

@@ -5,10 +5,13 @@
 #include <stdexcept>
 
 #include "cpu.h"
+#include "system_thread.h"
 
 namespace outrider {
 namespace {
 
+// The kernels keep their tiles on the stack. CMakeLists.txt bounds each frame, and tests/test_threads.py their sum.
+constexpr size_t kJobStackBytes = 768 << 10;
 constexpr int kSpinsBeforeYield = 1024;
 // Long enough to bridge the gap between two steps.
 constexpr std::chrono::microseconds kPatience{2000};
@@ -19,7 +22,7 @@ void back_off(int& spins) {
     ++spins;
     cpu::relax();
   } else {
-    std::this_thread::yield();
+    this_thread::yield();
   }
 }
 
@@ -63,7 +66,9 @@ ThreadPool::ThreadPool(int threads) {
     workers_[i].index_ = i;
   }
   try {
-    for (int i = 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(workers_[i]); });
+    threads_.reserve(threads - 1);
+    for (int i = 1; i < threads; ++i)
+      threads_.push_back(std::make_unique<SystemThread>([this, i] { serve(workers_[i]); }));
   } catch (...) {
     stop();
     throw;
@@ -75,7 +80,12 @@ ThreadPool::~ThreadPool() { stop(); }
 void ThreadPool::stop() {
   stopping_.store(true);
   wake();
-  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+void ThreadPool::bind(const std::vector<std::vector<int>>& cpus) {
+  if (cpus.size() != workers_.size()) throw std::invalid_argument("each thread needs a list of processors");
+  for (size_t i = 1; i < cpus.size(); ++i) threads_[i - 1]->bind(cpus[i]);
 }
 
 void ThreadPool::wake() {
@@ -87,6 +97,12 @@ void ThreadPool::wake() {
 }
 
 void ThreadPool::run(void* closure, Call call) {
+  if (this_thread::free_stack_bytes() >= kJobStackBytes) lead(closure, call);
+  else SystemThread stand_in([&] { lead(closure, call); });
+  if (halted_.load()) throw std::runtime_error("the device has been halted");
+}
+
+void ThreadPool::lead(void* closure, Call call) {
   std::lock_guard lock(caller_mutex_);
   closure_ = closure;
   call_ = call;
@@ -97,10 +113,10 @@ void ThreadPool::run(void* closure, Call call) {
   work(workers_[0]);
   helpers_.fetch_add(kClosed);
   for (int spins = 0; helpers_.load() != kClosed;) back_off(spins);
-  if (halted_.load()) throw std::runtime_error("the device has been halted");
 }
 
 void ThreadPool::work(Worker& worker) {
+  this_thread::prefer_fast_cores();
   cpu::FloatModeGuard guard;
   worker.phase_end_ = 0;
   call_(closure_, worker);

@@ -1,18 +1,19 @@
 // The thread pool. Every thread runs the same job, a series of parallel_for loops, each of which is a phase.
 //
 // A phase ends when its tasks are done, not when every thread has arrived: on a busy machine, a thread that has lost
-// its core holds up no one, and skips ahead when it is back.
+// its core holds up no one, and skips ahead when it is back. A thread on a slow core does fewer tasks.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace outrider {
 
+class SystemThread;
 class ThreadPool;
 
 class alignas(128) Worker {
@@ -52,10 +53,14 @@ class ThreadPool {
   ~ThreadPool();
 
   // Runs job(worker) on the caller's thread, and on each other one that gets to it in time.
+  // If the caller's stack is too small for the kernels, a new thread stands in for it.
   template <class Job>
   void run(Job job) {
     run(&job, [](void* closure, Worker& worker) { (*static_cast<Job*>(closure))(worker); });
   }
+
+  // Keeps each thread to its list of logical processors. The first list is the caller's, which is left free.
+  void bind(const std::vector<std::vector<int>>& cpus);
 
   // From now on tasks are dropped, so that a long step ends at once, and `run` throws.
   void halt() { halted_.store(true); }
@@ -65,13 +70,14 @@ class ThreadPool {
   using Call = void (*)(void*, Worker&);
   static constexpr int kClosed = 1 << 30;
   void run(void* closure, Call call);
+  void lead(void* closure, Call call);
   void work(Worker& worker);
   void serve(Worker& worker);
   void wake();
   void stop();
 
   std::vector<Worker> workers_;
-  std::vector<std::thread> threads_;
+  std::vector<std::unique_ptr<SystemThread>> threads_;
   std::mutex caller_mutex_, sleep_mutex_;
   std::condition_variable sleepers_;
   void* closure_ = nullptr;

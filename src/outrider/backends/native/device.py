@@ -2,6 +2,7 @@
 
 import os
 
+from outrider import host
 from outrider.backends import Arithmetic
 from outrider.backends.native._native import Device, usable_isas
 from outrider.errors import OptionError
@@ -17,6 +18,9 @@ def choose_isa() -> str:
 
 def open_device(threads: int, arithmetic: Arithmetic = "native") -> Device:
     try:
-        return Device(choose_isa(), threads, universal=arithmetic == "universal")
+        device = Device(choose_isa(), threads, universal=arithmetic == "universal")
     except RuntimeError as error:
         raise OptionError(f"The system refused {threads} threads ({error}). Set threads lower.") from None
+    if cpus := host.spread_threads(threads):
+        device.bind_threads(cpus)
+    return device
