@@ -88,26 +88,81 @@ def test_rare_tokens_are_scored_like_the_others(folders, name):
     assert sum(trimmed.get(before) == draft for before, draft in whole.items()) > 0.8 * len(whole)
 
 
-def run_with_and_without(target, drafter, **options):
-    """Requests share prefixes, arrive apart and run out of blocks. A bias makes even a random drafter often right."""
+class Form:
+    """A grammar for models with no tokenizer. In turns, it forces two tokens, leaves a choice, and allows all."""
+
+    TURNS = ([7], [9], [3, 5, 8], [3, 5], [5, 8], None, None)
+
+    def __init__(self, vocab_size):
+        self.length, self.size_bytes = 0, vocab_size // 8 + 1
+
+    def allowed(self, ahead):
+        return self.TURNS[(self.length + ahead) % len(self.TURNS)]
+
+    def mask(self):
+        return self.allowed(0) and sum(1 << token for token in self.allowed(0)).to_bytes(self.size_bytes, "little")
+
+    def advance(self, token):
+        assert self.count_allowed([token])
+        self.length += 1
+
+    def forced(self):
+        return [7, 9][self.length % len(self.TURNS) :]
+
+    def count_allowed(self, tokens):
+        return next((i for i, token in enumerate(tokens) if token not in (self.allowed(i) or [token])), len(tokens))
+
+
+def run_in_forms(service, jobs):
+    """The last two, which hit the cache, get a grammar."""
+    add, vocab_size = service.engine.add, service.plan.circuit.vocab_size
+    service.engine.add = lambda one: add(replace(one, constraint=Form(vocab_size)) if one.params.seed > 2 else one)
+    return run_jobs(service, jobs)
+
+
+def run_with_and_without(target, drafter, *, is_joined=False, **options):
+    """Requests share prefixes, arrive apart and run out of blocks. A bias makes even a random drafter often right.
+
+    With `is_joined`, both lookups draft too.
+    """
     params = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=5, logit_bias=dict.fromkeys((3, 5), 30))
     prompts = [TOKENS[:length] for length in (1, 40, 70, 45, 70)]
     jobs = [Job(p, replace(params, seed=i, temperature=i % 2 * 1.5), 6 * i) for i, p in enumerate(prompts)]
     with open_service(target, max_context=128, speculate="off", prefix_cache=False, **options) as service:
-        expected = run_jobs(service, jobs)
-    options |= {"max_context": 128, "kv_tokens": 160, "prefill_chunk": 24, "draft_head": drafter}
-    with open_service(target, **options, speculate="mtp", draft_tokens=4) as service:
+        expected = run_in_forms(service, jobs)
+    assert expected[-1].token_ids[7:9] == [7, 9]
+    options |= {"max_context": 128, "kv_tokens": 160, "prefill_chunk": 24, "draft_head": drafter, "draft_tokens": 4}
+    with open_service(target, **options, **{"draft_memory": "1MiB"} if is_joined else {"speculate": "mtp"}) as service:
         poison(service)
-        results = run_jobs(service, jobs)
+        *lookups, head = service.engine.speculator.drafters
+        after_verify, outcomes = head.after_verify, []
+        head.after_verify = lambda some: (outcomes.extend(some), after_verify(some))
+        results = run_in_forms(service, jobs)
     assert list(map(output_of, results)) == list(map(output_of, expected))
-    assert all(result.stats.drafted_tokens for result in results)
-    assert 0 < sum(r.stats.accepted_tokens for r in results) < sum(r.stats.drafted_tokens for r in results)
-    assert any(result.stats.cached_tokens for result in results)
+    assert len(lookups) == 2 * is_joined
+    assert 0 < sum(each.num_accepted for each in outcomes) < sum(each.num_drafted for each in outcomes)
+    served = {each.context._handle.params.seed for each in outcomes if each.num_drafted}
+    assert served & {3, 4} if is_joined else len(served) == len(jobs)  # lookups may outbid it for a whole request
+    assert any(result.stats.cached_tokens for result in results[-2:])
 
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_no_token_changes(folders, name):
     run_with_and_without(*folders[name], weights="q4", kv_cache_dtype="q8")
+
+
+@pytest.mark.parametrize("name", ["dspark-gated", "dflash", "assistant"], ids=["paged", "recurrent", "rings"])
+def test_no_token_changes_in_a_chain_with_both_lookups(folders, name):
+    run_with_and_without(*folders[name], is_joined=True)
+
+
+def test_an_assistant_changes_no_token_of_a_gemma_with_experts_and_keys_for_values(tmp_path):
+    target, config = cases.write_target(tmp_path / "model", "gemma4-moe"), cases.CASES["assistant"][1]
+    layers = config["text_config"] | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    run_with_and_without(
+        target,
+        cases.write_drafter(tmp_path / "drafter", target, config | {"text_config": layers}),
+    )
 
 
 def test_every_family_with_one_residual_stream_takes_a_block_drafter(random_model, tmp_path):
@@ -200,6 +255,25 @@ def test_a_quantised_drafter_keeps_its_blocks_and_changes_no_bit_of_a_target_tha
         stored = service.plan.target.layout.workload.stored
         assert {weight.name[:4] for weight, form in stored.items() if form.type == "Q4_0"} == {"mtp."}
     run_with_and_without(folder, head)
+
+
+def test_an_mtp_file_changes_no_token_under_a_schema_or_after_hits_in_memory_and_on_disk(tmp_path):
+    _, model, _ = split_off_the_head(TINY, tmp_path)
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 3}
+    params = [SamplingParams(temperature=t, seed=1, max_tokens=30, logprobs=2, json_schema=schema) for t in (0, 0.9)]
+
+    def run(**options):
+        with open_service(model, max_context=160, **options) as service:
+            simulate_clock(service)
+            prompt = service.prompts.from_raw("names = ['name', 'value', 'self']\n" * 7 + "names = ")
+            assert bool(service.plan.circuit.draft) == (options.get("speculate") != "off")
+            return [run_jobs(service, [Job(prompt, each)])[0] for each in params]
+
+    expected = run(speculate="off", prefix_cache=False)
+    results = run(speculate="mtp", draft_tokens=3, cache_dir=tmp_path / "cache") + run(cache_dir=tmp_path / "cache")
+    assert list(map(output_of, results)) == list(map(output_of, expected)) * 2
+    assert [result.stats.cached_tokens > 32 for result in results] == [False, True, True, True]
+    assert all(result.stats.drafted_tokens > result.stats.accepted_tokens > 0 for result in results[:2])
 
 
 def test_an_mtp_file_is_accepted_as_often_as_in_llama_cpp(tmp_path):
