@@ -37,6 +37,12 @@ def test_a_share_grows_to_meet_a_context_and_a_tight_budget_is_taken_whole(llama
     assert plan_share(llama, tight).capacity == plan_memory(llama, tight).capacity
 
 
+def test_a_share_does_not_grow_for_the_draft_memory(llama):
+    options = {"memory": 64 * GIB, "cache_memory": GIB, "threads": 2}
+    plans = [plan_share(llama, EngineOptions(**options, draft_memory=size)) for size in (None, 0)]
+    assert plans[0].options.memory == plans[1].options.memory
+
+
 def test_a_gpu_is_shared_too(llama):
     plan = plan_share(llama, with_fixed_budgets(EngineOptions(backend="cuda", gpu_memory="24GiB", memory="16GiB")))
     assert (plan.cpu_work, 13 * GIB < plan.gpu_bytes < 14.1 * GIB) == ((), True)

@@ -53,12 +53,16 @@ def _is_as_good(plan: MemoryPlan, whole: MemoryPlan) -> bool:
     return (
         not (plan.mapped_bytes or plan.cpu_work)
         and _image_tokens(plan) == _image_tokens(whole)
-        and plan.drafter_names == whole.drafter_names
+        and _drafters(plan) == _drafters(whole)
         and plan.capacity.max_context >= min(whole.capacity.max_context, _LEAST_TOKENS)
         and plan.capacity.max_seqs >= min(whole.capacity.max_seqs, _LEAST_SEQS)
         and plan.capacity.prefill_chunk >= min(whole.capacity.prefill_chunk, _LEAST_CHUNK)
         and _cache_bytes(plan) >= min(_cache_bytes(whole) // 4, cache_bytes)
     )
+
+
+def _drafters(plan: MemoryPlan) -> list[str]:
+    return [drafter.label for drafter in plan.drafters if not drafter.lives_on_spare]
 
 
 def _image_tokens(plan: MemoryPlan) -> int:
