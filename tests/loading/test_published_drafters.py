@@ -186,15 +186,27 @@ def test_a_cache_folder_still_hits_once_a_drafter_is_found(model, drafter, tmp_p
     assert not caplog.messages
 
 
-def test_a_gpu_takes_an_mtp_file_and_no_block_drafter(model):
-    options = {"backend": "cuda", "gpu_memory": "1GiB"}
-    with pytest.raises(OutriderError, match="cuda backend does not run DFlash"):
-        plan(model, **options, draft_head=DFLASH)
+def test_a_gpu_takes_a_drafter_that_was_found(model):
     shutil.copy(DFLASH, model.with_name("dflash-m.gguf"))
-    shutil.copy(MTP, model.with_name("mtp-m.gguf"))
-    found = plan(model, **options)
-    assert found.target.circuit.draft_source.startswith("an MTP head")
-    assert "cuda backend" in found.passed_over[0]
+    found = plan(model, backend="cuda", gpu_memory="1GiB")
+    assert found.target.circuit.draft_source.startswith("DFlash")
+    assert not found.cpu_work
+
+
+def test_another_models_drafter_in_the_same_folder_is_no_fault(model, caplog):
+    shutil.copy(cases.ORACLE / "assistant.gguf", model.with_name("mtp-gemma-Q8_0.gguf"))
+    assert run(model)[0] == ""
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark"])
+@pytest.mark.parametrize("ids", [7, "abc", [[1], None], [10**9, -1]], ids=str)
+def test_a_config_cannot_rank_a_drafters_tokens(name, ids, tmp_path):
+    target, drafter = cases.write_case(tmp_path, name)
+    edit_config(draft_token_ids=ids)(drafter)
+    options = {"draft_vocab": 9} if name == "dflash" else {}
+    with open_service(target, **SMALL, **options, draft_head=drafter) as service:
+        assert list(service.engine.runner.plan.circuit.draft_vocabulary) == cases.OWN_TOKENS * (name == "dspark")
 
 
 def test_a_drafter_in_the_models_repo_comes_with_it(hub, headless, monkeypatch):  # noqa: F811

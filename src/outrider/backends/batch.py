@@ -95,7 +95,6 @@ class Guess(NamedTuple):
     earlier: Sequence[int]  # this step's guesses so far, which the penalties count
     ids: NDArray[np.int32] | None = None  # the tokens that the logits stand for, ascending; None is the lowest ids
     extra: ExtraTokens | None = None
-    # Only the native and torch backends take these two.
     shortlist: Shortlist | None = None
     ahead: int = 0  # how much further on the token lies, which decides its noise
 

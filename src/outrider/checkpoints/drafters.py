@@ -57,7 +57,7 @@ def resolve_drafter(name: str | os.PathLike[str]) -> DrafterName:
 
 def find_drafters(model: Checkpoint) -> list[DrafterName]:
     """Those beside a model, the likeliest first: a folder may hold several models, each with its own."""
-    folder, own = model.folder, os.path.basename(model.name.rstrip("/")) or model.folder.name  # noqa: PTH119
+    folder, own = model.folder, _own_name(model)
     found = [DrafterName(str(folder / name)) for name in drafter_files(_listed(folder)) if name != own]
     if not model.list_projectors:  # a folder of safetensors, beside which a drafter is a folder too
         wanted = {f"{folder.name}-{kind}".lower() for kind in _KINDS}
@@ -70,6 +70,15 @@ def find_drafters(model: Checkpoint) -> list[DrafterName]:
         return -len(_words(name) & _words(own)), _KINDS.index(_kind(name)), not is_alike, _bulk(name), name
 
     return sorted(set(found), key=rank)
+
+
+def names_another_model(drafter: DrafterName, model: Checkpoint) -> bool:
+    """Whether its name has a word that the model's lacks, as `dflash-Qwen3.5-4B` has for `Qwen3.5-9B`."""
+    return bool(_words(drafter.name) - _words(_own_name(model)) - set(_KINDS))
+
+
+def _own_name(model: Checkpoint) -> str:
+    return os.path.basename(model.name.rstrip("/")) or model.folder.name  # noqa: PTH119
 
 
 def _repo_files(name: HubName) -> Collection[str]:

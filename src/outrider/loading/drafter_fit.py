@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from outrider.checkpoints.drafters import DrafterName, find_drafters
+from outrider.checkpoints.drafters import DrafterName, find_drafters, names_another_model
 from outrider.errors import CheckpointError, OptionError
 from outrider.loading.drafters import DrafterFiles
 from outrider.loading.fit import fit_memory
@@ -10,6 +10,7 @@ from outrider.loading.memory_plan import MemoryPlan
 from outrider.loading.model_files import ModelFiles
 from outrider.loading.spare_fit import fit_spare
 from outrider.loading.tower_fit import fit_tower
+from outrider.models.drafters.fitting import MisfitError
 from outrider.options import EngineOptions
 from outrider.speculation.drafters.head_spec import HEAD_MODE
 
@@ -48,10 +49,12 @@ class DrafterFit:
         for name in self._candidates(named):
             plain = plain or self._plan(named, replace(options, speculate="auto", draft_vocab=None))
             try:
-                drafting = named.with_published(self._files, name, options)
+                drafting = named.with_published(self._files, name)
                 return drafting, self._plan_beside(plain, drafting)
             except (CheckpointError, OptionError) as error:
-                self._note(name, error)
+                # In a folder of many models, another's drafter is no fault.
+                if not (isinstance(error, MisfitError) and names_another_model(name, self._files.checkpoint)):
+                    self._note(name, error)
         return None
 
     def _candidates(self, named: DrafterFiles) -> list[DrafterName]:

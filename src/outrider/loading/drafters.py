@@ -31,14 +31,14 @@ class DrafterFiles:
         if not options.draft_depth:
             return cls(circuit, None, None)
         if options.draft_head and is_published(options.draft_head):
-            return cls(circuit, None, None).with_published(target, resolve_drafter(options.draft_head), options)
+            return cls(circuit, None, None).with_published(target, resolve_drafter(options.draft_head))
         head = TrainedHead.read(options.draft_head) if options.draft_head else None
         circuit = head.attach(target.name, circuit) if head else circuit
         return cls(circuit, head, target.draft_model(options.draft_model) if options.draft_model else None)
 
-    def with_published(self, target: ModelFiles, name: DrafterName, options: EngineOptions) -> "DrafterFiles":
+    def with_published(self, target: ModelFiles, name: DrafterName) -> "DrafterFiles":
         published = PublishedDrafter.open(name)
-        circuit = published.attach(target.checkpoint, self.circuit, options.backend)
+        circuit = published.attach(target.checkpoint, self.circuit)
         return replace(self, circuit=circuit, published=published)
 
     def without_head(self) -> "DrafterFiles":

@@ -4,14 +4,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from outrider.backends.registry import BACKENDS
 from outrider.backends.sources import find_source
 from outrider.checkpoints import Checkpoint, TensorStore
 from outrider.checkpoints.checkpoint import OnDownload
 from outrider.checkpoints.drafters import DrafterName
 from outrider.checkpoints.safetensors_store import SafetensorsStore
 from outrider.circuit import Circuit
-from outrider.errors import CheckpointError, OptionError
+from outrider.errors import CheckpointError
 from outrider.loading.stored import with_head_types
 from outrider.models.drafters import attach_drafter, open_drafter
 from outrider.models.layers.mtp import HEAD
@@ -33,15 +32,9 @@ class PublishedDrafter:
     def open(cls, name: DrafterName) -> "PublishedDrafter":
         return cls(name, open_drafter(name))
 
-    def attach(self, target: Checkpoint, circuit: Circuit, backend: str) -> Circuit:
+    def attach(self, target: Checkpoint, circuit: Circuit) -> Circuit:
         """The target's circuit with this head, if it fits."""
-        circuit = attach_drafter(self.checkpoint, target, circuit)
-        if circuit.draft_scores and BACKENDS[backend].gpu:
-            raise OptionError(
-                f"The {backend} backend does not run {circuit.draft_source}. Use an MTP head or a draft_model with "
-                "it, or the native or torch backend."
-            )
-        return with_head_types(circuit, self.checkpoint)
+        return with_head_types(attach_drafter(self.checkpoint, target, circuit), self.checkpoint)
 
     def open_tensors(self, circuit: Circuit, on_download: OnDownload | None) -> tuple[TensorStore, Circuit]:
         """Downloads and checks the tensors, which may complete the `circuit`. The caller closes the store."""
@@ -66,10 +59,11 @@ class PublishedDrafter:
 
     def _own_tokens(self, store: TensorStore, circuit: Circuit) -> tuple[int, ...]:
         """The token of each row of its LM head. Safetensors hold how far each lies beyond its row's number."""
-        ids = circuit.draft_vocabulary
         if isinstance(store, SafetensorsStore):
             offsets = store.read_integers(f"{_PREFIX}d2t", circuit.draft_scoring.lm_head.num_rows)
             ids = tuple(row + offset for row, offset in enumerate(offsets))
+        else:
+            ids = tuple(self.checkpoint.config.get("draft_token_ids", ()))  # which the mapping has read from its d2t
         if not all(low < high for low, high in pairwise((-1, *ids, circuit.vocab_size))):
             raise CheckpointError(f"In {self.checkpoint.name}, d2t does not list the model's tokens in rising order.")
         return ids

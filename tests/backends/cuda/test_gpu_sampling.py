@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from outrider import SamplingParams
-from outrider.backends import ExtraTokens, Guess, Sample
+from outrider.backends import ExtraTokens, Guess, Sample, Shortlist
 from outrider.backends.cuda import transfer
 from outrider.backends.cuda.builder import Builder
 from outrider.backends.cuda.sampling import Sampling
@@ -246,6 +246,23 @@ def test_a_chain_of_guesses(seed):
         return [[(pick.token, np.float32(pick.confidence)) for pick in chain] for chain in chains]
 
     assert [len(chain) for chain in agreed(work)] == [3, 3, 3, 3, 3, 0]
+
+
+def test_guesses_among_shortlists_and_further_on():
+    logits = np.random.default_rng(0).standard_normal((ROWS, 400), np.float32)
+    hidden, ids = np.zeros((ROWS, 8), np.float32), np.arange(0, 600, 3, np.int32)
+    cpu, gpu = Cpu(), Gpu(drivers()[0])
+
+    def guesses(side):
+        samplers = (side.new_sampler(SamplingParams(temperature=3, seed=row), (), TOKENS) for row in range(ROWS))
+        return [Guess(each, [5] * row, ids, None, Shortlist(9, 8), row) for row, each in enumerate(samplers)]
+
+    expected = [cpu._guess(each, logits[row], 40 + row, hidden[row]) for row, each in enumerate(guesses(cpu))]
+    on_device = (transfer.upload(gpu.driver, each) for each in (logits, hidden))
+    found = gpu.sampling.guess_among_shortlists([(each, 40) for each in guesses(gpu)], *on_device)
+    assert [(pick.token, pick.confidence) for [pick] in found] == [
+        (pick.token, pytest.approx(pick.confidence)) for [pick] in expected
+    ]
 
 
 def test_a_rare_tokens_logit_is_capped():

@@ -133,6 +133,10 @@ class CudaModel:
                     self._sampling.write_picks(requests)
                     run(numbers, _Ending.PICKS)
                     picks |= zip(group, self._sampling.read_picks(logits.output), strict=True)
+                elif any(guess.shortlist for guess, _ in requests):
+                    run(numbers, _Ending.NOTHING)
+                    guesses = self._sampling.guess_among_shortlists(requests, logits.output, logits.inputs[0])
+                    picks |= zip(group, guesses, strict=True)
                 else:
                     self._sampling.write_guesses(requests, logits.output.shape[1])
                     run(numbers, _Ending.GUESSES)

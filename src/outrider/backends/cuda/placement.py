@@ -15,7 +15,7 @@ from outrider.circuit import FORWARD, Graph, State, Value, Weight, ops
 _LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 # The instruction that ProgramWriter makes of an op. The formulas are `pointwise` too.
 _INSTRUCTIONS: Mapping[str, tuple[type, ...]] = {
-    "attention": (ops.Attend,),
+    "attention": (ops.Attend, ops.ReadKv),
     "causal_conv": (ops.CausalConv,),
     "choose_keys": (ops.ChooseKeys,),
     "delta_rule": (ops.DeltaRule, ops.Scan),

@@ -13,10 +13,12 @@ from outrider.backends.cuda import transfer
 from outrider.backends.cuda.arrays import DeviceArray
 from outrider.backends.cuda.builder import Builder
 from outrider.backends.cuda.driver import Driver
+from outrider.backends.cuda.memory import CudaMemory
 from outrider.backends.cuda.operands import pool_of
 from outrider.backends.cuda.sampler import CudaSampler
 from outrider.backends.cuda.sampler_jobs import Goal, Job, Jobs
 from outrider.backends.cuda.sampler_jobs import sampling_bytes as sampling_bytes
+from outrider.backends.shortlist import apply_shortlist
 from outrider.sampling import SamplingParams
 
 
@@ -131,11 +133,24 @@ class Sampling:
 
     def read_guesses(self) -> list[list[Pick]]:
         """Those of all runs since they were written, up to the first that found no token."""
-        guesses = []
-        for job, first in zip(self._jobs.read(len(self._num_earlier)), self._num_earlier, strict=True):
-            end = [*job.tokens[: job.num_tokens], -1].index(-1, first)
-            guesses.append([Pick(job.tokens[i], confidence=min(job.values[i], 1.0)) for i in range(first, end)])
-        return guesses
+        return list(map(_guesses, self._jobs.read(len(self._num_earlier)), self._num_earlier))
+
+    def guess_among_shortlists(
+        self, requests: Sequence[tuple[Guess, int]], logits: DeviceArray, hidden: DeviceArray
+    ) -> list[list[Pick]]:
+        """From logits that a graph has made. The host chooses each shortlist, whose scores then replace its row's."""
+        memory, jobs = CudaMemory(self._driver), {}
+        for row, (wanted, position) in enumerate(requests):
+            scores, narrowed = apply_shortlist(wanted, memory.read(logits[row]), hidden[row], memory)
+            assert narrowed.ids is not None
+            if tables := self._jobs.add_tables(narrowed.ids.tobytes()):
+                memory.copy(scores, logits[row, : len(scores)])
+                jobs[row] = self._guess_job(wanted._replace(ids=None, extra=None), position, len(scores))
+                [jobs[row].ids] = tables
+        results = self._run(jobs, logits)
+        return [
+            _guesses(results[row], len(each.earlier)) if row in jobs else [] for row, (each, _) in enumerate(requests)
+        ]
 
     def _start(self, pickings: list[_Picking]) -> dict[int, Job]:
         return {row: job for picking in pickings for row, job in picking.start(self._jobs).items()}
@@ -180,7 +195,7 @@ class Sampling:
         rare = extra.ids.tobytes() if extra else b""
         rare_ids, rare_logits = self._jobs.add_tables(rare, bytes(len(rare))) or (None, None)
         [adjustments] = self._jobs.add_tables(sampler.adjustments) or [None]
-        job = sampler.job(Goal.GUESS, position, wanted.earlier, adjustments)
+        job = sampler.job(Goal.GUESS, position + wanted.ahead, wanted.earlier, adjustments)
         job.common = min(scored if wanted.ids is None else len(wanted.ids), sampler.num_tokens)
         job.ids = None if wanted.ids is None else self._jobs.hold_ids(wanted.ids)
         if extra and rare_ids:
@@ -189,3 +204,8 @@ class Sampling:
         if not 0 < job.common + job.num_rare <= sampler.num_tokens:
             raise ValueError("a draft's tokens are out of range")
         return job
+
+
+def _guesses(job: Job, num_earlier: int) -> list[Pick]:
+    end = [*job.tokens[: job.num_tokens], -1].index(-1, num_earlier)
+    return [Pick(job.tokens[i], confidence=min(job.values[i], 1.0)) for i in range(num_earlier, end)]

@@ -29,14 +29,8 @@ def attach(s: Settings, target: Circuit) -> Circuit:
     context = _context(s, wide.output.width)
     block = DraftBlock(s.block_size, s.mask_token, s.first_guess, s.layers, context, link, carried)
     table = _table(HEAD["embed_tokens"], *target.embedding.shape) if config.flag("has_own_embedding", False) else None
-    return replace(
-        target,
-        draft=_block(s, table or target.embedding),
-        wide_forward=wide,
-        draft_scores=scores,
-        draft_block=block,
-        draft_vocabulary=tuple(config.get("draft_token_ids", ())),
-    )
+    draft = _block(s, table or target.embedding)
+    return replace(target, draft=draft, wide_forward=wide, draft_scores=scores, draft_block=block)
 
 
 def _context(s: Settings, width: int) -> Graph:

@@ -4,8 +4,12 @@ from outrider.circuit import Circuit
 from outrider.errors import CheckpointError
 
 
-def misfit(drafter: str, reason: str) -> CheckpointError:
-    return CheckpointError(f"The drafter {drafter} is for another model: {reason}.")
+class MisfitError(CheckpointError):
+    """A drafter is sound, but for another model."""
+
+
+def misfit(drafter: str, reason: str) -> MisfitError:
+    return MisfitError(f"The drafter {drafter} is for another model: {reason}.")
 
 
 def check_sizes(drafter: str, width: int, vocab_size: int, target: Circuit) -> None:

@@ -29,7 +29,7 @@ GGUF_MAPPINGS: dict[str, GgufMapping] = {
 
 def attach(head: Checkpoint, target: Checkpoint, circuit: Circuit) -> Circuit:
     """The target may be in any format. Its own graphs never depend on the head's file."""
-    vocab_size = head.config["vocab_size"] or circuit.vocab_size
+    vocab_size = head.config.get("vocab_size") or circuit.vocab_size
     whole = build_circuit(replace(head, config={**head.config, "vocab_size": vocab_size}))
     if whole.family != circuit.family or not whole.draft:
         raise misfit(head.name, f"it is the head of a {whole.family}, and this one is a {circuit.family}")
