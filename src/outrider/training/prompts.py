@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ from outrider.backends import Floats
 from outrider.prefixes import common_length
 from outrider.results import Result
 from outrider.text import Conversation, Prompt, PromptBuilder
+from outrider.training.openers import OPENERS
 
 _MOST_HELD_OUT = 64
 _HOLD_OUT_EVERY = 8
 _CHAT_TURN_TOKENS, _RAW_OPENING_TOKENS = 32, 16
 _FIRST_TOKENS, _FIRST_TEMPERATURE = 64, 6.0
+_OPENERS_SHARE = 0.8  # the other turns begin as the model likes, in any of its languages
+_WHOLE_SENTENCES = re.compile(r".*[.?!](?=\s|$)", re.DOTALL)
 
 
 def is_held_out(index: int) -> bool:
@@ -68,23 +72,27 @@ class InventedPrompts:
 
     def opening(self, index: int) -> list[int]:
         if self._header:
-            return self._header + self._first_token(index)
+            return self._header + self._first_words(index)
         if self._prompts.tokenizer:
             return self._prompts.from_raw("\n")
         return [random.Random(f"{self._seed} {index}").randrange(self._prompts.vocab_size)]
 
     def complete(self, index: int, invention: Result) -> Prompt:
-        if self._header and (turn := ("".join(map(self._text_of, self._first_token(index))) + invention.text).strip()):
-            return self._ask(turn)
+        if self._header and (turn := (self._text_of(*self._first_words(index)) + invention.text).strip()):
+            whole = _WHOLE_SENTENCES.match(turn) if invention.finish_reason == "length" else None
+            return self._ask(whole[0] if whole else turn)
         return Prompt(self.opening(index) + invention.token_ids)
 
-    def _first_token(self, index: int) -> list[int]:
+    def _first_words(self, index: int) -> list[int]:
+        assert self._prompts.tokenizer
         tokens, rng = list(self._first_tokens), random.Random(f"{self._seed} {index} first")
+        if rng.random() < _OPENERS_SHARE:
+            return self._prompts.tokenizer.encode(rng.choice(OPENERS), add_special_tokens=False)
         return rng.choices(tokens, list(self._first_tokens.values())) if tokens else []
 
-    def _text_of(self, token: int) -> str:
+    def _text_of(self, *tokens: int) -> str:
         assert self._prompts.tokenizer
-        return self._prompts.tokenizer.decode([token])
+        return self._prompts.tokenizer.decode(tokens)
 
     def _ask(self, turn: str) -> Prompt:
         messages = [{"role": "user", "content": turn}]

@@ -1,7 +1,7 @@
 """Has the model write texts, many at once, and keeps the hidden states of the same pass."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
@@ -25,6 +25,9 @@ _SEQS = 64
 _TEMPERATURES = (0.2, 0.9)  # low ones are like use, and high ones bring variety
 _INVENTION_MIN_P, _REPLY_MIN_P = 0.001, 0.02  # rare words bring new topics, but a small model may lose its thread
 _POLL_SECONDS = 0.25
+_BEYOND_OPENING = 4  # tokens: one text may go on as another begins
+
+_Row = NDArray[np.float16]
 
 
 @dataclass(eq=False)
@@ -33,27 +36,32 @@ class _Job:
 
     index: int
     is_held_out: bool
+    opening: list[int] = field(default_factory=list)  # of an invented prompt
     prompt: list[int] | None = None  # None while it is being invented
-    steps: list[tuple[int, Sequence[int], NDArray[np.float16]]] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    rows: list[_Row] = field(default_factory=list)
+    has_gap: bool = False  # the cache spared it rows that were not kept, as when its prompt is another text's
 
-    def record(self, generation: Generation) -> None:
-        """Takes the hidden states of the steps so far."""
+    def record(self, generation: Generation, openings: dict[tuple[int, ...], _Row]) -> None:
+        """Takes the hidden states of the steps so far. `openings` has those that texts may share through the cache.
+
+        A step may go back: where a reply leaves the cache, or after a preemption.
+        """
         while not generation.hidden.empty():
             start, tokens, hidden = generation.hidden.get()
-            self.steps.append((start, tokens, to_f16(hidden)))
+            for end in range(len(self.rows) + 1, start + 1):
+                if end <= len(self.opening) and (row := openings.get(tuple(self.opening[:end]))) is not None:
+                    self.tokens.append(self.opening[end - 1])
+                    self.rows.append(row)
+            self.has_gap |= start > len(self.rows)
+            self.tokens[start:], self.rows[start:] = tokens, to_f16(hidden)
+            if self.prompt is None and not self.has_gap:
+                for end in range(start + 1, min(len(self.opening) + _BEYOND_OPENING, len(self.rows)) + 1):
+                    openings.setdefault(tuple(self.tokens[:end]), self.rows[end - 1])
 
     @property
     def is_worth_keeping(self) -> bool:
-        start, tokens, _ = self.steps[-1] if self.steps else (0, (), None)
-        return self.prompt is not None and start + len(tokens) >= len(self.prompt) + 2
-
-    def join_steps(self) -> tuple[list[int], NDArray[np.float16]]:
-        """The tokens and their states. A step may go back: where a reply leaves the cache, or after a preemption."""
-        tokens: list[int] = []
-        rows: list[NDArray[np.float16]] = []
-        for start, own_tokens, hidden in self.steps:
-            tokens[start:], rows[start:] = own_tokens, hidden
-        return tokens, np.array(rows)
+        return self.prompt is not None and not self.has_gap and len(self.tokens) >= len(self.prompt) + 2
 
 
 class Writer:
@@ -65,6 +73,7 @@ class Writer:
         self._service, self._source, self._corpus = service, source, corpus
         self._limit_bytes, self._seed = limit_bytes, seed
         self._running: dict[Generation, _Job] = {}
+        self._openings: dict[tuple[int, ...], _Row] = {}
         self._news: SimpleQueue[None] = SimpleQueue()
         self._owes_held_out = False  # after a reply that was too short to be the first
         self.is_full = False
@@ -90,7 +99,7 @@ class Writer:
                     self._news.get(timeout=_POLL_SECONDS)
                 ended = [generation for generation in self._running if generation.has_ended]
                 for generation, job in self._running.items():
-                    job.record(generation)
+                    job.record(generation, self._openings)
                 for generation in ended:
                     job, result = self._running.pop(generation), generation.result()
                     if job.prompt is None and isinstance(self._source, InventedPrompts):
@@ -101,7 +110,8 @@ class Writer:
             for generation in self._running:
                 generation.cancel()
         for generation, job in self._running.items():
-            job.record(generation)
+            job.record(generation, self._openings)
+        for job in self._running.values():
             self._keep(job)
 
     def _begin(self) -> None:
@@ -111,7 +121,8 @@ class Writer:
             self._reply(_Job(index, is_held or self._owes_held_out), prompt)
             self._owes_held_out = False
         else:
-            self._start(_Job(index, is_held_out(index)), self._source.opening(index), self._source.max_tokens, 1.0)
+            job = _Job(index, is_held_out(index), self._source.opening(index))
+            self._start(job, job.opening, self._source.max_tokens, 1.0)
 
     def _reply(self, job: _Job, prompt: Prompt) -> None:
         job.prompt = prompt.token_ids
@@ -123,8 +134,7 @@ class Writer:
     def _start(self, job: _Job, prompt: Prompt | list[int], max_tokens: int, temperature: float) -> None:
         min_p = _INVENTION_MIN_P if job.prompt is None else _REPLY_MIN_P
         params = plain_sampling(max_tokens, temperature, (self._seed << 32) + job.index, min_p)
-        # With a salt of its own, a request can hit only rows that this job has recorded.
-        params = replace(params, cache_salt=str(job.index))
+        params = replace(params, cache_salt="texts")  # to hit only rows that a job has recorded
         [generation] = self._service.submit(GenerationRequest([prompt], params, outputs=Outputs(hidden=True)))
         self._running[generation] = job
         generation.watch(lambda: self._news.put(None))
@@ -133,15 +143,14 @@ class Writer:
         if not job.prompt or not job.is_worth_keeping:
             self._owes_held_out |= job.is_held_out and not self._corpus.held_out
             return
-        tokens, hidden = job.join_steps()
-        if self._corpus.size_bytes + self._corpus.bytes_for(len(tokens)) > self._limit_bytes:
+        if self._corpus.size_bytes + self._corpus.bytes_for(len(job.tokens)) > self._limit_bytes:
             self.is_full = True
         else:
-            self._corpus.add(tokens, hidden, len(job.prompt), is_held_out=job.is_held_out)
+            self._corpus.add(job.tokens, np.array(job.rows), len(job.prompt), is_held_out=job.is_held_out)
 
 
 def writing_options(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
-    """Engine options for as wide a batch as fits. The cache need only carry an invented prompt over to its reply."""
+    """Engine options for as wide a batch as fits. The cache need only hold openings and invented prompts."""
     context = min(plan.capacity.max_context, source.longest + REPLY_TOKENS)
     base = replace(plan.options, max_context=context)
     for seqs in (_SEQS >> halvings for halvings in range(3)):
