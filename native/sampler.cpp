@@ -244,11 +244,21 @@ int Sampler::rivals(const float* logits, const uint8_t* mask, int count, Sampler
   constexpr double kFarBehind = 8;
   cpu::FloatModeGuard guard;
   const float* scores = scores_of(logits, mask, scratch.scores);
-  const int best = kernels_.argmax(scores, num_tokens_);
-  if (best < 0 || !std::isfinite(scores[best])) return 0;
-  count = collect_best(kernels_, scores, num_tokens_, scores[best] - kFarBehind, count, scratch.candidates);
-  std::sort(scratch.candidates, scratch.candidates + count, ranks_before);
-  return count;
+  Candidate* best = scratch.candidates;
+  int size = 0;
+  // Every sampled row pays for this, so it takes one pass, whose floor rises with what it has found.
+  double floor = -kLargestFloat;
+  const auto bound = [&](int first, float* bounds) { kernels_.bound_scores(scores + first, bounds); };
+  scan(num_tokens_, floor, bound, [&](int token) {
+    if (!(scores[token] >= floor) || (size == count && scores[token] <= best[size - 1].score)) return;
+    size += size < count;
+    int place = size - 1;
+    for (; place > 0 && best[place - 1].score < scores[token]; --place) best[place] = best[place - 1];
+    best[place] = {scores[token], token};
+    floor = std::max(best[0].score - kFarBehind, size == count ? best[size - 1].score : floor);
+  });
+  while (size && best[size - 1].score < floor) --size;
+  return size && std::isfinite(best[0].score) ? size : 0;
 }
 
 std::pair<int, double> Sampler::guess(const float* logits, const int32_t* ids, int count, const RareTokens& rare,

@@ -102,6 +102,19 @@ def test_it_guesses_with_the_samplers_own_noise(filters):
 
 
 @pytest.mark.kernels
+def test_rivals_are_the_best_eight_that_are_near_the_best():
+    rng, scratch = np.random.default_rng(0), np.zeros(VOCAB * _native.SAMPLER_BYTES_PER_TOKEN, np.uint8)
+    sampler = _native.Sampler(open_device(1), VOCAB, [], **sampling_rule(replace(GREEDY, seed=0), VOCAB))
+    for spread in [0, 0.3, 1, 4, 10, 100] * 5:
+        logits = (rng.gumbel(size=VOCAB) * spread).round().astype(np.float32)  # with ties
+        logits[rng.integers(VOCAB, size=9)] = -np.inf
+        best = [token for token in np.argsort(-logits, kind="stable")[:8] if logits[token] >= logits.max() - 8]
+        assert sampler.rivals(logits, scratch) == rivals(**{f"t{token}": logits[token] for token in best})
+    for value in (np.nan, np.inf, -np.inf):
+        assert sampler.rivals(np.full(VOCAB, value, np.float32), scratch) == b""
+
+
+@pytest.mark.kernels
 def test_a_full_memory_forgets_the_oldest_and_a_saved_one_guesses_the_same():
     rng, memory = random.Random(0), new_draft_memory(40_000, VOCAB)
     texts = [rng.sample(range(index * 100, index * 100 + 100), 100) for index in range(20)]
