@@ -21,10 +21,12 @@ from outrider.circuit import Circuit, ops
 from outrider.errors import CheckpointError
 from outrider.models.config import Config
 from outrider.models.layers.gated_attention import GatedAttention
-from outrider.models.layers.mtp import HeadShape, head_weights, is_of_head, with_head
+from outrider.models.layers.induction_head import InductionShape
+from outrider.models.layers.mtp import HeadShape, head_weights, is_of_head
 
 CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER = "head.json", "head.safetensors", "unfinished"
-_FORMAT, _VERSION = "outrider-draft-head", 1
+_FORMAT = "outrider-draft-head"
+_VERSIONS = {HeadShape: 1, InductionShape: 2}
 _PROBE_ROWS, _PROBE_COLUMNS = 8, 32
 # How far the same model's probes may lie apart: by rounding to bf16, and by quantising to 2 bits.
 _NORM_TOLERANCE, _EMBEDDING_TOLERANCE = 0.004, 0.45
@@ -73,7 +75,7 @@ class TrainedHead:
 
     folder: Path
     target: Target
-    shape: HeadShape
+    shape: HeadShape | InductionShape
     vocabulary: tuple[int, ...]  # the commonest first
     checksum: str  # of the weights' file
 
@@ -86,18 +88,19 @@ class TrainedHead:
             raise _no_head(folder)
         config = Config(values, str(folder), CONFIG_FILE)
         config.text("format", among=(_FORMAT,))
-        if (version := config.count("version")) > _VERSION:
+        if (version := config.count("version")) > max(_VERSIONS.values()):
             raise CheckpointError(f"The head {folder} has format {version}, from a later release. Upgrade Outrider.")
         target = Target.parse(config.section("target"))
         vocabulary = config.get("vocabulary")
         if not vocabulary or len(config.indices("vocabulary", range(target.vocab_size))) != len(vocabulary):
             raise config.bad("vocabulary", "a list of distinct token ids")
-        return cls(folder, target, _parse_shape(config.section("shape")), tuple(vocabulary), config.text("checksum"))
+        shape = (_parse_shape if version == 1 else _parse_induction_shape)(config.section("shape"))
+        return cls(folder, target, shape, tuple(vocabulary), config.text("checksum"))
 
     def to_json(self) -> dict[str, Any]:
         return {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": _VERSIONS[type(self.shape)],
             "target": asdict(self.target),
             "shape": asdict(self.shape),
             "checksum": self.checksum,
@@ -112,7 +115,7 @@ class TrainedHead:
                 f"The head {self.folder} was trained for another model: {target.name} has a width of {target.width:,} "
                 f"and {target.vocab_size:,} tokens, but {name} has {circuit.width:,} and {circuit.vocab_size:,}."
             )
-        return with_head(circuit, self.shape, self.vocabulary)
+        return self.shape.attach(circuit, self.vocabulary)
 
     def check_target(self, model: Target) -> None:
         if not self.target.is_same(model):
@@ -191,10 +194,19 @@ def _parse_shape(config: Config) -> HeadShape:
     attention = GatedAttention(
         heads, section.divisor("kv_heads", heads), head_dim, section.number("eps"), section.flag("bias", False)
     )
+    return HeadShape(attention, _frequencies(config, head_dim), config.number("rope_gain"), config.count("mlp_width"))
+
+
+def _parse_induction_shape(config: Config) -> InductionShape:
+    heads, head_dim = config.count("heads", most=4096), config.count("head_dim", most=4096)
+    return InductionShape(heads, head_dim, _frequencies(config, head_dim), config.count("mlp_width"))
+
+
+def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
     frequencies = config.numbers("rope_frequencies")
     if 2 * len(frequencies) > head_dim:
         raise config.bad("rope_frequencies", "no longer than half of head_dim")
-    return HeadShape(attention, frequencies, config.number("rope_gain"), config.count("mlp_width"))
+    return frequencies
 
 
 def _no_head(folder: Path) -> CheckpointError:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +19,7 @@ class Rows:
 
     lengths: list[int]  # of the runs
     tokens: Tensor
+    tokens_before: Tensor
     positions: Tensor
     before: Tensor  # what the head reads
     after: Tensor  # what it stands in for
@@ -27,10 +27,11 @@ class Rows:
     @classmethod
     def read(cls, corpus: Corpus, runs: Sequence[tuple[Text, range]], device: torch.device) -> "Rows":
         hidden = [torch.from_numpy(corpus.hidden(text, range(run.start - 1, run.stop))) for text, run in runs]
-        tokens = np.concatenate([text.tokens[run.start : run.stop] for text, run in runs])
+        tokens = [torch.from_numpy(text.tokens[run.start - 1 : run.stop]) for text, run in runs]
         return cls(
             lengths=[len(run) for _, run in runs],
-            tokens=torch.from_numpy(tokens).to(device).long(),
+            tokens=torch.cat([own[1:] for own in tokens]).to(device).long(),
+            tokens_before=torch.cat([own[:-1] for own in tokens]).to(device).long(),
             positions=torch.cat([torch.arange(run.start, run.stop) for _, run in runs]).to(device),
             before=torch.cat([states[:-1] for states in hidden]).to(device).float(),
             after=torch.cat([states[1:] for states in hidden]).to(device).float(),

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from outrider.backends.sources import read_rows
 from outrider.backends.torch.uncached import Uncached
@@ -16,8 +15,7 @@ from outrider.circuit.weights import as_ranges
 from outrider.models.layers.mtp import HEAD, head_weights
 from outrider.training.batches import Rows
 
-_OUTPUT_GAIN = 0.1  # of a new head's attention and MLP, so that it starts close to a linear map
-_RIDGE = 0.05
+_FIXED = (HEAD["token_norm"].path, HEAD["hidden_norm"].path)  # they standardise an induction head's inputs
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,8 @@ class Tables:
         places[list(tokens)] = torch.arange(len(tokens))
         lm_head, cap = table(circuit.lm_head) * circuit.logit_gain, circuit.logit_cap
         # Without their mean, uncapped rows give the same probabilities, from logits that lose less to bf16.
-        return cls(places.to(device), table(circuit.embedding), lm_head if cap else lm_head - lm_head.mean(0), cap)
+        lm_head = lm_head if cap else lm_head - lm_head.mean(0)
+        return cls(places.to(device), table(circuit.embedding), lm_head, cap)
 
 
 class Head:
@@ -49,15 +48,22 @@ class Head:
 
     def __init__(self, circuit: Circuit, tensors: Mapping[str, Tensor], tables: Tables, dtype: torch.dtype) -> None:
         """`tensors` are as a checkpoint stores them. Matrices are multiplied in `dtype`."""
-        self.tensors = {name: tensor.to(tables.places.device).requires_grad_() for name, tensor in tensors.items()}
+        self.tensors = {
+            name: tensor.to(tables.places.device).requires_grad_(not name.startswith(_FIXED))
+            for name, tensor in tensors.items()
+        }
         self.tables, self.dtype = tables, dtype
         self._circuit = circuit
 
     def chains(self, rows: Rows) -> "Chains":
         assert self._circuit.draft
+        embedding, places = self.tables.embedding, self.tables.places
         weights = {weight: self._as_used(weight) for weight in head_weights(self._circuit)}
-        executable = Uncached(self._circuit.draft, weights | {self._circuit.embedding: self.tables.embedding})
-        return Chains(executable, rows, self.tables.places[rows.tokens])
+        executable = Uncached(self._circuit.draft, weights | {self._circuit.embedding: embedding})
+        hidden = rows.before
+        if self._circuit.draft_width > self._circuit.width:
+            hidden = torch.cat([hidden, embedding[places[rows.tokens_before]]], 1)
+        return Chains(executable, rows, places[rows.tokens], hidden)
 
     def _as_used(self, weight: Weight) -> Tensor:
         tensor = self.tensors[weight.name]
@@ -75,13 +81,14 @@ class Chains:
     rows up to its own, and its own later ones. Its tokens are the text's, as only a draft that is right goes on.
     """
 
-    def __init__(self, executable: Uncached, rows: Rows, places: Tensor) -> None:
+    def __init__(self, executable: Uncached, rows: Rows, places: Tensor, hidden: Tensor) -> None:
+        """`hidden` is what the first depth reads."""
         self._executable, self._rows, self.places = executable, rows, places
         device = places.device
         self.starts = torch.arange(len(places), device=device)  # each draft's first row
         self.depth = 0
         self._ends = torch.tensor(rows.lengths, device=device).cumsum(0)
-        self._hidden = rows.before
+        self._hidden = hidden
         self._keys: list[Sequence[Tensor]] = []  # by depth and text: the starts of the drafts that made them
 
     @property
@@ -93,7 +100,7 @@ class Chains:
         return self.starts + self.depth + count < self._ends[self._texts]
 
     def run(self) -> Tensor:
-        """The head's output at `rows`."""
+        """The head's hidden states at `rows`."""
         self._keys.append(self.starts.split(self._texts.bincount(minlength=len(self._ends)).tolist()))
         masks = []
         for first, *later in zip(*self._keys, strict=True):
@@ -101,7 +108,7 @@ class Chains:
             masks.append(torch.cat([first <= own, *(keys == own for keys in later)], 1))
         rows = self.rows
         self._hidden = self._executable.run(self.places[rows], self._rows.positions[rows], self._hidden, masks)
-        return self._hidden
+        return self._hidden[:, : self._rows.after.shape[1]]
 
     def go_on(self, kept: Tensor) -> None:
         """Takes the drafts at these ascending indices one depth further."""
@@ -110,28 +117,6 @@ class Chains:
     @property
     def _texts(self) -> Tensor:
         return torch.bucketize(self.starts, self._ends, right=True)
-
-
-def new_tensors(circuit: Circuit, sample: Rows, tables: Tables, generator: torch.Generator) -> dict[str, Tensor]:
-    """A head that is close to the best linear map, which a short run would take most of its time to find."""
-    tensors = {}
-    for weight in head_weights(circuit):
-        gain = _OUTPUT_GAIN if weight.name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-        spread = gain * weight.in_features**-0.5 if len(weight.shape) == 2 else 0
-        tensors[weight.name] = spread * torch.randn(weight.shape, generator=generator)
-    # The channels of a hidden state differ widely in size. The outer norms even them out.
-    sizes = sample.after.square().mean(0).sqrt()
-    typical = sizes.square().mean().sqrt()
-    sizes = sizes.clamp(min=typical / 16)
-    embedded, before = (
-        rms_norm(x, x.shape[1:]) for x in (tables.embedding[tables.places[sample.tokens]], sample.before)
-    )
-    inputs = torch.cat([embedded, before * (typical / sizes)], 1)
-    covariance = inputs.T @ inputs / len(inputs) + _RIDGE * torch.eye(inputs.shape[1], device=inputs.device)
-    fit = torch.linalg.solve(covariance, inputs.T @ (sample.after / sizes) / len(inputs)).T
-    fit = fit * (len(fit) ** 0.5 / fit.norm())  # as large as a random matrix, which the rate of learning is made for
-    outer = {"pre_fc_norm_hidden": typical / sizes - 1, "fc": fit.contiguous(), "norm": sizes - 1}
-    return tensors | {HEAD[name].tensor("weight").name: tensor for name, tensor in outer.items()}
 
 
 def stored_tensors(circuit: Circuit, store: TensorStore) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from outrider.training.head import Head
 _DRAFTS_KEPT = (0.25, 0.0625)  # the shares that go on to depths 2 and 3
 _DEEPER_WEIGHT = 0.7
 _COLUMNS = 2048
-_STATE_WEIGHT = 2.0
+_STATE_WEIGHT = 3.0
 _ROWS_AT_ONCE = 128  # so that their logits stay in the cache
 
 

@@ -9,18 +9,19 @@ from torch import Tensor
 _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.05
 _VECTOR_RATE = 3.0  # relative to the matrices'
-_MOST_BLOCK_ROWS = 288  # the cost of a step, per value, grows with this
-_QUINTIC = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024: five rounds bring all singular values near 1
-_ROUNDS = 5
+_MOST_BLOCK_ROWS = 144  # the cost of a step, per value, grows with this
+# Odd quintics that together bring singular values near 1. The coefficients are from modded-nanogpt.
+_ROUNDS = ((4.0848, -6.8946, 2.927), (3.7418, -5.5913, 2.3037), (2.8366, -3.0525, 1.2012))
 
 
 class Optimiser:
     """Muon for a head's matrices, and Adam for its vectors."""
 
     def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._matrices = [tensor for tensor in tensors.values() if tensor.dim() == 2]
+        trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        self._matrices = [tensor for tensor in trained if tensor.dim() == 2]
         self._momenta = [torch.zeros_like(matrix) for matrix in self._matrices]
-        self._adam = torch.optim.Adam([tensor for tensor in tensors.values() if tensor.dim() != 2], betas=(0.9, 0.98))
+        self._adam = torch.optim.Adam([tensor for tensor in trained if tensor.dim() != 2], betas=(0.9, 0.98))
         self._dtype = dtype
 
     @torch.no_grad()
@@ -35,9 +36,9 @@ class Optimiser:
             direction = matrix.grad.lerp_(momentum, _MOMENTUM).to(self._dtype)
             matrix.mul_(1 - rate * _WEIGHT_DECAY)
             wide, target = (direction.T, matrix.T) if len(matrix) > matrix.shape[1] else (direction, matrix)
-            count, gain = -(-len(wide) // _MOST_BLOCK_ROWS), (wide.shape[1] / matrix.shape[1]) ** 0.5
-            for block, own in zip(wide.chunk(count), target.chunk(count), strict=True):
-                own.sub_(_orthogonalise(block), alpha=rate * gain)
+            rows = max(count for count in range(1, _MOST_BLOCK_ROWS + 1) if len(wide) % count == 0)
+            blocks, gain = wide.unflatten(0, (-1, rows)), (wide.shape[1] / matrix.shape[1]) ** 0.5
+            target.sub_(_orthogonalise(blocks).flatten(0, 1), alpha=rate * gain)
             matrix.grad = None
         self._adam.param_groups[0]["lr"] = rate * _VECTOR_RATE
         self._adam.step()
@@ -53,9 +54,11 @@ class Optimiser:
 
 
 def _orthogonalise(x: Tensor) -> Tensor:
-    a, b, c = _QUINTIC
-    x = x / (x.norm() + 1e-12)
-    for _ in range(_ROUNDS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    """Of each matrix in a stack. Rows are first scaled so that no singular value exceeds 1, but many come close."""
+    gram = x @ x.mT
+    scales = (gram.abs().sum(2, keepdim=True) + 1e-30).rsqrt()
+    x, gram = x * scales, gram * scales * scales.mT
+    for index, (a, b, c) in enumerate(_ROUNDS):
+        gram = x @ x.mT if index else gram
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

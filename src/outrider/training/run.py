@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from xxhash import xxh3_128_hexdigest
@@ -12,7 +13,7 @@ from outrider.backends.torch.backend import TorchBackend
 from outrider.errors import OptionError, OutriderError, RequestError
 from outrider.loading import MemoryPlan, ModelFiles, Progress
 from outrider.loading.trained_head import Target, TrainedHead
-from outrider.models.layers.mtp import head_weights, with_head
+from outrider.models.layers.mtp import HeadShape, head_weights
 from outrider.service import Service
 from outrider.sizes import format_size
 from outrider.training.corpus import Corpus
@@ -70,9 +71,11 @@ class Run:
             )
             target = Target.of(name, self._circuit, store)
             settings = {"prompts": self._source.identity, "seed": self._options.seed, "first head": start.identity}
-            head_size = sum(weight.size for weight in head_weights(with_head(self._circuit, start.shape)))
+            head_size = sum(weight.size for weight in head_weights(start.shape.attach(self._circuit)))
             self._check_memory(head_size)
             record = self._workspace.begin(target, settings, self._options.minutes)
+            if record.version == 1 and not start.tensors:
+                start = replace(start, shape=HeadShape.for_width(self._circuit.width))
             self._began, self._budget = self._began - record.seconds, 60 * record.minutes
             observer.begin(self._budget)
             corpus = opened.enter_context(Corpus(self._workspace.text_path, self._circuit.width))
@@ -82,7 +85,7 @@ class Run:
                 self._write(corpus, record, observer, _DISK_BYTES_PER_WEIGHT * head_size)
             counts = corpus.count_tokens(self._circuit.vocab_size)
             vocabulary = choose_vocabulary(counts, self._options.draft_vocab, start.vocabulary)
-            circuit = with_head(self._circuit, start.shape, vocabulary)
+            circuit = start.shape.attach(self._circuit, vocabulary)
             observer.note(f"Training on {corpus.num_tokens:,} tokens, from {start.description}.")
             try:
                 trainer = Trainer(circuit, store, start.tensors, corpus, self._device, self._options.seed)

@@ -8,6 +8,7 @@ from outrider.checkpoints import TensorStore
 from outrider.circuit import Circuit
 from outrider.loading.drafters import has_head_tensors
 from outrider.loading.trained_head import TrainedHead
+from outrider.models.layers.induction_head import InductionShape
 from outrider.models.layers.mtp import HeadShape
 
 
@@ -17,7 +18,7 @@ class Start:
 
     description: str
     identity: str
-    shape: HeadShape
+    shape: HeadShape | InductionShape
     tensors: TensorStore | None = None  # None is a new head
     vocabulary: tuple[int, ...] = ()
 
@@ -35,4 +36,4 @@ def open_start(
     ):
         yield Start("the model's own head", "own", own, store)
     else:
-        yield Start("scratch", "scratch", HeadShape.for_width(circuit.width))
+        yield Start("scratch", "scratch", InductionShape.for_width(circuit.width))

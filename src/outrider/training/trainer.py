@@ -18,11 +18,12 @@ from outrider.training.acceptance import DEPTH, Acceptance
 from outrider.training.batches import shuffled_batches
 from outrider.training.corpus import Corpus
 from outrider.training.evaluation import evaluate
-from outrider.training.head import Head, Tables, new_tensors, stored_tensors
+from outrider.training.first_weights import new_tensors
+from outrider.training.head import Head, Tables, stored_tensors
 from outrider.training.loss import Distillation
 from outrider.training.optimiser import Optimiser
 
-_BATCH_ROWS = 1536
+_BATCH_ROWS = 1024
 _SAMPLE_ROWS = 16384
 _RATE, _ADAPTING_RATE = 0.015, 0.002
 _WARM_UP_STEPS = 10

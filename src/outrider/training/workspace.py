@@ -16,7 +16,7 @@ from outrider.loading.trained_head import CONFIG_FILE, WEIGHTS_FILE, WORK_FOLDER
 from outrider.models.config import Config
 
 _RECORD_FILE, _TEXT_FILE, _STATE_FILE = "run.json", "text.bin", "state.pt"
-_FORMAT, _VERSION = "outrider-training-run", 1
+_FORMAT, _VERSION = "outrider-training-run", 2
 _DEFAULT_MINUTES = 30
 
 
@@ -30,6 +30,7 @@ class Record:
     seconds: float = 0.0  # of it, so far
     texts_begun: int = 0
     is_written: bool = False
+    version: int = _VERSION  # in 1, a new head has the shape of that version of a head's folder
 
 
 class Workspace:
@@ -64,7 +65,8 @@ class Workspace:
         try:
             if values := read_json(self._work / _RECORD_FILE):
                 record = self._resume(Config(values, str(self._work), _RECORD_FILE), target, settings)
-                return replace(record, minutes=minutes or record.minutes)
+                self.save(record := replace(record, minutes=minutes or record.minutes))
+                return record
         except OutriderError as error:
             if not self._overwrite:
                 raise OutriderError(f"{error} Give another --out, or --overwrite to start again.") from None
@@ -74,7 +76,7 @@ class Workspace:
         return record
 
     def save(self, record: Record) -> None:
-        values = {"format": _FORMAT, "version": _VERSION, **asdict(record)}
+        values = {"format": _FORMAT, **asdict(record)}
         self.write(self._work / _RECORD_FILE, json.dumps(values).encode())
 
     def write(self, path: Path, data: bytes | memoryview) -> None:
@@ -103,7 +105,7 @@ class Workspace:
 
     def _resume(self, config: Config, target: Target, settings: Mapping[str, Any]) -> Record:
         config.text("format", among=(_FORMAT,))
-        if config.count("version") > _VERSION:
+        if (version := config.count("version")) > _VERSION:
             raise OutriderError(f"The unfinished run in {self.folder} is from a later release.")
         earlier, saved = Target.parse(config.section("target")), config.section("settings")
         if not earlier.is_same(target):
@@ -112,7 +114,9 @@ class Workspace:
             raise OutriderError(f"{self.folder} has an unfinished run that differs in its {changed[0]}.")
         seconds = config.number("seconds") if config.get("seconds") else 0.0
         progress = seconds, config.count("texts_begun", least=0), config.flag("is_written", False)
-        return Record(target, settings, config.number("minutes"), *progress)
+        return Record(
+            target, settings, config.number("minutes"), *progress, version if self.state_path.exists() else _VERSION
+        )
 
     def _check(self) -> None:
         if self._overwrite or (self._work / _RECORD_FILE).exists():

@@ -26,7 +26,7 @@ class HeadShape:
 
     @classmethod
     def for_width(cls, width: int) -> "HeadShape":
-        """The shape of a new head for a target of this width.
+        """The shape that format 1 gave a new head, for a target of this width.
 
         Every frequency is fast enough to be seen in full in short texts, so that long ones bring no new angles.
         """
@@ -50,6 +50,16 @@ class HeadShape:
         attention = GatedAttention(values[ops.Attend].width // dim, attend.cache.heads, dim, rms.eps, has_bias)
         return cls(attention, angles.frequencies, angles.gain, values[ops.Linear].inputs[0].width)
 
+    def attach(self, circuit: Circuit, vocabulary: tuple[int, ...] = ()) -> Circuit:
+        """A copy of a circuit of any family, with a head of this shape in place of its own."""
+        c = CircuitBuilder()
+        angles, feed_forward = (
+            c.rope_angles(self.rope_frequencies, self.rope_gain),
+            partial(mlp, c, width=self.mlp_width),
+        )
+        draft = head_graph(c, c.embed(circuit.embedding), angles, self.attention, feed_forward)
+        return in_place_of_head(circuit, draft, vocabulary)
+
 
 def head_graph(
     c: CircuitBuilder,
@@ -70,11 +80,7 @@ def head_graph(
     return c.graph(norm(c, x, HEAD["norm"], eps))
 
 
-def with_head(circuit: Circuit, shape: HeadShape, vocabulary: tuple[int, ...] = ()) -> Circuit:
-    """A copy of a circuit of any family, with a head of this shape in place of its own."""
-    c = CircuitBuilder()
-    angles = c.rope_angles(shape.rope_frequencies, shape.rope_gain)
-    draft = head_graph(c, c.embed(circuit.embedding), angles, shape.attention, partial(mlp, c, width=shape.mlp_width))
+def in_place_of_head(circuit: Circuit, draft: Graph, vocabulary: tuple[int, ...]) -> Circuit:
     stored = {weight: form for weight, form in circuit.stored.items() if not is_of_head(weight.name)}
     return replace(circuit.without_head(), draft=draft, draft_vocabulary=vocabulary, stored=stored)
 
