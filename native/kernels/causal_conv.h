@@ -59,11 +59,23 @@ inline void convolve(const CausalConv& op, const HistoryStrip& strip) {
     // Rows lie too far apart for the processor to foresee them.
     const int later = chunk.first_row + std::min(row + 2, chunk.rows - 1);
     const float *later_x = op.inputs.x[later] + first, *later_out = op.out[later] + first;
-    for_vectors(strip.channels, [&](int i, auto lanes) {
-      __builtin_prefetch(later_x + i), __builtin_prefetch(later_out + i, 1);
-      Floats sum = bias ? lanes.load(bias + i) : Floats{};
-      for (int t = 0; t < num_taps; ++t) sum = multiply_add(lanes.load(taps[t] + i), lanes.load(inputs[t] + i), sum);
-      lanes.store(out + i, has_silu ? silu(sum) : sum);
+    for_strips<4>(strip.channels, [&](int i, auto vectors, auto lanes) OUTRIDER_LAMBDA {
+      Floats sums[vectors.value];
+      OUTRIDER_UNROLL
+      for (int v = 0; v < vectors.value; ++v) {
+        const int at = i + v * kLanes;
+        if (v * sizeof(Floats) % 64 == 0) __builtin_prefetch(later_x + at), __builtin_prefetch(later_out + at, 1);
+        sums[v] = bias ? lanes.load(bias + at) : Floats{};
+      }
+      for (int t = 0; t < num_taps; ++t) {
+        const float *tap = taps[t] + i, *input = inputs[t] + i;
+        OUTRIDER_UNROLL
+        for (int v = 0; v < vectors.value; ++v)
+          sums[v] = multiply_add(lanes.load(tap + v * kLanes), lanes.load(input + v * kLanes), sums[v]);
+      }
+      if (has_silu) silus(sums);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < vectors.value; ++v) lanes.store(out + i + v * kLanes, sums[v]);
     });
   }
 }

@@ -59,6 +59,18 @@ __attribute__((noinline)) inline void apply_formula(const Formula& formula, cons
     for_vectors(count,
                 [&](int i, auto lanes) { lanes.store(out + i, function(lanes.load(as + i), lanes.load(bs + i))); });
   };
+  // The commonest by far, so it is worth the code to take several vectors at once.
+  const auto each_silu = [&](bool is_gate) OUTRIDER_LAMBDA {
+    for_strips<4>(count, [&](int i, auto vectors, auto lanes) OUTRIDER_LAMBDA {
+      Floats x[vectors.value];
+      OUTRIDER_UNROLL
+      for (int v = 0; v < vectors.value; ++v) x[v] = lanes.load(as + i + v * kLanes);
+      silus(x);
+      OUTRIDER_UNROLL
+      for (int v = 0; v < vectors.value; ++v)
+        lanes.store(out + i + v * kLanes, is_gate ? x[v] * lanes.load(bs + i + v * kLanes) : x[v]);
+    });
+  };
   switch (formula.function) {
     case Function::kCopy:
       return each([](Floats a, Floats) { return a; });
@@ -71,7 +83,8 @@ __attribute__((noinline)) inline void apply_formula(const Formula& formula, cons
     case Function::kSigmoid:
       return each([](Floats a, Floats) { return sigmoid(a); });
     case Function::kSilu:
-      return each([](Floats a, Floats) { return silu(a); });
+    case Function::kSiluGate:
+      return each_silu(formula.function == Function::kSiluGate);
     case Function::kSquaredRelu:
       return each([](Floats a, Floats) { return a < 0.f ? Floats{} : a * a; });
     case Function::kSoftCap:
@@ -82,8 +95,6 @@ __attribute__((noinline)) inline void apply_formula(const Formula& formula, cons
       return each([=](Floats a, Floats) { return signed_root(a, first); });
     case Function::kSigmoidGate:
       return each([](Floats a, Floats b) { return sigmoid(a) * b; });
-    case Function::kSiluGate:
-      return each([](Floats a, Floats b) { return silu(a) * b; });
     case Function::kGeluGate:
       return each([](Floats a, Floats b) { return gelu(a) * b; });
     case Function::kClampedSwiglu:

@@ -11,9 +11,9 @@
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kTaskRows = 64;  // their staged activations stay in L2
-constexpr int kTaskOutputs = 64;
 constexpr int kStreamAhead = 4096;  // bytes
 constexpr int kRunBlocks = 16;      // unpacked, they stay in L1
+constexpr int kStagingCost = 8;     // of a value, over that of a plain row kernel
 
 using TaskSums = Floats[kTaskRows][kTaskOutputs / kLanes];
 
@@ -21,18 +21,17 @@ struct MatmulTask {
   int first_row, rows, first_output, outputs;
 };
 
-using PanelSums = Floats[kTaskRows][kPanelVectors];
-
 // Multiplies the task's rows by `count` blocks of a panel, a tile at a time.
 template <class L>
 void multiply_rows(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* blocks, int first, int count,
-                   Lookahead ahead, PanelSums& out) {
+                   Lookahead ahead, PanelSums out) {
   const int x_stride = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
   const StagedBlock<L>* x = staged_row<L>(matrix, task.first_row) + first;
+  const int least = task.rows / tiles, taller = task.rows % tiles;
   for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += count * ahead.bytes) {
-    const int rows = ceil_div(task.rows - row, tiles - tile);
+    const int rows = least + (tile < taller);
     with_constant<kTileRows>(rows, [&](auto size) {
-      multiply_tile<L, size.value>(blocks, count, x + int64_t{row} * x_stride, x_stride, ahead, out + row);
+      multiply_tile<L, size.value>(blocks, count, x + int64_t{row} * x_stride, x_stride, ahead, {out[row]});
     });
     row += rows;
   }
@@ -40,7 +39,7 @@ void multiply_rows(const StagedMatrix& matrix, const MatmulTask& task, const uin
 
 // A lone row takes each coded block from the registers that it was decoded into.
 template <int kRow>
-void multiply_coded_row(const StagedMatrix& matrix, int row, const uint8_t* coded, PanelSums& out) {
+void multiply_coded_row(const StagedMatrix& matrix, int row, const uint8_t* coded, PanelSums out) {
   using L = LayoutOfRow<kRow>;
   constexpr GgmlBlock kStored = kFormats[kRow].ggml;
   constexpr int kBlocks = kStored.weights / kBlockInputs, kBytes = kPanelOutputs * kStored.bytes;
@@ -66,13 +65,13 @@ void multiply_coded_row(const StagedMatrix& matrix, int row, const uint8_t* code
 // Unpacks a panel a run at a time, once for all the tiles.
 template <class L>
 void multiply_runs(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* panel, Decoder decode,
-                   PanelSums& out) {
+                   PanelSums out) {
   const int blocks = ceil_div(matrix.in_features, kBlockInputs), tiles = ceil_div(task.rows, kTileRows);
   const int super_bytes = kPanelOutputs * output_bytes(matrix.format, kSuperBlocks * kBlockInputs);
   const int pace = super_bytes / kSuperBlocks / (kPanelVectors + tiles);
   const int run = tiles == 1 ? kSuperBlocks : kRunBlocks;
   UnpackedBlock unpacked[kRunBlocks];
-  std::memset(out, 0, task.rows * sizeof out[0]);
+  for (int row = 0; row < task.rows; ++row) out[row][0] = out[row][1] = Floats{};
   for (int first = 0; first < blocks; first += run) {
     const int count = std::min(run, blocks - first);
     const uint8_t* coded = panel + int64_t{first} / kSuperBlocks * super_bytes;
@@ -89,7 +88,7 @@ constexpr bool kSharesUnpacking = kLikeShortSums && kTileRows == 4 && L::kBits <
 
 // Several tiles go over a panel, and each fetches a share of what comes next, so that memory never rests.
 template <class L>
-void multiply_panel(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* panel, PanelSums& out) {
+void multiply_panel(const StagedMatrix& matrix, const MatmulTask& task, const uint8_t* panel, PanelSums out) {
   if constexpr (L::kIsUnpacked) {
     if (task.rows > 1) return multiply_runs<L>(matrix, task, panel, decoder_of(matrix.format), out);
     with_row(matrix.format, [&](auto row) {
@@ -113,9 +112,8 @@ inline void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, Ta
 #endif
   with_layout(matrix.format, [&](auto layout) {
     for (int output = 0; output < task.outputs; output += kPanelOutputs) {
-      PanelSums out;
-      multiply_panel<decltype(layout)>(matrix, task, panel_of(matrix, task.first_output + output), out);
-      for (int row = 0; row < task.rows; ++row) std::memcpy(&sums[row][output / kLanes], out[row], sizeof out[row]);
+      const uint8_t* panel = panel_of(matrix, task.first_output + output);
+      multiply_panel<decltype(layout)>(matrix, task, panel, {sums[0] + output / kLanes});
     }
   });
 }
@@ -124,33 +122,41 @@ inline void project(const Projection& op, const MatmulTask& task) {
   TaskSums sums, gates;
   if (op.gate.data) multiply_task(op.gate, task, gates);
   multiply_task(op.weight, task, sums);
+  const int together = task.outputs == kTaskOutputs ? task.rows : 1;  // whole rows lie end to end
+  for (int r = 0; op.gate.data && r < task.rows; r += together)
+    apply_formula(op.gating, floats_of(gates[r]), floats_of(sums[r]), floats_of(sums[r]), together * task.outputs);
   for (int r = 0; r < task.rows; ++r) {
     float* out = op.out[task.first_row + r] + task.first_output;
     const float* addend = op.addend.data ? op.addend[task.first_row + r] + task.first_output : nullptr;
-    if (op.gate.data)
-      apply_formula(op.gating, floats_of(gates[r]), floats_of(sums[r]), floats_of(sums[r]), task.outputs);
     for_vectors(task.outputs, [&](int i, auto lanes) {
-      const Floats value = sums[r][i / kLanes];
+      const Floats value = load(floats_of(sums[r]) + i);
       lanes.store(out + i, addend ? value + lanes.load(addend + i) : value);
     });
   }
 }
 
+inline int count_strips(const Matmul& op, int strip_outputs) {
+  int strips = 0;
+  for (const Projection& projection : op.projections) strips += ceil_div(projection.out.width, strip_outputs);
+  return strips;
+}
+
 inline void execute(const Matmul& op, const Step& step, Worker& worker) {
   const int forms = static_cast<int>(op.stagings.size());
-  parallel_for_rows(worker, step.rows * forms, op.x.width,
+  parallel_for_rows(worker, step.rows * forms, op.x.width * kStagingCost,
                     [&](int item) { stage_row(op.stagings[item % forms], op.x[item / forms], item / forms); });
 
-  int strips = 0;
-  for (const Projection& projection : op.projections) strips += ceil_div(projection.out.width, kTaskOutputs);
-  worker.parallel_for(ceil_div(step.rows, kTaskRows) * strips, [&](int task) {
+  // With few tasks to a thread, narrower ones leave less to wait for at the end.
+  const int groups = ceil_div(step.rows, kTaskRows);
+  const bool are_few = int64_t{groups} * count_strips(op, kTaskOutputs) < 8 * worker.num_threads();
+  const int width = are_few ? kColumnGroup : kTaskOutputs, strips = count_strips(op, width);
+  worker.parallel_for(groups * strips, [&](int task) {
     const int first_row = task / strips * kTaskRows;
-    int output = task % strips * kTaskOutputs;
+    int output = task % strips * width;
     const Projection* projection = op.projections.data();
-    for (; output >= projection->out.width; ++projection)
-      output -= ceil_div(projection->out.width, kTaskOutputs) * kTaskOutputs;
+    for (; output >= projection->out.width; ++projection) output -= ceil_div(projection->out.width, width) * width;
     project(*projection, {first_row, std::min(kTaskRows, step.rows - first_row), output,
-                          std::min(kTaskOutputs, projection->out.width - output)});
+                          std::min(width, projection->out.width - output)});
   });
 }
 

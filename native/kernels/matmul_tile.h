@@ -7,6 +7,17 @@
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kTileRows = kLanes == 16 ? 6 : 4;  // their sums and totals fill the registers
+constexpr int kTaskOutputs = 64;
+
+// A panel's columns of a task's sums, from some row on.
+struct PanelSums {
+  Floats* first;
+
+  Floats* operator[](int row) const { return first + row * (kTaskOutputs / kLanes); }
+};
+
+template <int kTerms>
+Ints dot4(Ints sums, Words w, Words x);  // defined by the sets that need it
 
 template <class L, int kRows>
 OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t*, const FloatBlock* x, int64_t x_stride,
@@ -32,6 +43,7 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
                                     Floats (&totals)[kRows][kPanelVectors]) {
   constexpr int kTerms = L::kShortTerms;
   constexpr int kPartGroups = kGroups / L::kParts;
+  constexpr int kAtOnce = kTerms == 16 && kRows > 2 ? 1 : 2;  // groups. One leaves registers for more rows
   OUTRIDER_UNROLL
   for (int part = 0; part < L::kParts; ++part) {
     Ints sums[kRows][kPanelVectors] = {};
@@ -40,17 +52,19 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
       for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Ints{} + x[r * x_stride].corrections[part];
     }
     OUTRIDER_UNROLL
-    for (int pair = 0; pair < kPartGroups / 2; ++pair) {
-      const int group = part * kPartGroups + 2 * pair;
-      Words w[kPanelVectors][2];
+    for (int group = part * kPartGroups; group < (part + 1) * kPartGroups; group += kAtOnce) {
+      Words w[kPanelVectors][kAtOnce];
       OUTRIDER_UNROLL
-      for (int i = 0; i < 4; ++i) w[i / 2][i % 2] = L::load_group(block, group + i % 2, i / 2);
+      for (int i = 0; i < kPanelVectors * kAtOnce; ++i)
+        w[i / kAtOnce][i % kAtOnce] = L::load_group(block, group + i % kAtOnce, i / kAtOnce);
       OUTRIDER_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const int8_t* bytes = x[r * x_stride].values + 4 * group;
-        const Words x0 = Words{} + read<uint32_t>(bytes), x1 = Words{} + read<uint32_t>(bytes + 4);
+        const auto inputs = [&](int i) { return Words{} + read<uint32_t>(x[r * x_stride].values + 4 * (group + i)); };
         OUTRIDER_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot8<kTerms>(sums[r][v], w[v][0], w[v][1], x0, x1);
+        for (int v = 0; v < kPanelVectors; ++v) {
+          if constexpr (kAtOnce == 1) sums[r][v] = dot4<kTerms>(sums[r][v], w[v][0], inputs(0));
+          else sums[r][v] = dot8<kTerms>(sums[r][v], w[v][0], w[v][1], inputs(0), inputs(1));
+        }
       }
     }
     const Floats scales[] = {L::load_scales(block, factors, 0, part), L::load_scales(block, factors, 1, part)};
@@ -76,14 +90,14 @@ OUTRIDER_INLINE void multiply_block(const uint8_t* block, const uint8_t* factors
 // out[row] = x[row] panel, for kRows rows. A run of unpacked blocks adds to `out` instead.
 template <class L, int kRows>
 __attribute__((noinline)) void multiply_tile(const uint8_t* panel, int blocks, const StagedBlock<L>* x, int x_stride,
-                                             Lookahead ahead, Floats (*out)[kPanelVectors]) {
+                                             Lookahead ahead, PanelSums out) {
   Floats totals[kRows][kPanelVectors] = {};
   if constexpr (L::kIsUnpacked) {
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) totals[r][0] = out[r][0], totals[r][1] = out[r][1];
   }
   for (int b = 0; b < blocks; ++b) {
-    ahead.step();
+    kRows > 2 ? ahead.step_roughly() : ahead.step();
     multiply_block<L, kRows>(panel + L::block_at(b), panel + L::factors_at(b), x + b, x_stride, totals);
   }
   OUTRIDER_UNROLL

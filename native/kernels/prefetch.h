@@ -76,6 +76,19 @@ struct Lookahead {
   int bytes;
   bool is_interleaved = cpu::prefers_interleaved_reads();
 
+  // For a loop that arithmetic holds back, where asking for lines again costs less than counting them. If memory
+  // holds it back, `step` is faster.
+  OUTRIDER_INLINE void step_roughly() {
+    constexpr int kMostBytes = 5 * kLineBytes;
+    if (is_interleaved || bytes > kMostBytes) return step();
+    fetch_line(next);
+    if (bytes > kLineBytes) {
+      OUTRIDER_UNROLL
+      for (int at = kLineBytes; at < kMostBytes; at += kLineBytes) fetch_line(next + at);
+    }
+    next += bytes;
+  }
+
   OUTRIDER_INLINE void step() {
     const uintptr_t from = next;
     next += bytes;

@@ -33,17 +33,19 @@ OUTRIDER_INLINE Floats extents(const Floats (&x)[kBlockVectors], bool with_headr
   Floats top{};
   if (with_headroom) {
     // The four are two neighbours in one group, and the same two in the next.
-    const auto sum_of_four = [&](int v, auto part) {
-      Floats pairs = part(x[v]);
-      if constexpr (kLanes == 4) pairs += part(x[v + 1]);
-      else pairs += swap_lanes<4 % kLanes>(pairs);
-      return pairs + swap_lanes<1>(pairs);
+    // Four vectors of inputs make one of such sums.
+    const auto add = [](Floats a, Floats b) { return a + b; };
+    const auto add_magnitudes = [](Floats a, Floats b) { return magnitude(a) + magnitude(b); };
+    const auto sums_of_four = [&](int v, auto combine) OUTRIDER_LAMBDA {
+      const auto across_groups = [&](int at) OUTRIDER_LAMBDA {
+        if constexpr (kLanes == 4) return combine(x[at], x[at + 1]);
+        else return fold_lanes<4 % kLanes>(x[at], x[at + 1], combine);
+      };
+      return fold_lanes<1>(across_groups(v), across_groups((v + 2) % kBlockVectors), add);
     };
     OUTRIDER_UNROLL
-    for (int v = 0; v < kBlockVectors; v += kLanes == 4 ? 2 : 1) {
-      const Floats net = sum_of_four(v, [](Floats value) { return value; });
-      top = larger(top, sum_of_four(v, [](Floats value) { return magnitude(value); }) + magnitude(net));
-    }
+    for (int v = 0; v < kBlockVectors; v += 4)
+      top = larger(top, sums_of_four(v, add_magnitudes) + magnitude(sums_of_four(v, add)));
   } else {
     OUTRIDER_UNROLL
     for (const Floats& vector : x) top = larger(top, magnitude(vector));
@@ -109,12 +111,15 @@ OUTRIDER_INLINE void quantise_blocks(const float* row, const Matrix& matrix, int
   const Floats inverse = top > 1e-30f ? 127.f / top : Floats{};
   for (int b = 0; b < count; ++b) {
     Floats parts[kParts] = {};
+    uint32_t bits[kBlockInputs];
     OUTRIDER_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      const Floats levels = nearest(blocks[b][v] * inverse[b]);
-      store(out[b].values + v * kLanes, levels);
-      parts[v * kParts / kBlockVectors] += levels;
+      const Floats shifted = blocks[b][v] * inverse[b] + kRounder;
+      write(bits + v * kLanes, shifted);
+      parts[v * kParts / kBlockVectors] += shifted - kRounder;
     }
+    // A whole block narrows in far fewer shuffles than its vectors would alone.
+    for (int i = 0; i < kBlockInputs; ++i) out[b].values[i] = static_cast<int8_t>(bits[i]);
     OUTRIDER_UNROLL
     for (int part = 0; part < kParts; ++part) sums[part][b] = parts[part] * counts;
   }

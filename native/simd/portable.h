@@ -11,6 +11,12 @@ constexpr bool kShortSums = true, kLikeShortSums = true, kFused = false;
 OUTRIDER_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 template <int kTerms>
+OUTRIDER_INLINE Ints dot4(Ints sums, Words w, Words x) {
+  static_assert(kTerms == 16);
+  return Ints(Shorts(sums) + byte_products<false>(w, x));
+}
+
+template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
   const Shorts a = byte_products<kTerms == 2>(w0, x0), b = byte_products<kTerms == 2>(w1, x1);
   if constexpr (kTerms == 16) return Ints(Shorts(sums) + a + b);

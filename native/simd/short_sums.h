@@ -12,16 +12,26 @@ OUTRIDER_INLINE Words products(Words w, Words x) {
   return byte_products(byte_magnitudes(w), times_signs(x, w));
 }
 
+OUTRIDER_INLINE Ints in_order(Ints sums) {
+#ifndef OUTRIDER_EMULATE_AVX512
+  asm("" : "+v"(sums));  // or the compiler regroups a block's additions, and runs out of registers
+#endif
+  return sums;
+}
+
+template <int kTerms>
+OUTRIDER_INLINE Ints dot4(Ints sums, Words w, Words x) {
+  static_assert(kTerms == 16);
+  return in_order(Ints(add_shorts(Words(sums), byte_products(w, x))));
+}
+
 template <int kTerms>
 OUTRIDER_INLINE Ints dot8(Ints sums, Words w0, Words w1, Words x0, Words x1) {
   const Words a = products<kTerms == 2>(w0, x0), b = products<kTerms == 2>(w1, x1);
   if constexpr (kTerms == 16) sums = Ints(add_shorts(Words(sums), add_shorts(a, b)));
   else if constexpr (kTerms == 4) sums += add_pairs(add_shorts(a, b));
   else sums += add_pairs(a) + add_pairs(b);
-#ifndef OUTRIDER_EMULATE_AVX512
-  asm("" : "+v"(sums));  // or the compiler regroups a block's additions, and runs out of registers
-#endif
-  return sums;
+  return in_order(sums);
 }
 
 template <int kTerms>

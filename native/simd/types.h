@@ -5,6 +5,7 @@
 //   load(F16*), load(Bf16*), load(int8_t*), store(F16*, x)
 //   dot8<kTerms>(sums, w0, w1, x0, x1)
 //                             adds to each lane the products of its 8 bytes in w0 and w1 with those in x0 and x1
+//   dot4<16>(sums, w, x)      the same for 4 bytes. Only a set with kShortSums needs it
 //   dot_total<kTerms>(sums)   the int32 value of such sums, after at most one part of a block
 //   kHasDot2, dot2(sums, a, b) if it has one: adds to each lane the products of its two int16 in a with those in b
 //   shuffle_bytes(x, indices) for each index, which is under 16, that byte of the 16 of x among which the index lies

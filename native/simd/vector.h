@@ -103,19 +103,37 @@ OUTRIDER_INLINE Ints lane_numbers(std::integer_sequence<int, kIndex...>) {
 }
 OUTRIDER_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
 
+// Lanes by number, where b's follow a's.
+template <int... kIndex>
+OUTRIDER_INLINE Floats pick_lanes(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, Ints{kIndex...});
+#endif
+}
+
 template <int kDistance, int... kIndex>
 OUTRIDER_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kIndex...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(x, x, (kIndex ^ kDistance)...);
-#else
-  return __builtin_shuffle(x, Ints{(kIndex ^ kDistance)...});
-#endif
+  return pick_lanes<(kIndex ^ kDistance)...>(x, x);
 }
 
 // Lane i takes the value of lane i ^ kDistance.
 template <int kDistance>
 OUTRIDER_INLINE Floats swap_lanes(Floats x) {
   return swap_lanes<kDistance>(x, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance, class Combine, int... kIndex>
+OUTRIDER_INLINE Floats fold_lanes(Floats a, Floats b, Combine combine, std::integer_sequence<int, kIndex...>) {
+  return combine(pick_lanes<(kIndex & kDistance ? kLanes + kIndex - kDistance : kIndex)...>(a, b),
+                 pick_lanes<(kIndex & kDistance ? kLanes + kIndex : kIndex + kDistance)...>(a, b));
+}
+
+// Combines lanes i and i ^ kDistance: a's into the lower of the two, and b's into the higher.
+template <int kDistance, class Combine>
+OUTRIDER_INLINE Floats fold_lanes(Floats a, Floats b, Combine combine) {
+  return fold_lanes<kDistance>(a, b, combine, std::make_integer_sequence<int, kLanes>{});
 }
 
 template <int kDistance = kLanes / 2>
@@ -136,32 +154,52 @@ OUTRIDER_INLINE Floats reduce_each(Floats (&x)[kLanes], Combine combine) {
   if constexpr (kDistance == 0) {
     return x[0];
   } else {
-    const Ints is_low = (lane_numbers() & kDistance) == 0;
     OUTRIDER_UNROLL
-    for (int i = 0; i < kDistance; ++i) {
-      const Floats low = x[i], high = x[i + kDistance];
-      x[i] = combine(is_low ? low : high, swap_lanes<kDistance>(is_low ? high : low));
-    }
+    for (int i = 0; i < kDistance; ++i) x[i] = fold_lanes<kDistance>(x[i], x[i + kDistance], combine);
     return reduce_each<kDistance / 2>(x, combine);
   }
 }
 
-// Within a few units in the last place. Zero below -87, and capped at e^88; NaN stays NaN.
-OUTRIDER_INLINE Floats exponential(Floats x) {
-  const Floats capped = smaller(splat(88.f), x);
-  const Floats shifted = multiply_add(capped, splat(1.44269504f), splat(kRounder));
-  const Floats twos = shifted - kRounder;
-  // ln 2 in two parts, the first short enough for its product to be exact.
-  const Floats rest = multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), capped));
-  Floats series = splat(1.f / 5040);
+// e^x in place, within a few units in the last place. Zero below -87, and capped at e^88; NaN stays NaN.
+// Each step waits for the last, so several vectors take them together.
+template <int kVectors>
+OUTRIDER_INLINE void exponentials(Floats (&x)[kVectors]) {
+  Floats shifted[kVectors], rest[kVectors], series[kVectors];
   OUTRIDER_UNROLL
-  for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
-    series = multiply_add(series, rest, splat(term));
-  const Floats result = series * Floats((Words(shifted) + 127) << 23);
-  return x < -87.f ? Floats{} : result;
+  for (int v = 0; v < kVectors; ++v) {
+    const Floats capped = smaller(splat(88.f), x[v]);
+    shifted[v] = multiply_add(capped, splat(1.44269504f), splat(kRounder));
+    const Floats twos = shifted[v] - kRounder;
+    // ln 2 in two parts, the first short enough for its product to be exact.
+    rest[v] = multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), capped));
+    series[v] = splat(1.f / 5040);
+  }
+  OUTRIDER_UNROLL
+  for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    OUTRIDER_UNROLL
+    for (int v = 0; v < kVectors; ++v) series[v] = multiply_add(series[v], rest[v], splat(term));
+  }
+  OUTRIDER_UNROLL
+  for (int v = 0; v < kVectors; ++v)
+    x[v] = x[v] < -87.f ? Floats{} : series[v] * Floats((Words(shifted[v]) + 127) << 23);
+}
+
+OUTRIDER_INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentials(one);
+  return one[0];
 }
 
 OUTRIDER_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
-OUTRIDER_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
+
+template <int kVectors>
+OUTRIDER_INLINE void silus(Floats (&x)[kVectors]) {
+  Floats decays[kVectors];
+  OUTRIDER_UNROLL
+  for (int v = 0; v < kVectors; ++v) decays[v] = -x[v];
+  exponentials(decays);
+  OUTRIDER_UNROLL
+  for (int v = 0; v < kVectors; ++v) x[v] /= 1.f + decays[v];
+}
 
 }  // namespace outrider::OUTRIDER_ISA
