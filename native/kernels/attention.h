@@ -4,6 +4,8 @@
 // second phase; otherwise one task merges them as it goes. Both give the same bits.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/attention_span.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -35,16 +37,26 @@ inline int first_span_of(const Attention& op, const Chunk& chunk) {
   return window_start(op.cache, chunk.start) / kSpanTokens;
 }
 
-// The KV heads that a task may take. Several make longer runs of memory, if they leave each thread enough tasks.
-inline int most_heads(const Attention& op, const Step& step, int threads) {
-  int64_t spans = 0;
-  for (const Chunk& chunk : step.chunks) spans += ceil_div(chunk.end(), kSpanTokens) - first_span_of(op, chunk);
-  return spans < 6 * threads ? 1 : std::clamp<int64_t>(kLongRunBytes / page_bytes(op.cache), 1, op.cache.heads);
-}
+// How a step's tasks are sized, given how many there would be.
+struct TaskSizes {
+  int most_heads = 1;   // several KV heads in a task make longer runs of memory, if each thread has enough tasks
+  int least_tiles = 1;  // for a KV head's queries, so that few heads can still be shared evenly
+
+  TaskSizes(const Attention& op, const Step& step, int threads) {
+    int64_t spans = 0;
+    for (const Chunk& chunk : step.chunks) spans += ceil_div(chunk.end(), kSpanTokens) - first_span_of(op, chunk);
+    const int64_t heads = op.cache.heads;
+    if (spans >= 6 * threads) most_heads = std::clamp<int64_t>(kLongRunBytes / page_bytes(op.cache), 1, heads);
+    else if (spans * heads < 3 * threads && !op.cache.shared_dim)
+      least_tiles = threads / std::gcd<int64_t, int64_t>(heads * step.chunks.size(), threads);
+  }
+};
+
+constexpr int kLeastTileQueries = 6;  // with fewer, reading K and V again costs more than sharing saves
 
 // How one chunk's attention is cut into tasks. Per KV head, query i is head i % group of row i / group.
 struct ChunkWork {
-  ChunkWork(const Attention& attention, const Step& step, const Chunk& rows, int head_limit, int64_t floats_taken)
+  ChunkWork(const Attention& attention, const Step& step, const Chunk& rows, TaskSizes sizes, int64_t floats_taken)
       : op(attention),
         chunk(rows),
         key_ends(op.is_bidirectional ? step.key_ends.data() : nullptr),
@@ -53,12 +65,16 @@ struct ChunkWork {
         queries(chunk.rows * group),
         first_span(first_span_of(op, chunk)),
         spans(ceil_div(chunk.end(), kSpanTokens) - first_span),
-        heads(std::clamp(kTileQueries / std::max(queries, 1), 1, head_limit)),
+        heads(std::clamp(kTileQueries / std::max(queries, 1), 1, sizes.most_heads)),
         first_float(floats_taken) {
     const int64_t wanted = int64_t{op.cache.heads} * spans * queries * partial_floats(dim);
     split = queries > 0 && queries <= kTileQueries && spans > 1 && first_float + wanted <= op.partial_floats;
     floats = split ? wanted : 0;
-    parts = split ? spans : ceil_div(queries, kTileQueries);
+    tile_queries = kTileQueries;
+    if (queries <= kTileQueries)
+      tile_queries = std::max<int>(ceil_div(queries, sizes.least_tiles), kLeastTileQueries);
+    tile_tasks = split ? spans : 1;
+    parts = ceil_div(queries, tile_queries) * tile_tasks;
   }
 
   int row_of(int query) const { return chunk.first_row + query / group; }
@@ -83,7 +99,8 @@ struct ChunkWork {
   int heads;                    // KV heads in a task
   int64_t first_float, floats;  // its part of op.partials
   bool split;
-  int parts;  // per KV head: spans if split, else tiles
+  int tile_queries, tile_tasks;
+  int parts;  // the tasks of a KV head
 };
 
 // One task: a tile of queries for each of some KV heads, over one span if the chunk is split, or else over all.
@@ -93,11 +110,11 @@ struct AttentionTask {
         blocks(work.op.cache, step, work.chunk),
         first_head(task / work.parts * work.heads),
         heads(std::min(work.heads, work.op.cache.heads - first_head)),
-        first_query(work.split ? 0 : task % work.parts * kTileQueries),
-        queries(std::min(kTileQueries, work.queries - first_query)),
+        first_query(task % work.parts / work.tile_tasks * work.tile_queries),
+        queries(std::min(work.tile_queries, work.queries - first_query)),
         start(work.start_of(first_query)),
         end(work.end_of(first_query + queries - 1)),
-        first_span(work.split ? work.first_span + task % work.parts : start / kSpanTokens),
+        first_span(work.split ? work.first_span + task % work.spans : start / kSpanTokens),
         end_span(work.split ? first_span + 1 : ceil_div(end, kSpanTokens)),
         is_universal(step.is_universal) {}
 
@@ -130,8 +147,8 @@ struct AttentionTask {
 template <class Count>
 class ChunkTasks {
  public:
-  ChunkTasks(const Attention& op, const Step& step, int head_limit, Count count)
-      : op_(op), step_(step), head_limit_(head_limit), count_(count) {}
+  ChunkTasks(const Attention& op, const Step& step, TaskSizes sizes, Count count)
+      : op_(op), step_(step), sizes_(sizes), count_(count) {}
 
   int64_t size() {
     visit(INT64_MAX, [](const ChunkWork&, int) {});
@@ -143,7 +160,7 @@ class ChunkTasks {
   void visit(int64_t task, Body&& body) {
     if (task < first_task_) chunk_ = first_task_ = first_float_ = 0;
     for (; chunk_ < step_.chunks.size(); ++chunk_) {
-      const ChunkWork work(op_, step_, step_.chunks[chunk_], head_limit_, first_float_);
+      const ChunkWork work(op_, step_, step_.chunks[chunk_], sizes_, first_float_);
       if (task < first_task_ + count_(work)) return body(work, task - first_task_);
       first_task_ += count_(work);
       first_float_ += work.floats;
@@ -153,7 +170,7 @@ class ChunkTasks {
  private:
   const Attention& op_;
   const Step& step_;
-  int head_limit_;
+  TaskSizes sizes_;
   Count count_;
   size_t chunk_ = 0;
   int64_t first_task_ = 0, first_float_ = 0;
@@ -195,7 +212,7 @@ __attribute__((noinline)) void attend(const ChunkWork& work, const AttentionTask
       attend_span<Page>(work.op, pages, head, tile, span, stream, partials);
       for (int i = 0; i < tile.size; ++i) {
         if (!tile.reaches(i, span)) continue;
-        if (work.split) std::memcpy(work.saved(head, span, i), partials[i], partial_floats(dim) * sizeof(float));
+        if (work.split) std::copy_n(partials[i], partial_floats(dim), work.saved(head, span, first + i));
         else merge_span(span == tile.starts[i] / kSpanTokens, partials[i], dim, totals[h * tile.size + i]);
       }
     }
@@ -205,9 +222,9 @@ __attribute__((noinline)) void attend(const ChunkWork& work, const AttentionTask
 }
 
 inline void execute(const Attention& op, const Step& step, Worker& worker) {
-  const int heads = op.cache.heads, head_limit = most_heads(op, step, worker.num_threads());
-  ChunkTasks tasks(op, step, head_limit,
-                   [&](const ChunkWork& work) { return ceil_div(heads, work.heads) * work.parts; });
+  const int heads = op.cache.heads;
+  const TaskSizes sizes(op, step, worker.num_threads());
+  ChunkTasks tasks(op, step, sizes, [&](const ChunkWork& work) { return ceil_div(heads, work.heads) * work.parts; });
   KvStream stream(op.cache);
   worker.parallel_for(tasks.size(), [&](int64_t number) {
     tasks.visit(number, [&](const ChunkWork& work, int index) {
@@ -227,7 +244,7 @@ inline void execute(const Attention& op, const Step& step, Worker& worker) {
     });
   });
 
-  ChunkTasks merges(op, step, head_limit, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; });
+  ChunkTasks merges(op, step, sizes, [&](const ChunkWork& work) { return work.split ? heads * work.queries : 0; });
   worker.parallel_for(merges.size(), [&](int64_t number) {
     merges.visit(number, [&](const ChunkWork& work, int index) {
       const int head = index / work.queries, query = index % work.queries;

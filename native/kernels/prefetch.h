@@ -63,7 +63,10 @@ class Prefetcher {
 
   static void fetch(const Strands& wanted) {
     Prefetcher all(wanted, 1);
-    for (int64_t done = 0; done < wanted.bytes; done += kLineBytes) all.step();
+    for (int64_t done = 0; done < wanted.bytes; done += kLineBytes) {
+      all.step();
+      asm volatile("");  // or GCC drops a loop that only prefetches
+    }
   }
 
  private:
