@@ -71,8 +71,7 @@ struct ChunkWork {
     split = queries > 0 && queries <= kTileQueries && spans > 1 && first_float + wanted <= op.partial_floats;
     floats = split ? wanted : 0;
     tile_queries = kTileQueries;
-    if (queries <= kTileQueries)
-      tile_queries = std::max<int>(ceil_div(queries, sizes.least_tiles), kLeastTileQueries);
+    if (queries <= kTileQueries) tile_queries = std::max<int>(ceil_div(queries, sizes.least_tiles), kLeastTileQueries);
     tile_tasks = split ? spans : 1;
     parts = ceil_div(queries, tile_queries) * tile_tasks;
   }

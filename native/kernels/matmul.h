@@ -10,7 +10,7 @@
 
 namespace outrider::OUTRIDER_ISA {
 
-constexpr int kTaskRows = 64;  // their staged activations stay in L2
+constexpr int kTaskRows = 64;       // their staged activations stay in L2
 constexpr int kStreamAhead = 4096;  // bytes
 constexpr int kRunBlocks = 16;      // unpacked, they stay in L1
 constexpr int kStagingCost = 8;     // of a value, over that of a plain row kernel
