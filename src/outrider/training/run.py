@@ -27,7 +27,7 @@ from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.workspace import Record, Workspace
 from outrider.training.writer import Writer, writing_options
 
-_WRITING_SHARE = 0.52
+_WRITING_SHARE = 0.41
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.08, 40
 _MOST_EMPTY_REPLIES = 1024
 _MOST_POINTS = 12

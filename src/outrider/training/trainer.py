@@ -25,7 +25,7 @@ from outrider.training.optimiser import Optimiser
 
 _BATCH_ROWS = 1024
 _SAMPLE_ROWS = 16384
-_RATE, _ADAPTING_RATE = 0.015, 0.002
+_RATE, _ADAPTING_RATE = 0.01, 0.002
 _WARM_UP_STEPS = 10
 _DECAY_SHARE = 0.7  # of the time, at its end
 _LOSS_MEMORY_STEPS = 16
