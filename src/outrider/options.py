@@ -81,7 +81,7 @@ class EngineOptions(Options, kind="engine option"):
     device: str = option(
         "cpu", text, "cpu; with the cuda backend cuda (its default), cuda:N or emulated; or any of torch's."
     )
-    threads: int | None = option(None, whole_number(1, 1024), "By default, the usable physical cores.")
+    threads: int | None = option(None, whole_number(1, 1024), "By default, the physical cores that are not slow.")
     memory: int | None = option(
         None, memory_size, "The budget for everything: 8GiB, 50% or bytes. By default, what is available less a margin."
     )
