@@ -1,4 +1,4 @@
-"""Draws our ratio to the faster peer, on every row."""
+"""Draws our ratio to the fastest peer, on every row."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,13 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.results import Row
 
 _MODEL_NAMES = {"s360": "SmolLM2-360M", "s135": "SmolLM2-135M"}
-_WORK_NAMES = {"long": "decode after 4,096", "batch": "batch of 8", "edit": "copy-and-edit", "agent": "agent session"}
+_WORK_NAMES = {
+    "long": "decode after 4,096",
+    "batch": "batch of 8",
+    "busy": "decode, one core busy",
+    "edit": "copy-and-edit",
+    "agent": "agent session",
+}
 _BARS = {8: (-0.2, "#1f5fa8"), 4: (0.2, "#f0a03c")}  # by bits: the offset within a row, and the colour
 
 
@@ -30,8 +36,8 @@ def draw(panels: Mapping[str, Sequence[Row]], file: Path) -> None:
             bar = axes.barh(places[row.model, row.work] + offset, row.ratio, height=0.38, color=colour)
             axes.bar_label(bar, fmt="%.2f", padding=3, fontsize="small", bbox={"color": "white", "pad": 0})
             legend[f"{row.bits} bits"] = bar
-        legend["the faster peer"] = axes.axvline(1, color="black", linewidth=1, linestyle="--")
-        axes.set(title=title, xlabel="times as fast as the faster peer", xlim=(0, 1.14 * max(r.ratio for r in rated)))
+        legend["the fastest peer"] = axes.axvline(1, color="black", linewidth=1, linestyle="--")
+        axes.set(title=title, xlabel="times as fast as the fastest peer", xlim=(0, 1.14 * max(r.ratio for r in rated)))
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(left=False)
     labels = [f"{_MODEL_NAMES.get(model, model)}: {_WORK_NAMES.get(work, work)}" for model, work in lines]

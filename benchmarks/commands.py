@@ -1,6 +1,7 @@
 """Runs other programs."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,13 @@ def run(command: Sequence[object], *, cwd: Path | None = None, check: bool = Tru
     if check and done.returncode:
         raise failure(words, f"ended with status {done.returncode}", done.stderr.strip() or done.stdout)
     return done
+
+
+def without_network(command: Sequence[object]) -> list[object]:
+    """The command, in a network namespace that has only loopback."""
+    if not (unshare := shutil.which("unshare")):
+        raise BenchmarkError("Keeping a program off the network needs Linux, and unshare from util-linux.")
+    return [unshare, "--map-root-user", "--net", *command]
 
 
 def failure(words: Sequence[str], what: str, output: str) -> BenchmarkError:

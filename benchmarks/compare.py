@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import machine, report, rows
 from benchmarks.engines import Engine
+from benchmarks.engines.openvino import OpenVino
 from benchmarks.engines.ours import Outrider
 from benchmarks.engines.programs import Programs
 from benchmarks.errors import BenchmarkError
@@ -28,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("--peer-bin", type=_path, metavar="DIR", help="an ik_llama.cpp or llama.cpp build's programs (default: none)")
+    add("--openvino", type=_path, metavar="DIR", help="a virtual environment with OpenVINO GenAI (default: none)")
     add("--no-llama-cpp-python", action="store_true", help="leave that peer out")
     add("--models", nargs="+", choices=MODELS, default=["hybrid", "s360"], help="s is SmolLM2 (default: hybrid s360)")
     add("--bits", nargs="+", type=int, choices=(8, 4), default=[8, 4], help="q8 and Q8_0, q4 and Q4_0 (default: both)")
@@ -47,6 +49,8 @@ def open_bench(arguments: argparse.Namespace) -> Bench:
     peers: list[Engine] = []
     if arguments.peer_bin:
         peers.append(Programs(arguments.peer_bin, work_dir, arguments.threads))
+    if arguments.openvino:
+        peers.append(OpenVino(arguments.openvino, work_dir, arguments.threads))
     if not arguments.no_llama_cpp_python:
         if not importlib.util.find_spec("llama_cpp"):
             raise BenchmarkError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.errors import BenchmarkError
 from benchmarks.results import Comparison, Measurement, Row, merge
 
-_SPEEDS = ("prefill", "decode", "long", "batch", "edit", "agent")
+_SPEEDS = ("prefill", "decode", "long", "batch", "busy", "edit", "agent")
 _KERNEL_NAMES = {"avx512": "AVX-512 VNNI", "avx512bw": "AVX-512 without VNNI", "avx2": "AVX2", "neon": "NEON"}
 
 Table = list[list[str]]  # the header, then the rows
@@ -21,7 +21,7 @@ def to_markdown(comparison: Comparison) -> str:
     sections = [
         (
             f"Tokens per second, or an agent's seconds: the median of {repeats}, with the range. "
-            "The ratio is to the faster peer.",
+            "The ratio is to the fastest peer.",
             _speeds(comparison),
         ),
         ("What our decode reads, against a plain read of memory by as many threads:", _bandwidths(comparison)),
@@ -81,7 +81,7 @@ def _contexts(comparison: Comparison) -> Table:
 
 
 def _peaks(comparison: Comparison) -> Table:
-    table = [["model", "bits", *comparison.versions, "over the smaller peer"]]
+    table = [["model", "bits", *comparison.versions, "over the smallest peer"]]
     for row in _rows(comparison, "memory"):
         peaks = {name: each.median / 2**20 for name, each in row.measured.items()}
         ours, *peers = peaks.values()

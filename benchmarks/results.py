@@ -34,7 +34,7 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        """How many times faster we are than the faster peer, by the medians."""
+        """How many times faster we are than the fastest peer, by the medians."""
         ours, *peers = (measurement.median for measurement in self.measured.values())
         if not peers:
             return None

@@ -9,10 +9,10 @@ from benchmarks import commands, machine, turns
 from benchmarks.engines import Engine, Timer
 from benchmarks.engines.ours import Outrider
 from benchmarks.results import Measurement, Row
-from benchmarks.works import AGENT, BATCH, CONTEXTS, DECODE, EDIT, LONG, MEMORY, PREFILL, Work
+from benchmarks.works import AGENT, BATCH, BUSY, CONTEXTS, DECODE, EDIT, LONG, MEMORY, PREFILL, Work
 from outrider.cli.bench_bandwidth import Bandwidth
 
-_TIMED: dict[str, Work] = {work.name: work for work in (PREFILL, DECODE, LONG, BATCH, EDIT, AGENT)}
+_TIMED: dict[str, Work] = {work.name: work for work in (PREFILL, DECODE, LONG, BATCH, BUSY, EDIT, AGENT)}
 _ONLY_ON = {"edit": "s360", "agent": "hybrid", "context": "hybrid"}
 WORK_NAMES = (*_TIMED, MEMORY.name, "context")
 
@@ -51,6 +51,8 @@ class Bench:
             for engine in self.engines
             if (own := engine.timers(model, bits, work, stack))
         }
+        if work is BUSY:
+            stack.enter_context(machine.busy_core())
         if work in (DECODE, LONG):
             row = self._beside_reads(model, bits, work, timers, self._ours.step_bytes(model, bits, work))
         else:

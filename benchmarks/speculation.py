@@ -1,4 +1,4 @@
-"""Measures speculation against plain decoding, in turns, at 8 bits. Run it on an otherwise idle machine."""
+"""Measures speculation against plain decoding, in turns, at 8 bits unless a row says q4. Run it on an idle machine."""
 
 import json
 import time
@@ -32,23 +32,30 @@ def greedy(max_tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
 
 
-def step_costs(model: Path, repeats: int) -> None:
-    with LLM(model, **OPTIONS, speculate="off") as plain:
+def verify_costs(model: Path, weights: str, repeats: int) -> None:
+    options = OPTIONS | {"weights": weights}
+    with LLM(model, **options, speculate="off") as plain:
         insider = Insider(PROMPT + plain.generate(PROMPT, greedy(1 + NUM_STEPS * MOST_ROWS))[0].token_ids)
-        with LLM(model, **OPTIONS, speculate=insider, draft_tokens=MOST_ROWS - 1) as llm:
+        with LLM(model, **options, speculate=insider, draft_tokens=MOST_ROWS - 1) as llm:
             for rows in (2, 4, MOST_ROWS):
                 insider.depth = rows - 1
                 costs = [_seconds(llm, NUM_STEPS * rows) / _seconds(plain, NUM_STEPS) for _ in range(1 + repeats)]
-                pairs.report(f"hybrid: a verify of {rows} rows, in plain steps", costs[1:])
-        with LLM(model, **OPTIONS, speculate="mtp", draft_tokens=3, draft_vocab=32768) as llm:
-            guesses = _time_guesses(llm)
-            costs = []
-            for _ in range(1 + repeats):
-                guesses.clear()
-                _seconds(llm, NUM_STEPS)
-                seconds, count = map(sum, zip(*guesses, strict=True))
-                costs.append(seconds / count / (_seconds(plain, NUM_STEPS) / NUM_STEPS))
-            pairs.report("hybrid: an MTP draft over 32,768 rows, in plain steps", costs[1:], 3)
+                pairs.report(f"hybrid, {weights}: a verify of {rows} rows, in plain steps", costs[1:])
+
+
+def draft_cost(model: Path, repeats: int) -> None:
+    with (
+        LLM(model, **OPTIONS, speculate="off") as plain,
+        LLM(model, **OPTIONS, speculate="mtp", draft_tokens=3, draft_vocab=32768) as llm,
+    ):
+        guesses = _time_guesses(llm)
+        costs = []
+        for _ in range(1 + repeats):
+            guesses.clear()
+            _seconds(llm, NUM_STEPS)
+            seconds, count = map(sum, zip(*guesses, strict=True))
+            costs.append(seconds / count / (_seconds(plain, NUM_STEPS) / NUM_STEPS))
+        pairs.report("hybrid: an MTP draft over 32,768 rows, in plain steps", costs[1:], 3)
 
 
 def speed_up(name: str, model: Path, prompts: str, num_seqs: int, repeats: int, **drafting: Any) -> None:
@@ -95,10 +102,12 @@ def _time_guesses(llm: LLM) -> list[tuple[float, int]]:
 
 
 def main() -> None:
-    work_dir, works, repeats = pairs.start("speculation", __doc__, ["steps", *WORKS])
+    work_dir, works, repeats = pairs.start("speculation", __doc__, ["steps", *WORKS], "q8, or the row's")
     for work in works:
         if work == "steps":
-            step_costs(work_dir.checkpoint("hybrid"), repeats)
+            for weights in ("q8", "q4"):
+                verify_costs(work_dir.checkpoint("hybrid"), weights, repeats)
+            draft_cost(work_dir.checkpoint("hybrid"), repeats)
         else:
             speed_up("SmolLM2-360M", work_dir.checkpoint("s360"), *WORKS[work], repeats, speculate="auto")
 

@@ -36,7 +36,7 @@ class WorkDir:
     def checkpoint(self, model: str) -> Path:
         path = self.folder / model
         if not path.exists():
-            with _making(path) as partial:
+            with making(path) as partial:
                 if model in HUB_MODELS:
                     _download(HUB_MODELS[model], partial)
                 elif model in FAMILY_MODELS:
@@ -49,7 +49,7 @@ class WorkDir:
         path = self.folder / f"{model}-Q{bits}_0.gguf"
         if not path.exists():
             quantize, source = self._find_quantize(), self._bf16_gguf(model)
-            with _making(path) as partial:
+            with making(path) as partial:
                 commands.run([quantize, source, partial, f"Q{bits}_0"])
         return path
 
@@ -58,7 +58,7 @@ class WorkDir:
         path = self.folder / f"{model}-{file_type}-random.gguf"
         if not path.exists():
             quantize, source = self._find_quantize(), self._bf16_gguf(model)
-            with _making(path) as partial:
+            with making(path) as partial:
                 _run_module("make_random_gguf", quantize, source, partial, file_type, needs=("gguf",))
         return path
 
@@ -66,7 +66,7 @@ class WorkDir:
         path = self.folder / f"{model}.gguf"
         if not path.exists():
             checkpoint = self.checkpoint(model)
-            with _making(path) as partial:
+            with making(path) as partial:
                 _run_module("make_gguf", checkpoint, partial, needs=("gguf",))
         return path
 
@@ -79,7 +79,7 @@ class WorkDir:
 
 
 @contextmanager
-def _making(path: Path) -> Iterator[Path]:
+def making(path: Path) -> Iterator[Path]:
     """Gives a path to write, which takes its real name only once it is whole."""
     log.info("Making %s", path)
     staging = path.with_name(f"{path.name}.partial")

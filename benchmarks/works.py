@@ -91,6 +91,7 @@ DECODE = Steps("decode", prompt_tokens=8, decode_steps=64)
 LONG = Steps("long", prompt_tokens=4096, decode_steps=32)
 # The prompts fit one prefill chunk, so all eight start to decode in the same step.
 BATCH = Steps("batch", prompt_tokens=8, decode_steps=32, num_seqs=8)
+BUSY = Steps("busy", prompt_tokens=8, decode_steps=32)  # beside a process that spins; some engines then crawl
 EDIT = Edits()
 AGENT = Agent()
 # It fills two whole chunks and all of the context, as a page that is never touched is not resident.

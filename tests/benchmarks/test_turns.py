@@ -72,7 +72,7 @@ def test_another_width_tries_the_better_half_of_the_settings():
 
 def test_rows_run_on_their_own_models():
     chosen = choose(["hybrid", "s360"], [8, 4], WORK_NAMES)
-    assert len(chosen) == 5 * 4 + 2 + 2 + 1
+    assert len(chosen) == 6 * 4 + 2 + 2 + 1
     assert {row for row in chosen if row[1] == 4 and row[2] in ("edit", "agent", "context")} == {
         ("s360", 4, "edit"),
         ("hybrid", 4, "agent"),
