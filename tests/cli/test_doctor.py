@@ -55,8 +55,9 @@ def test_this_machine_passes_with_no_extra_and_leaves_nothing(cli, monkeypatch, 
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     monkeypatch.syspath_prepend(tmp_path)
     (scratch := tmp_path / "Zürich 東京").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(scratch))
-    outcome = cli("doctor", "--json", "--only", usable_isas()[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(scratch))
+        outcome = cli("doctor", "--json", "--only", usable_isas()[0])
     [report] = outcome.objects
     [finding] = report["checks"]
     assert (outcome.status, report["ok"], report["advice"], finding["failed"]) == (0, True, [], {})
@@ -131,8 +132,9 @@ def test_an_unknown_name_is_a_mistake(doctor):
 
 
 def test_no_room_for_scratch_files_is_an_error(doctor, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    outcome = doctor("pass")
+    with monkeypatch.context() as patch:  # pytest's capture needs the folder again before the test's end
+        patch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+        outcome = doctor("pass")
     assert outcome.status == 2
     assert "need a temporary folder" in outcome.err
 
