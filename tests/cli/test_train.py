@@ -129,9 +129,21 @@ def test_a_resumed_run_keeps_its_minutes(cli, tmp_path, monkeypatch):
     assert "Trained for 0.2 minutes" in cli(*command).out
 
 
+def test_a_saved_chat_is_training_text(cli, tmp_path, monkeypatch):
+    texts, add = [], run.Corpus.add
+    monkeypatch.setattr(
+        run.Corpus, "add", lambda own, ids, *args, **kw: texts.append(ids) or add(own, ids, *args, **kw)
+    )
+    chat = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "The marsh warbler."}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}), encoding="utf-8")
+    outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "chats.jsonl", *BRIEF)
+    assert outcome.status == 0, outcome.err
+    assert "The marsh warbler." in ModelFiles(TINY).tokenizer.decode(texts[-1])
+
+
 def test_a_short_held_out_reply_is_replaced(cli, tmp_path, monkeypatch):
     record = writer._Job.record  # the first text, which is held out, is left with no steps
-    monkeypatch.setattr(writer._Job, "record", lambda job, generation: job.index and record(job, generation))
+    monkeypatch.setattr(writer._Job, "record", lambda job, *args: job.index and record(job, *args))
     (tmp_path / "prompts").write_text("Write a class.\nWrite a loop.\n")
     outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "prompts", *BRIEF)
     assert outcome.status == 0, outcome.err

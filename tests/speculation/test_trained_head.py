@@ -47,15 +47,36 @@ def drafts_of(params, **options):
 
 
 def test_every_family_takes_a_head_and_keeps_its_tokens(random_model, tmp_path):
-    head = write_head(tmp_path / "head", random_model, [90, 3, 41, 42, 7])
     jobs = [Job(list(range(size)), SamplingParams(max_tokens=20, seed=size, logprobs=2)) for size in (1, 40, 45)]
     with open_service(random_model, speculate="off") as plain:
         expected = [output_of(result) for result in run_jobs(plain, jobs)]
-    with open_service(random_model, draft_head=head, speculate="mtp", draft_tokens=3) as service:
-        results = [run_jobs(service, [job])[0] for job in jobs]
-    assert [output_of(result) for result in results] == expected
-    assert all(result.stats.drafted_tokens for result in results)
-    assert results[2].stats.cached_tokens
+    for version in (1, 2):
+        head = write_head(tmp_path / f"head-{version}", random_model, [90, 3, 41, 42, 7], version=version)
+        with open_service(random_model, draft_head=head, speculate="mtp", draft_tokens=3) as service:
+            results = [run_jobs(service, [job])[0] for job in jobs]
+        assert [output_of(result) for result in results] == expected
+        assert all(result.stats.drafted_tokens for result in results)
+        assert results[2].stats.cached_tokens
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_an_induction_head_drafts_alike_after_a_hit_and_on_every_backend(random_models, tmp_path, family):
+    model, job = random_models[family], Job(list(range(45)), SamplingParams(max_tokens=12, seed=1))
+    vocabulary = range(load_circuit(model).vocab_size)  # the native backend rounds a trimmed one to 4 bits
+    options = {"draft_head": write_head(tmp_path / "head", model, vocabulary, version=2), "speculate": "mtp"}
+
+    def drafts(times=1, **more):
+        with open_service(model, **options, draft_tokens=3, weights="f32", kv_cache_dtype="f32", **more) as service:
+            for _ in range(times - 1):
+                run_jobs(service, [job])
+            seen = watch_drafts(service)
+            assert bool(run_jobs(service, [job])[0].stats.cached_tokens) == (times > 1)
+            return seen
+
+    cold = drafts()
+    assert len({tuple(draft) for draft in cold.values()}) > 5
+    assert drafts(times=2) == cold
+    assert drafts(backend="torch") == cold
 
 
 def test_a_head_rests_at_depth_0(random_models, tmp_path):
@@ -135,7 +156,8 @@ def edit(*keys, value):
         ("head.json", lambda path: path.write_text(path.read_text()[:-9]), "head.json is not valid JSON"),
         ("head.json", lambda path: path.unlink(), "has no head.json"),
         ("head.json", lambda path: shutil.rmtree(path.parent), "There is no folder"),
-        ("head.json", edit("version", value=2), "format 2, from a later release"),
+        ("head.json", edit("version", value=3), "format 3, from a later release"),
+        ("head.json", edit("version", value=2), "has no shape.heads|heads is"),
         ("head.json", edit("format", value="other"), "head.json .* format is 'other'"),
         ("head.json", edit("vocabulary", value=[5, 2048]), "vocabulary is .* from 0 to 2047"),
         ("head.json", edit("vocabulary", value=[5, 5]), "distinct token ids"),

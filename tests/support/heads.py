@@ -1,4 +1,4 @@
-"""Writes a head's folder in format 1 without the trainer, so that it also stands for what users have stored."""
+"""Writes a head's folder without the trainer, so that it also stands for what users have stored."""
 
 import json
 
@@ -9,8 +9,18 @@ from xxhash import xxh3_128_hexdigest
 from outrider.circuit import Transform
 from outrider.models import build_circuit, open_checkpoint
 
+SETTINGS = {
+    1: {
+        "attention": {"heads": 2, "kv_heads": 1, "head_dim": 16, "eps": 1e-6, "bias": False},
+        "rope_frequencies": [1.0, 0.1],
+        "rope_gain": 1.0,
+        "mlp_width": 40,
+    },
+    2: {"heads": 2, "head_dim": 16, "rope_frequencies": [1.0, 0.1], "mlp_width": 40},
+}
 
-def write_head(folder, model, vocabulary, tensors=None, shape=None):
+
+def write_head(folder, model, vocabulary, tensors=None, shape=None, version=1):
     """By default its weights are random."""
     checkpoint = open_checkpoint(model)
     circuit = build_circuit(checkpoint)
@@ -19,10 +29,10 @@ def write_head(folder, model, vocabulary, tensors=None, shape=None):
         embedding = store.read(circuit.embedding.name)[rows, :32]
         last_norm = [weight for weight in circuit.forward.weights if "norm" in weight.name][-1]
         norm = store.read(last_norm.name)[:256] + (last_norm.transform is Transform.ONE_PLUS)
-    weights = save(tensors or _random_tensors(circuit.width))
+    weights = save(tensors or _random_tensors({1: _shapes_1, 2: _shapes_2}[version](circuit.width)))
     config = {
         "format": "outrider-draft-head",
-        "version": 1,
+        "version": version,
         "target": {
             "name": "the-target",
             "width": circuit.width,
@@ -30,13 +40,7 @@ def write_head(folder, model, vocabulary, tensors=None, shape=None):
             "norm_probe": norm.tolist(),
             "embedding_probe": embedding.ravel().tolist(),
         },
-        "shape": shape
-        or {
-            "attention": {"heads": 2, "kv_heads": 1, "head_dim": 16, "eps": 1e-6, "bias": False},
-            "rope_frequencies": [1.0, 0.1],
-            "rope_gain": 1.0,
-            "mlp_width": 40,
-        },
+        "shape": shape or SETTINGS[version],
         "checksum": xxh3_128_hexdigest(weights),
         "vocabulary": list(vocabulary),
     }
@@ -46,7 +50,7 @@ def write_head(folder, model, vocabulary, tensors=None, shape=None):
     return folder
 
 
-def _random_tensors(width):
+def _shapes_1(width):
     layer = {
         "input_layernorm": (width,),
         "post_attention_layernorm": (width,),
@@ -62,5 +66,22 @@ def _random_tensors(width):
     }
     shapes = {f"layers.0.{name}": shape for name, shape in layer.items()} | {"fc": (width, 2 * width)}
     shapes |= dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), (width,))
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _shapes_2(width):
+    attention = {f"{name}_proj": (32, width) for name in ("q", "k", "v", "gate")} | {"o_proj": (width, 32)}
+    attention |= dict.fromkeys(("norm", "q_mix", "k_mix", "v_mix"), (width,)) | {"q_norm": (16,), "k_norm": (16,)}
+    mlp = {"norm": (width,), "up_proj": (40, width), "down_proj": (width, 40)}
+    shapes = {f"attention.{name}.weight": shape for name, shape in attention.items()} | {
+        "fc.weight": (width, 2 * width)
+    }
+    shapes |= {f"mlp.{index}.{name}.weight": shape for index in (0, 1) for name, shape in mlp.items()}
+    return shapes | {
+        f"{norm}.{part}": (width,) for norm in ("token_norm", "hidden_norm", "norm") for part in ("weight", "bias")
+    }
+
+
+def _random_tensors(shapes):
     rng = np.random.default_rng(0)
-    return {f"mtp.{name}.weight": 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return {f"mtp.{name}": 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}

@@ -1,4 +1,5 @@
 import random
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -8,23 +9,29 @@ from hypothesis import strategies as st
 
 from outrider.engine import Outputs
 from outrider.models import load_circuit, open_checkpoint
+from outrider.models.layers.induction_head import InductionShape
 from outrider.service import GenerationRequest
 from outrider.text import Prompt
 from outrider.training.acceptance import Acceptance
 from outrider.training.batches import shuffled_batches
 from outrider.training.corpus import Corpus
 from outrider.training.evaluation import evaluate
+from outrider.training.first_weights import new_tensors
 from outrider.training.head import Head, Tables, stored_tensors
 from outrider.training.loss import _LmHead, _match
+from outrider.training.openers import OPENERS
+from outrider.training.optimiser import _orthogonalise
 from outrider.training.prompts import GivenPrompts, InventedPrompts
 from outrider.training.vocabulary import choose_vocabulary
 from outrider.training.writer import Writer, plain_sampling
 from tests.support import TINY
+from tests.support.heads import write_head
 from tests.support.stepping import Job, open_service, run_jobs
 
 CPU = torch.device("cpu")
 EXACT = {"weights": "f32", "kv_cache_dtype": "f32", "max_context": 512}
 CIRCUIT = load_circuit(TINY)
+SHAPE = InductionShape.for_width(CIRCUIT.width)
 
 
 def write(path, num_texts, model=TINY, limit_bytes=1 << 30, **options):
@@ -61,6 +68,8 @@ def test_invented_prompts_are_user_turns(corpus):
         prompts = {service.prompts.tokenizer.decode(t.tokens[: t.prompt_tokens].tolist()) for t in corpus.training}
     assert len(prompts) > 10
     assert all("<|im_start|>user\n" in prompt and "<|im_end|>\n<|im_start|>assistant\n" in prompt for prompt in prompts)
+    begun = [prompt.split("user\n")[1].startswith(OPENERS) for prompt in prompts]
+    assert len(begun) / 2 < sum(begun) < len(begun)
 
 
 def test_the_text_stays_within_its_limit(tmp_path):
@@ -68,14 +77,39 @@ def test_the_text_stays_within_its_limit(tmp_path):
         assert 100_000 < (tmp_path / "text.bin").stat().st_size <= 300_000
 
 
-@pytest.mark.parametrize("depth", [1, 3])
-def test_the_trainer_drafts_as_the_engine_does(corpus, depth):
+@pytest.fixture(scope="module")
+def tables():
     with open_checkpoint(TINY).open_tensors(CIRCUIT.aliases) as store:
-        head = Head(
-            CIRCUIT, stored_tensors(CIRCUIT, store), Tables.read(CIRCUIT, store, range(2048), CPU), torch.float32
-        )
+        return Tables.read(CIRCUIT, store, range(2048), CPU)
+
+
+@pytest.fixture(scope="module")
+def first_tensors(corpus, tables):
+    sample = next(shuffled_batches(corpus, 4096, random.Random(0), CPU))
+    return new_tensors(SHAPE.attach(CIRCUIT), sample, tables, torch.Generator().manual_seed(0))
+
+
+def test_a_new_head_copies_before_its_first_step(corpus, tables, first_tensors):
+    def misses(tensors):
+        head = Head(SHAPE.attach(CIRCUIT), {name: x.clone() for name, x in tensors.items()}, tables, torch.float32)
+        return sum(runs.count(0) for runs in evaluate(head, corpus, range(2048), 1))
+
+    name = "mtp.attention.k_proj.weight"
+    assert misses(first_tensors) < 0.8 * misses(first_tensors | {name: first_tensors[name].roll(1, 1)})
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_trainer_drafts_as_the_engine_does(corpus, tables, first_tensors, tmp_path, depth, is_new):
+    if is_new:
+        arrays = {name: tensor.numpy() for name, tensor in first_tensors.items()}
+        head = Head(SHAPE.attach(CIRCUIT), {name: torch.tensor(x) for name, x in arrays.items()}, tables, torch.float32)
+        folder = write_head(tmp_path / "head", TINY, range(2048), arrays, asdict(SHAPE), version=2)
+    else:
+        with open_checkpoint(TINY).open_tensors(CIRCUIT.aliases) as store:
+            head, folder = Head(CIRCUIT, stored_tensors(CIRCUIT, store), tables, torch.float32), None
     runs = evaluate(head, corpus, range(2048), depth)
-    with open_service(TINY, **EXACT, speculate="mtp", draft_tokens=depth) as service:
+    with open_service(TINY, **EXACT, speculate="mtp", draft_head=folder, draft_tokens=depth) as service:
         lengths = [len(text.tokens) - text.prompt_tokens for text in corpus.held_out]
         prompts = [text.tokens[: text.prompt_tokens].tolist() for text in corpus.held_out]
         # One token more than the text has, as the engine does not draft its last.
@@ -83,6 +117,13 @@ def test_the_trainer_drafts_as_the_engine_does(corpus, depth):
     engine = Acceptance.of_results(results)
     assert engine.accepted[-1] > 10
     assert Acceptance.of_runs(runs, depth).accepted == engine.accepted
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e4])
+def test_a_step_keeps_a_gradients_directions_and_evens_their_sizes(scale):
+    gradients = scale * torch.randn(3, 48, 200, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 0, 200)
+    left, _, right = torch.linalg.svd(gradients, full_matrices=False)
+    assert torch.linalg.matrix_norm(_orthogonalise(gradients) - left @ right, 2).max() < 0.5
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])

@@ -53,7 +53,8 @@ class _Job:
                 if end <= len(self.opening) and (row := openings.get(tuple(self.opening[:end]))) is not None:
                     self.tokens.append(self.opening[end - 1])
                     self.rows.append(row)
-            self.has_gap |= start > len(self.rows)
+            skipped = (self.prompt or self.opening)[:start]
+            self.has_gap |= start > len(self.rows) or self.tokens[: len(skipped)] != skipped
             self.tokens[start:], self.rows[start:] = tokens, to_f16(hidden)
             if self.prompt is None and not self.has_gap:
                 for end in range(start + 1, min(len(self.opening) + _BEYOND_OPENING, len(self.rows)) + 1):
