@@ -1,12 +1,11 @@
-import fcntl
-import mmap
 import os
-from pathlib import Path
+import sys
 
 import psutil
 import pytest
 
 from outrider import OutriderError, host
+from tests.support.systems import needs_links, not_on_windows
 
 MIB = 1 << 20
 PHYSICAL = 2048 * MIB
@@ -17,6 +16,8 @@ MEMINFO_KB |= dict.fromkeys(("Buffers", "Cached", "Shmem", "Active", "Inactive")
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Puts the given files in the place of /proc and /sys."""
+    if sys.platform != "linux":
+        pytest.skip("reads Linux's /proc")
     monkeypatch.setattr("outrider.host.linux._ROOT", tmp_path)
     monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
 
@@ -92,7 +93,7 @@ def test_memory_obeys_every_cgroup_above_the_process(machine, files, total, avai
 
 def test_reserved_memory_takes_room_only_while_it_is_used():
     def resident_mib():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE // MIB
+        return psutil.Process().memory_info().rss // MIB
 
     before = resident_mib()
     memory = host.reserve(1024 * MIB)
@@ -118,18 +119,21 @@ def test_a_reservation_that_the_system_refuses(size_bytes):
 
 
 def test_reads_and_writes_go_on_after_a_short_one(tmp_path, monkeypatch):
-    pwrite, preadv = os.pwrite, os.preadv
-    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: pwrite(file, data[:3], offset))
-    monkeypatch.setattr(os, "preadv", lambda file, views, offset: preadv(file, [views[0][:3]], offset))
+    write, read = host.files._write_some, host.files._read_some
+    monkeypatch.setattr(host.files, "_write_some", lambda file, data, offset: write(file, data[:3], offset))
+    monkeypatch.setattr(host.files, "_read_some", lambda file, view, offset: read(file, view[:3], offset))
     with (tmp_path / "file").open("w+b") as file:
         host.write_at(file.fileno(), b"0123456789", 2)
-        assert file.read() == b"\0\0" + b"0123456789"
+        assert (tmp_path / "file").read_bytes() == b"\0\0" + b"0123456789"
         target = bytearray(b"." * 10)
         assert (host.read_into(file.fileno(), memoryview(target), 4), target) == (8, b"23456789..")
 
 
 @pytest.mark.parametrize("is_folder", [False, True])
+@not_on_windows("has no flock, and ran no earlier release")
 def test_a_lock_and_the_flock_of_earlier_releases_exclude_each_other(tmp_path, is_folder):
+    import fcntl
+
     def lock():
         return host.lock_folder(tmp_path) if is_folder else host.lock_file(tmp_path / "file", 0)
 
@@ -144,6 +148,7 @@ def test_a_lock_and_the_flock_of_earlier_releases_exclude_each_other(tmp_path, i
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "kept"}
 
 
+@needs_links
 def test_a_link_in_the_place_of_a_locks_file_is_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "other")
     with pytest.raises(OSError, match="symbolic link"), host.lock_file(tmp_path / "link", 0):
