@@ -110,8 +110,8 @@ class DepthController:
         count = len(rows) if self.is_fixed else profits.index(max(profits))
         if self._costs.needs_contrast and self._last_step:
             trial = min(self._num_sequences, len(rows))
-            # A large batch ends no sooner for the few guesses of a trial that are right.
-            loss = prices[trial] if self._num_sequences >= _LARGE_BATCH else -profits[trial]
+            # A large batch ends no sooner for a trial's few right guesses, and its rows may cost twice their estimate.
+            loss = 2 * prices[trial] if self._num_sequences >= _LARGE_BATCH else -profits[trial]
             can_afford = loss <= self._costs.habit_steps * self._num_sequences * _PROBE_SHARE
             count = 0 if self._last_step[0] else count or trial * can_afford
         for _, draft in rows[:count]:
