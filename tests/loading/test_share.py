@@ -38,9 +38,11 @@ def test_a_share_grows_to_meet_a_context_and_a_tight_budget_is_taken_whole(llama
 
 
 def test_a_share_does_not_grow_for_the_draft_memory(llama):
-    options = {"memory": 64 * GIB, "cache_memory": GIB, "threads": 2}
-    plans = [plan_share(llama, EngineOptions(**options, draft_memory=size)) for size in (None, 0)]
-    assert plans[0].options.memory == plans[1].options.memory
+    """The context takes all that it can, in blocks of 4 MiB. One of these shares has less than 1 MiB left."""
+    budgets = [40 * GIB + (step << 22) for step in range(4)]
+    plans = [plan_share(llama, EngineOptions(memory=budget, cache_memory=GIB, threads=2)) for budget in budgets]
+    assert {"memory" in plan.drafter_names for plan in plans} == {False, True}
+    assert max(plan.options.memory for plan in plans) < 18.1 * GIB
 
 
 def test_a_gpu_is_shared_too(llama):
