@@ -7,11 +7,12 @@ from a copy of that, or from nothing, so no question that is measured has been s
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks import pairs
 from benchmarks.race import Entrant, Lap, Race, figures
@@ -56,11 +57,14 @@ def learnt_folder(work_dir: WorkDir, model: str, num_tokens: int = TALK_TOKENS) 
 
 
 @contextmanager
-def racing(model: Path, learnt: Path | None) -> Iterator[Race]:
+def racing(model: Path, learnt: Path | None, drafting: Mapping[str, Any] = DRAFTING) -> Iterator[Race]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(learnt, Path(scratch) / "cache") if learnt else None
-        options = DRAFTING | {"prefix_cache": not learnt}
-        with LLM(model, **options, speculate="off") as plain, LLM(model, **options, cache_dir=folder) as drafted:
+        cache = {"prefix_cache": not learnt}
+        with (
+            LLM(model, **(DRAFTING | cache), speculate="off") as plain,
+            LLM(model, **{**drafting, **cache}, cache_dir=folder) as drafted,
+        ):
             for llm in (plain, drafted):
                 Entrant(llm, [[1000]], [SamplingParams(max_tokens=8, cache_salt="warm-up")]).finish()
             yield Race(plain, drafted)

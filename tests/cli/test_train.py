@@ -49,14 +49,24 @@ def test_a_new_head_learns_and_the_engine_agrees(cli, tmp_path, monkeypatch):
     held_out, try_head = [], run.try_head
     monkeypatch.setattr(run, "try_head", lambda *args: held_out.extend(args[3]) or try_head(*args))
     runs, evaluate = [], trainer.evaluate
-    monkeypatch.setattr(trainer, "evaluate", lambda *args: runs.append(evaluate(*args)) or runs[-1])
+
+    def watch(head, *args):
+        if not runs:  # the linear fit alone, with no attention
+            with monkeypatch.context() as patch:
+                patch.setitem(head.tensors, name := "mtp.attention.o_proj.weight", 0 * head.tensors[name])
+                runs.append(evaluate(head, *args))
+        runs.append(evaluate(head, *args))
+        return runs[-1]
+
+    monkeypatch.setattr(trainer, "evaluate", watch)
     head = tmp_path / "head"
-    outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 1)
+    outcome = cli("train-head", TINY, "--out", head, "--from-scratch", "--minutes", 0.4, "--threads", 1)
     assert outcome.status == 0, outcome.err
     assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
     # At every token: the curve counts only where a draft starts, and a better head starts its drafts elsewhere.
     misses = [sum(text.count(0) for text in texts) for texts in runs]
-    assert misses[-1] < misses[0] / 2  # the steps remove most of the linear start's misses
+    assert misses[-1] < misses[0] / 2, misses  # most of the linear fit's misses go
+    assert misses[-1] < 0.9 * misses[1], misses  # and not only by the first weights' copying
     trained = config_of(head)["training"]["curve"][-1]["acceptance"]
     assert "held-out acceptance" in outcome.err
     assert all(f"{share:.1%}" in outcome.out for share in trained)
@@ -125,8 +135,8 @@ def test_a_resumed_run_keeps_its_minutes(cli, tmp_path, monkeypatch):
     command = "train-head", TINY, "--out", tmp_path / "head", "--threads", 1
     with monkeypatch.context() as patch:
         patch.setattr(run.Trainer, "step", interrupt)
-        assert cli(*command, "--minutes", 0.2).status == 130
-    assert "Trained for 0.2 minutes" in cli(*command).out
+        assert cli(*command, "--minutes", 0.1).status == 130
+    assert "Trained for 0.1 minutes" in cli(*command).out
 
 
 def test_a_saved_chat_is_training_text(cli, tmp_path, monkeypatch):
