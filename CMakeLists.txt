@@ -5,6 +5,7 @@ set(OUTRIDER_KERNELS all CACHE STRING "The kernel sets to compile: all, needed, 
 option(OUTRIDER_WERROR "Treat compiler warnings as errors" OFF)
 option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(OUTRIDER_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on an AVX2 machine" OFF)
+option(OUTRIDER_EMULATE_AVXVNNI "The same for the AVX-VNNI kernels" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -52,7 +53,14 @@ add_kernel_set(portable)
 add_kernel_set(portable_fused -O1)  # few machines run it, so a short build counts for more than its speed
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  add_kernel_set(avx2 ${avx2})
+  if(OUTRIDER_EMULATE_AVXVNNI)
+    target_compile_definitions(settings INTERFACE OUTRIDER_EMULATE_AVXVNNI)
+    add_kernel_set(avx2 ${avx2})
+    add_kernel_set(avxvnni ${avx2} -Wno-psabi -O1)
+  else()
+    add_kernel_sets_alike(avx2 avxvnni OPTIONS ${avx2} NEWER_OPTIONS -mavxvnni
+                          HEADER immintrin.h TYPE __m256i INTRINSIC "_mm256_dpbusd_avx_epi32(x, x, x)")
+  endif()
   if(OUTRIDER_EMULATE_AVX512)
     target_compile_definitions(settings INTERFACE OUTRIDER_EMULATE_AVX512)
     set(emulated ${avx2} -Wno-psabi -O1)  # SIMDe takes many times as long to compile at -O3
@@ -64,7 +72,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernel_set(avx512 ${avx512} -mavx512vnni)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernel_set(neon -march=armv8.2-a+dotprod)
+  set(neon -march=armv8.2-a+dotprod)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(APPEND neon -fno-schedule-insns)  # as on x86. That pass moves a tile's loads to its top, and they spill
+  endif()
+  add_kernel_sets_alike(neon i8mm OPTIONS ${neon} NEWER_OPTIONS -march=armv8.2-a+dotprod+i8mm
+                        HEADER arm_neon.h TYPE int32x4_t INTRINSIC "vmmlaq_s32(x, int8x16_t(x), int8x16_t(x))")
 endif()
 finish_kernel_sets()
 if(WIN32)

@@ -10,7 +10,14 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.results import Comparison, Measurement, Row, merge
 
 _SPEEDS = ("prefill", "decode", "long", "batch", "busy", "edit", "agent")
-_KERNEL_NAMES = {"avx512": "AVX-512 VNNI", "avx512bw": "AVX-512 without VNNI", "avx2": "AVX2", "neon": "NEON"}
+_KERNEL_NAMES = {
+    "avx512": "AVX-512 VNNI",
+    "avx512bw": "AVX-512 without VNNI",
+    "avxvnni": "AVX-VNNI",
+    "avx2": "AVX2",
+    "i8mm": "NEON with i8mm",
+    "neon": "NEON",
+}
 
 Table = list[list[str]]  # the header, then the rows
 

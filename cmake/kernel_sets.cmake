@@ -40,6 +40,40 @@ function(add_kernel_set name)
   set_property(GLOBAL APPEND_STRING PROPERTY built_sets "OUTRIDER_BUILT(${name}, ${is_spare})\n")
 endfunction()
 
+# Adds two sets that have the same bits. The newer is left out if the compiler or the assembler does not know its
+# INTRINSIC, a call on an `x` of that TYPE. Of the two, `needed` takes only one, and the newer only as the fastest set.
+function(add_kernel_sets_alike older newer)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "HEADER;TYPE;INTRINSIC" "OPTIONS;NEWER_OPTIONS")
+  set(newer_options ${arg_OPTIONS} ${arg_NEWER_OPTIONS})
+  if(wanted_isas STREQUAL "all" OR newer IN_LIST wanted_isas)
+    include(CheckCXXSourceCompiles)
+    set(flags ${newer_options})
+    if(MSVC)
+      list(TRANSFORM flags PREPEND "/clang:")  # see windows.cmake
+    endif()
+    list(JOIN flags " " CMAKE_REQUIRED_FLAGS)
+    check_cxx_source_compiles("#include <${arg_HEADER}>\n${arg_TYPE} x;\nint main() { x = ${arg_INTRINSIC}; }"
+                              compiles_${newer})
+    if(NOT compiles_${newer})
+      message(WARNING "This compiler is too old for the ${newer} kernels. ${older} gives the same results.")
+    endif()
+  endif()
+
+  if(DEFINED fastest_isa AND fastest_isa STREQUAL newer AND compiles_${newer})
+    list(REMOVE_ITEM wanted_isas ${older})
+  elseif(DEFINED fastest_isa)
+    list(REMOVE_ITEM wanted_isas ${newer})
+    list(GET wanted_isas 0 fastest_isa)
+    set(fastest_isa ${fastest_isa} PARENT_SCOPE)
+  endif()
+  set(wanted_isas ${wanted_isas} PARENT_SCOPE)
+
+  add_kernel_set(${older} ${arg_OPTIONS})
+  if(compiles_${newer} OR NOT DEFINED compiles_${newer})  # a set that is not wanted still has a known name
+    add_kernel_set(${newer} ${newer_options})
+  endif()
+endfunction()
+
 function(finish_kernel_sets)
   get_property(known_isas GLOBAL PROPERTY known_isas)
   list(REMOVE_DUPLICATES known_isas)

@@ -18,8 +18,14 @@ inline std::vector<std::string> supported_isas() {
   if (cpu::has_avx512_vnni()) isas.push_back("avx512");
   if (cpu::has_avx512()) isas.push_back("avx512bw");
 #endif
+#ifdef OUTRIDER_EMULATE_AVXVNNI
+  if (cpu::has_avx2()) isas.push_back("avxvnni");
+#else
+  if (cpu::has_avx_vnni()) isas.push_back("avxvnni");
+#endif
   if (cpu::has_avx2()) isas.push_back("avx2");
 #elif defined(__aarch64__)
+  if (cpu::has_dot_product() && cpu::has_i8mm()) isas.push_back("i8mm");
   if (cpu::has_dot_product()) isas.push_back("neon");
 #endif
   isas.push_back("portable");

@@ -13,10 +13,13 @@ unpack_python() {
   "${apt[@]}" install --download-only --no-install-recommends python3 libpython3-dev libstdc++6
   for package in "$arm64"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$sysroot"; done
   [[ -e $sysroot/lib ]] || ln -s usr/lib "$sysroot/lib"
+}
 
+# QEMU_CPU chooses the processor that it runs on.
+write_launcher() {
   cat >"$arm64/python" <<SH
 #!/bin/sh
-exec qemu-aarch64 -cpu neoverse-n1 -L "$sysroot" "$sysroot/usr/bin/python3" -s "\$@"
+exec qemu-aarch64 -cpu "\${QEMU_CPU:-neoverse-n1}" -L "$sysroot" "$sysroot/usr/bin/python3" -s "\$@"
 SH
   chmod +x "$arm64/python"
 }
@@ -44,6 +47,7 @@ build_arm64_package() {
   need qemu-aarch64 qemu-user
   need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
   [[ -x $arm64/python ]] || unpack_python
+  write_launcher
   local version
   version=$("$arm64/python" -c 'import sysconfig; print(sysconfig.get_python_version())')
   install_wheels "$version"

@@ -38,6 +38,18 @@ build_package() {
   cmake --install "$work/build" --prefix "$work/site"
 }
 
+# Usage: expect_isas ARCHITECTURE MODEL=SETS... Each of those processors of qemu's must be found to run those sets.
+expect_isas() {
+  local architecture=$1 each found
+  shift
+  need "qemu-$architecture" qemu-user
+  "$architecture-linux-gnu-g++" -std=c++17 -O2 -static cmake/print_isas.cpp -o "$work/print_isas"
+  for each; do
+    found=$("qemu-$architecture" -cpu "${each%=*}" "$work/print_isas" 2>/dev/null) || found=crash
+    [[ $found == "${each##*=}" ]] || fail "On ${each%=*}, the kernel sets are $found, and not ${each##*=}."
+  done
+}
+
 # Usage: run_kernel_tests ISA PYTHON [PYTEST ARGUMENTS]. The build must offer that kernel set.
 run_kernel_tests() {
   local isa=$1 interpreter=$2 files

@@ -37,7 +37,7 @@ def random_rows(count, depth=DEPTH):
 
 def has_headroom(isa, kind):
     """Where products are summed in 16 bits, types with wide levels give up most of a bit of their inputs."""
-    return isa not in ("avx512", "neon") and kind.startswith(("IQ4", "IQ3_XXS", "IQ2"))
+    return isa not in ("avx512", "neon", "i8mm") and kind.startswith(("IQ4", "IQ3_XXS", "IQ2"))
 
 
 def rounding_error(isa, kind):

@@ -22,6 +22,7 @@ from outrider import LLM, OutriderError, host
 from outrider.backends.native import cache_entry, loading, packed_weights, weight_cache
 from outrider.backends.native._native import usable_isas
 from outrider.backends.native.cache_entry import entry_bytes
+from outrider.backends.native.device import bits_of
 from outrider.backends.native.weight_cache import Packing, WeightCache
 from outrider.loading import ModelFiles, load, plan_memory
 from outrider.options import EngineOptions
@@ -426,4 +427,4 @@ def test_other_files_formats_kernels_or_code_get_another_entry(tmp_path, packing
     for isa in usable_isas():
         monkeypatch.setenv("OUTRIDER_ISA", isa)
         logits_of(folder)
-    assert len(packings) == 3 + len(usable_isas())
+    assert len(packings) == 3 + len(set(map(bits_of, usable_isas())))

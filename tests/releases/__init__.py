@@ -10,6 +10,7 @@ from pathlib import Path
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDS = FIXTURES / "releases"
 RELEASES = sorted(bits.parent.name for bits in RECORDS.glob("*/bits"))
+REPLACED = {"avxvnni": "avx2", "i8mm": "neon"}  # these sets have no records of their own, and are held to another's
 
 
 def read_record(release, name):

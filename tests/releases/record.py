@@ -13,7 +13,7 @@ from pathlib import Path
 
 import outrider
 from outrider.backends.native._native import usable_isas
-from tests.releases import RECORDS, interface, stored
+from tests.releases import RECORDS, REPLACED, interface, stored
 from tests.releases.bits import CASES
 from tests.releases.models import write_model
 
@@ -27,7 +27,7 @@ def record_bits(folder, models, isa):
 
 def record_all(folder, models, scratch):
     for isa in usable_isas():
-        record_bits(folder, models, isa)
+        record_bits(folder, models, REPLACED.get(isa, isa))
     os.environ["OUTRIDER_ISA"] = "portable"
     _write(folder / "python.json", interface.describe_python)
     _write(folder / "commands.json", interface.describe_commands)

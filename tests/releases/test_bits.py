@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.releases import RECORDS, RELEASES, read_record
+from tests.releases import RECORDS, RELEASES, REPLACED, read_record
 from tests.releases.bits import CASES
 
 pytestmark = pytest.mark.kernels
@@ -13,9 +13,10 @@ RECORDED = {release: read_record(release, "bits/portable").keys() for release in
 
 @pytest.mark.parametrize("case", sorted(set().union(*RECORDED.values())))
 def test_bits_are_those_of_every_release(case, isa, release_models):
-    releases = [name for name in RELEASES if case in RECORDED[name] and (RECORDS / name / f"bits/{isa}.json").exists()]
+    record = f"bits/{REPLACED.get(isa, isa)}"
+    releases = [name for name in RELEASES if case in RECORDED[name] and (RECORDS / name / f"{record}.json").exists()]
     if not releases:
         pytest.skip(f"No release has recorded {isa}.")
     observed = CASES[case](release_models)
     for release in releases:
-        assert observed == read_record(release, f"bits/{isa}")[case], f"{release} gave other bits"
+        assert observed == read_record(release, record)[case], f"{release} gave other bits"

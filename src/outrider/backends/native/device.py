@@ -7,10 +7,20 @@ from outrider.backends import Arithmetic
 from outrider.backends.native._native import Device, usable_isas
 from outrider.errors import OptionError
 
+_REPLACED = {"avxvnni": "avx2", "i8mm": "neon"}
+
+
+def bits_of(isa: str) -> str:
+    """The first kernel set that had this one's bits and packed bytes. What either stores is filed under its name."""
+    return _REPLACED.get(isa, isa)
+
 
 def choose_isa() -> str:
+    """The fastest set, or the one that OUTRIDER_ISA names. A build may have only the set that replaces that one."""
     usable = usable_isas()
     isa = os.environ.get("OUTRIDER_ISA") or usable[0]
+    if isa not in usable:
+        isa = next((other for other in usable if bits_of(other) == isa), isa)
     if isa not in usable:
         raise OptionError(f"OUTRIDER_ISA is {isa!r}, but this processor runs only: {', '.join(usable)}.")
     return isa

@@ -8,7 +8,7 @@ from outrider import host
 from outrider.backends import Arithmetic, Batch, Buffer, Bytes, EncoderWorkload, StateMemory
 from outrider.backends.host_sampling import HostSampledModel, num_logit_rows
 from outrider.backends.native._native import Device
-from outrider.backends.native.device import open_device
+from outrider.backends.native.device import bits_of, open_device
 from outrider.backends.native.encoder import NativeEncoder
 from outrider.backends.native.executable import NativeExecutable
 from outrider.backends.native.layout import NativeLayout
@@ -28,7 +28,7 @@ class NativeBackend:
     def __init__(self, threads: int | None, arithmetic: Arithmetic = "native") -> None:
         self.threads = threads or host.usable_cores()
         self._device = open_device(self.threads, arithmetic)
-        self.arithmetic = "universal" if self._device.is_universal else self._device.isa
+        self.arithmetic = "universal" if self._device.is_universal else bits_of(self._device.isa)
         self.memory = NativeMemory()
         self._cache = WeightCache.from_environment()
 

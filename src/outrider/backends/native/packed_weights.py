@@ -14,6 +14,7 @@ from outrider import backends, checkpoints, circuit, host
 from outrider.backends import Arithmetic, Bytes, DiskUse
 from outrider.backends.native import _native
 from outrider.backends.native.cache_entry import Bounds, Entry, entry_bytes
+from outrider.backends.native.device import bits_of
 from outrider.backends.native.layout import NativeLayout
 from outrider.backends.native.loading import Packer, part_bounds
 from outrider.backends.native.mapped_weights import MappedWeights
@@ -74,7 +75,8 @@ def load_weights(
     """A fault of the cache costs one warning, unless weights are to be mapped from it."""
     arithmetic: Arithmetic = "universal" if device.is_universal else "native"
     columns = [weight.columns for weight in layout.weights if weight.columns]
-    key = repr((_PACKING_VERSION, device.isa, arithmetic, store.identity(), layout.weights, *columns)).encode()
+    isa = bits_of(device.isa)
+    key = repr((_PACKING_VERSION, isa, arithmetic, store.identity(), layout.weights, *columns)).encode()
     packer, has_mapped = Packer(store, layout.weights, threads, arithmetic), bool(layout.workload.mapped)
     workers, digests = min(threads, MOST_WORKERS), packer.source_digests
     on_reached = _as_offsets(on_loaded)
