@@ -25,7 +25,7 @@ def run_checks(folder: Path, device: str | None = None) -> Iterator[dict[str, An
             yield {"unavailable": str(error)}
             return
         memory = f"{format_size(driver.free_bytes())} of {format_size(driver.total_bytes())} free"
-        about = f"{driver.name}, {memory} ({driver.version})"
+        about = ", ".join(filter(None, [driver.name, memory, driver.version]))
     checks = gpu_checks(folder, device) if device else cpu_checks(folder)
     yield {"checks": list(checks), "about": about}
     for name, check in checks.items():
