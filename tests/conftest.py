@@ -8,6 +8,9 @@ from outrider.backends.native._native import usable_isas
 from tests.support.random_model import CONFIGS, KERNEL_FAMILIES, write_random_model
 
 os.environ["OUTRIDER_WEIGHT_CACHE"] = "off"  # keeps tests, and the processes that they start, out of the user's cache
+# Test processes share the cores, where a library's thread that spins takes the core from the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OUTRIDER_KERNEL_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -53,12 +53,12 @@ def suggestions(error):
 
 @settings(max_examples=300)
 @given(choices())
-def test_a_plan_is_within_the_budget_and_meets_what_was_given(options):
+def test_a_plan_meets_the_budget_and_what_was_given_and_all_that_an_error_says_would_fit_does(options):
     try:
         plan = fit(**options)
     except OutriderError as error:
+        plan, *_ = [fit(**options | changes) for changes in suggestions(error)]
         options |= suggestions(error)[0]
-        plan = fit(**options)
     capacity = plan.capacity
     assert plan.total_bytes <= EngineOptions(**options).memory
     assert 2 <= capacity.max_context <= min(CIRCUIT.max_context, capacity.kv_blocks * BLOCK_TOKENS)
@@ -69,16 +69,6 @@ def test_a_plan_is_within_the_budget_and_meets_what_was_given(options):
     if options["prefill_chunk"]:  # a step can never hold more than every context
         assert options["prefill_chunk"] >= capacity.prefill_chunk
         assert capacity.prefill_chunk >= min(options["prefill_chunk"], capacity.max_seqs * capacity.max_context)
-
-
-@settings(max_examples=300)
-@given(choices())
-def test_all_that_an_error_says_would_fit_does(options):
-    try:
-        fit(**options)
-    except OutriderError as error:
-        for changes in suggestions(error):
-            fit(**options | changes)
 
 
 @pytest.fixture(scope="module")

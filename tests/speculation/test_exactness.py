@@ -49,6 +49,19 @@ def plain():
         yield service
 
 
+@pytest.fixture(scope="module")
+def plain_result(plain):
+    """Of a job that runs alone. Every drafter and depth meets the same few jobs, so each is run once."""
+    results = {}
+
+    def result_of(job):
+        if (key := repr((job.prompt, job.params))) not in results:
+            [results[key]] = run_jobs(plain, [replace(job, arrival=0)])
+        return results[key]
+
+    return result_of
+
+
 PARAMS = st.builds(
     SamplingParams,
     max_tokens=st.none() | st.integers(1, 50),
@@ -89,7 +102,7 @@ def sibling(tmp_path_factory):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_outputs_equal_plain_decodings(drafter, plain, sibling):
+def test_outputs_equal_plain_decodings(drafter, plain, plain_result, sibling):
     seen = Counter()
 
     @settings(max_examples=4)
@@ -101,7 +114,7 @@ def test_outputs_equal_plain_decodings(drafter, plain, sibling):
     )
     def check(depth, params, arrivals, **shape):
         jobs = [Job(plain.prompts.from_raw(t), *rest) for t, *rest in zip(TEXTS, params, arrivals, strict=True)]
-        expected = [run_jobs(plain, [replace(job, arrival=0)])[0] for job in jobs]
+        expected = list(map(plain_result, jobs))
         options = DRAFTERS[drafter] or {"speculate": Insider(continuations(jobs, expected), 0.5)}
         options = options | {"draft_model": sibling if drafter == "draft model" else None}
         with open_service(TINY, **BASE, **shape, **options, draft_tokens=depth) as service:
