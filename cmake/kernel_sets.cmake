@@ -41,7 +41,7 @@ function(add_kernel_set name)
 endfunction()
 
 # Adds two sets that have the same bits. The newer is left out if the compiler or the assembler does not know its
-# INTRINSIC, a call on an `x` of that TYPE. Of the two, `needed` takes only one, and the newer only as the fastest set.
+# INTRINSIC, a call on an `x` of that TYPE.
 function(add_kernel_sets_alike older newer)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "HEADER;TYPE;INTRINSIC" "OPTIONS;NEWER_OPTIONS")
   set(newer_options ${arg_OPTIONS} ${arg_NEWER_OPTIONS})
@@ -59,9 +59,7 @@ function(add_kernel_sets_alike older newer)
     endif()
   endif()
 
-  if(DEFINED fastest_isa AND fastest_isa STREQUAL newer AND compiles_${newer})
-    list(REMOVE_ITEM wanted_isas ${older})
-  elseif(DEFINED fastest_isa)
+  if(DEFINED fastest_isa AND NOT compiles_${newer})
     list(REMOVE_ITEM wanted_isas ${newer})
     list(GET wanted_isas 0 fastest_isa)
     set(fastest_isa ${fastest_isa} PARENT_SCOPE)

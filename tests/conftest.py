@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ os.environ["OUTRIDER_WEIGHT_CACHE"] = "off"  # keeps tests, and the processes th
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OUTRIDER_KERNEL_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
+logging.getLogger("outrider.backends.native.builds").disabled = True  # the tests force spare kernel sets on purpose
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

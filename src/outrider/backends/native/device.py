@@ -5,6 +5,7 @@ import os
 from outrider import host
 from outrider.backends import Arithmetic
 from outrider.backends.native._native import Device, usable_isas
+from outrider.backends.native.builds import refuse_isa, warn_if_slow
 from outrider.errors import OptionError
 
 _REPLACED = {"avxvnni": "avx2", "i8mm": "neon"}
@@ -18,11 +19,12 @@ def bits_of(isa: str) -> str:
 def choose_isa() -> str:
     """The fastest set, or the one that OUTRIDER_ISA names. A build may have only the set that replaces that one."""
     usable = usable_isas()
-    isa = os.environ.get("OUTRIDER_ISA") or usable[0]
+    isa = os.environ.get("OUTRIDER_ISA") or next(iter(usable), None)
     if isa not in usable:
         isa = next((other for other in usable if bits_of(other) == isa), isa)
-    if isa not in usable:
-        raise OptionError(f"OUTRIDER_ISA is {isa!r}, but this processor runs only: {', '.join(usable)}.")
+    if isa is None or isa not in usable:
+        raise refuse_isa(isa)
+    warn_if_slow(isa)
     return isa
 
 

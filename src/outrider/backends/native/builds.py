@@ -1,0 +1,31 @@
+"""Says when a build does not suit this processor, as after it was moved from another."""
+
+import functools
+import logging
+
+from outrider.backends.native._native import spare_isas, supported_isas, usable_isas
+from outrider.errors import OptionError
+
+_REBUILD = "For every set in full, install a wheel, or build from source with OUTRIDER_KERNELS=all."
+
+
+def refuse_isa(isa: str | None) -> OptionError:
+    """The error for a kernel set that cannot be used, or with None, for there being no such set."""
+    supported = ", ".join(supported_isas())
+    if isa is None:
+        return OptionError(f"This build has none of the kernel sets that this processor runs: {supported}. {_REBUILD}")
+    if isa in supported_isas():
+        return OptionError(f"OUTRIDER_ISA is {isa!r}, but this build lacks that kernel set. {_REBUILD}")
+    return OptionError(f"OUTRIDER_ISA is {isa!r}, but this processor runs only: {supported}.")
+
+
+@functools.cache
+def warn_if_slow(isa: str) -> None:
+    """Warns, once, if a full build would run something faster in place of this kernel set."""
+    log, fastest = logging.getLogger(__name__), supported_isas()[0]
+    if isa == usable_isas()[0] != fastest:
+        log.warning(
+            "This build lacks %s, this processor's fastest kernel set, so it runs %s. %s", fastest, isa, _REBUILD
+        )
+    elif isa in spare_isas():
+        log.warning("This build has the %s kernels only as a spare: the same tokens, more slowly. %s", isa, _REBUILD)
