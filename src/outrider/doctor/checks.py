@@ -72,7 +72,7 @@ def _is_near_universal(compute: Callable[[Arithmetic], Floats], bound: float) ->
 
 def _logits(folder: Path, family: str, arithmetic: Arithmetic) -> Floats:
     model = write_random_model(_new_folder(folder), family, StableGenerator())
-    options = OPTIONS | storage_options("f32,f32,f32") | {"arithmetic": arithmetic}
+    options: dict[str, Any] = OPTIONS | storage_options("f32,f32,f32") | {"arithmetic": arithmetic}
     with LLM(model, **options, max_context=SHORT, speculate="off") as llm:
         return llm.logits(token_ids(SHORT))
 

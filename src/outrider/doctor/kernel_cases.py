@@ -81,7 +81,7 @@ def attend_within_items(arithmetic: Arithmetic) -> Floats:
     """The first item has a second block of keys."""
     lengths, head_dim = (130, 1, 9), 24
     q, k, v = StableGenerator().standard_normal((3, sum(lengths), 2 * head_dim), np.float32)
-    program, out = Program(open_device(1, arithmetic), len(q)), np.empty_like(q)
+    program, out = Program(open_device(1, arithmetic), len(q)), np.empty((len(q), 2 * head_dim), np.float32)
     program.item_attention(q, k, v, out, head_dim, 0.25, True, np.empty(ITEM_PACKED_WORDS * k.size, np.float32))
     program.run([Chunk([0] * length, 0, 0, (), 0, 0) for length in lengths], len(q))
     return out

@@ -23,7 +23,7 @@ OPTIONS: dict[str, Any] = {
 SHORT, LONG = 70, 270  # prompts' lengths: attention has a second span from 256
 
 
-def storage_options(formats: str) -> dict[str, str]:
+def storage_options(formats: str) -> dict[str, Any]:
     return dict(zip(("weights", "kv_cache_dtype", "ssm_h_storage"), formats.split(","), strict=True))
 
 
