@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outrider import host
-from tests.support.systems import IS_WINDOWS, let_others_write, only_on_windows, others_have_access
+from tests.support.systems import IS_WINDOWS, IS_WINE, let_others_write, only_on_windows, others_have_access
 
 EVERY_BYTE = bytes(range(256)) + b"\r\n\x1a\n"
 
@@ -120,18 +120,30 @@ def test_a_program_is_not_taken_from_the_current_folder(tmp_path, monkeypatch):
     assert host.find_program("absent") is None
 
 
+def through_a_batch_file(folder, arguments):
+    code = "import json, sys; print(json.dumps(sys.argv[1:]))"
+    (shim := folder / "an agent.cmd").write_text(f'@"{sys.executable}" -IS -c "{code}" %*\n')
+    return json.loads(subprocess.run(host.command_line([str(shim), *arguments]), input=b"", capture_output=True).stdout)
+
+
 @only_on_windows
 @settings(max_examples=10)
 @given(st.lists(st.text(' \\"&|<>^()!,;=aé', max_size=6), max_size=6))
 @example(['model="a b"', "a&echo b", "C:\\folder\\", ""])
-@example(["%PATH%", "100%"])
 def test_a_batch_file_gets_its_arguments_unchanged(tmp_path, arguments):
-    code = "import json, sys; print(json.dumps(sys.argv[1:]))"
-    (shim := tmp_path / "an agent.cmd").write_text(f'@"{sys.executable}" -IS -c "{code}" %*\n')
-    done = subprocess.run(host.command_line([str(shim), *arguments]), input=b"", capture_output=True)
-    assert json.loads(done.stdout) == arguments
+    assert through_a_batch_file(tmp_path, arguments) == arguments
+
+
+@only_on_windows
+@pytest.mark.xfail(IS_WINE, reason="wine's cmd.exe expands a line again and again, and drops even a lone %")
+def test_a_batch_file_gets_percent_signs_unchanged(tmp_path):
+    assert through_a_batch_file(tmp_path, ["%OS%", "100%"]) == ["%OS%", "100%"]
+
+
+@only_on_windows
+def test_a_batch_file_can_take_no_line_break():
     with pytest.raises(OSError, match="line break") as refusal:
-        host.command_line([str(shim), "two\nlines"])
+        host.command_line(["agent.cmd", "two\nlines"])
     assert refusal.value.errno == errno.EINVAL
 
 

@@ -1,5 +1,6 @@
 """What tests do differently on Windows, and marks for those that cannot apply there."""
 
+import ctypes
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 # For Popen. A console's Ctrl-C reaches all its processes, so a child that is to get one has a console of its own.
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
 NO_TERMINAL = "Windows has no pseudo-terminal that Python can open. scripts/check-windows uses a console from outside"

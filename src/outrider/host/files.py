@@ -38,9 +38,10 @@ def is_private(descriptor: int) -> bool:
 def is_same_file(descriptor: int, path: Path) -> bool:
     """Whether the path still leads to the open file."""
     try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
+        opened, named = os.fstat(descriptor), path.stat()
     except FileNotFoundError:
         return False
+    return opened.st_ino == named.st_ino and opened.st_dev in (named.st_dev, 0)  # wine forgets a renamed file's drive
 
 
 def changed_at(descriptor: int) -> int:
