@@ -46,12 +46,12 @@ def without_echo(descriptor: int) -> Iterator[None]:
     """What is typed waits unseen, with no limit on a line's length. Ctrl-C still interrupts."""
     if sys.platform == "win32":  # a console echoes only while it is being read
         yield
-        return
-    before, quiet = termios.tcgetattr(descriptor), termios.tcgetattr(descriptor)
-    quiet[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
-    try:
-        termios.tcsetattr(descriptor, termios.TCSANOW, quiet)
-        yield
-    finally:
-        with suppress(termios.error):  # its window may have been closed
-            termios.tcsetattr(descriptor, termios.TCSANOW, before)
+    else:
+        before, quiet = termios.tcgetattr(descriptor), termios.tcgetattr(descriptor)
+        quiet[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
+        try:
+            termios.tcsetattr(descriptor, termios.TCSANOW, quiet)
+            yield
+        finally:
+            with suppress(termios.error):  # its window may have been closed
+                termios.tcsetattr(descriptor, termios.TCSANOW, before)

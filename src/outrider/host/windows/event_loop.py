@@ -29,7 +29,7 @@ class _PollSelector(selectors.SelectSelector):
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         keys = list(self.get_map().values())
-        watched = (_Watched * len(keys))(*((key.fd, _wanted(key.events)) for key in keys))
+        watched = (_Watched * len(keys))(*(_Watched(key.fd, _wanted(key.events)) for key in keys))
         if not _poll(watched, len(keys), -1 if timeout is None else ceil(max(timeout, 0) * 1000)):
             return []
         return [(key, key.events & _events(each.found)) for key, each in zip(keys, watched, strict=True) if each.found]

@@ -81,7 +81,7 @@ def _user() -> str:
         _read_token(token, _TOKEN_USER, answer, ctypes.sizeof(answer), byref(DWORD()))
     finally:
         close_handle(token)
-    return _spelled(answer[0])
+    return _spelled(answer[0] or 0)
 
 
 def _spelled(security_id: int) -> str:
