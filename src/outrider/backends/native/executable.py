@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Sequence
+from typing import cast
 
 from outrider.backends import Buffer, Chunk, Floats
 from outrider.backends.native._native import Device, Program
@@ -37,7 +38,7 @@ class NativeExecutable:
     def run(self, chunks: Sequence[Chunk], hidden: Sequence[Buffer]) -> Floats:
         rows = 0 if hidden else sum(len(chunk.tokens) for chunk in chunks)
         for part in hidden:
-            self._inputs[0][rows : rows + len(part)] = part
+            self._inputs[0][rows : rows + len(part)] = cast("Floats", part)
             rows += len(part)
         self._program.run(chunks, rows)
         return self._output[:rows]
