@@ -21,8 +21,9 @@ from outrider.doctor.random_gguf import write_hybrid
 from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from tests.support.blocks import write_blocks
+from tests.support.heads import write_head
 from tests.support.random_model import write_random_model
-from tests.support.stepping import Job, open_service, output_of, run_jobs
+from tests.support.stepping import Job, open_service, output_of, run_jobs, watch_drafts
 from tests.support.systems import needs_proc, not_on_windows
 
 pytestmark = pytest.mark.kernels
@@ -83,6 +84,21 @@ def test_tokens_do_not_change(random_models, tmp_path, monkeypatch, family, opti
     first, later = outputs(model, **options), outputs(model, **options | {"threads": 3})
     monkeypatch.setenv("OUTRIDER_WEIGHT_CACHE", "off")
     assert first == later == outputs(model, **options | {"memory": "1GiB"})
+
+
+def test_a_trained_head_reads_a_mapped_embedding(experts, tmp_path):
+    def run(options):
+        with open_service(experts, **options) as service:
+            drafts = watch_drafts(service)
+            return [output_of(result) for result in run_jobs(service, JOBS)], drafts
+
+    head = write_head(tmp_path / "head", experts, range(200))
+    options = tight(experts, draft_head=head, speculate="mtp", draft_tokens=3)
+    plan = plan_of(experts, **options)
+    assert plan.circuit.embedding in plan.target.layout.workload.mapped
+    mapped = run(options)
+    assert mapped[1]
+    assert mapped == run(options | {"memory": "1GiB"})
 
 
 def test_a_table_of_ngrams_and_ungated_experts_are_mapped(tmp_path, monkeypatch):

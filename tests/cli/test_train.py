@@ -139,16 +139,27 @@ def test_a_resumed_run_keeps_its_minutes(cli, tmp_path, monkeypatch):
     assert "Trained for 0.1 minutes" in cli(*command).out
 
 
-def test_a_saved_chat_is_training_text(cli, tmp_path, monkeypatch):
-    texts, add = [], run.Corpus.add
-    monkeypatch.setattr(
-        run.Corpus, "add", lambda own, ids, *args, **kw: texts.append(ids) or add(own, ids, *args, **kw)
-    )
-    chat = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "The marsh warbler."}]
+def test_a_saved_chat_is_training_text_but_for_its_last_answer(cli, tmp_path, monkeypatch):
+    prompts, add = [], run.Corpus.add
+
+    def watched(corpus, tokens, hidden, prompt_tokens, **kind):
+        prompts.append(tokens[:prompt_tokens])
+        add(corpus, tokens, hidden, prompt_tokens, **kind)
+
+    monkeypatch.setattr(run.Corpus, "add", watched)
+    turns = ["Name a bird.", "The marsh warbler.", "And a fish?", "The tench."]
+    chat = [{"role": role, "content": turn} for role, turn in zip(["user", "assistant"] * 2, turns, strict=True)]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}), encoding="utf-8")
     outcome = cli("train-head", TINY, "--out", tmp_path / "head", "--prompts", tmp_path / "chats.jsonl", *BRIEF)
     assert outcome.status == 0, outcome.err
-    assert "The marsh warbler." in ModelFiles(TINY).tokenizer.decode(texts[-1])
+    assert prompts[-1] == chat_prompt(ModelFiles(TINY).prompts, chat[:-1]).token_ids
+
+
+def test_an_answer_that_is_to_be_continued_stays():
+    chat = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "The marsh"}]
+    files, line = ModelFiles(TINY), json.dumps({"messages": chat, "continue_final_message": True})
+    [prompt] = encode_prompts("prompts", [(1, line)], files.prompts, plan_memory(files, EngineOptions()), None)
+    assert files.tokenizer.decode(prompt.token_ids).endswith("The marsh")
 
 
 def test_a_short_held_out_reply_is_replaced(cli, tmp_path, monkeypatch):

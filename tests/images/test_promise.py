@@ -8,6 +8,7 @@ from outrider import SamplingParams
 from outrider.errors import RequestError
 from outrider.text import Conversation
 from tests.images.cases import CHAT, ONE_EACH, PICTURES, user, write_checkpoint
+from tests.support.heads import write_head
 from tests.support.on_gpu import ON_GPU, Knowing, assert_same_outputs
 from tests.support.pictures import noise, saved
 from tests.support.stepping import Job, add, open_service, output_of, poison, run_jobs, watch_steps
@@ -134,6 +135,16 @@ def test_accepted_drafts_after_an_image_change_nothing(seeing, case):
         results = [run(service, CHAT)[0] for _ in range(2)]
     assert [output_of(result) for result in results] == [output_of(expected)] * 2
     assert all(result.stats.accepted_tokens >= 5 for result in results)
+    assert results[1].stats.cached_tokens
+
+
+@pytest.mark.parametrize("case", ONE_EACH)
+def test_a_trained_head_that_reads_an_images_embeddings_changes_nothing(seeing, case, tmp_path):
+    head = write_head(tmp_path / "head", seeing(case), range(20))
+    with open_service(seeing(case), draft_head=head, speculate="mtp", draft_tokens=3) as service:
+        results = [run(service, CHAT)[0] for _ in range(2)]
+    assert [output_of(result) for result in results] == alone(seeing(case), CHAT) * 2
+    assert all(result.stats.drafted_tokens for result in results)
     assert results[1].stats.cached_tokens
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.errors import RequestError
+from tests.support.heads import write_head
 from tests.support.random_model import write_random_model
 
 PROMPT = np.random.default_rng(0).integers(200, size=250).tolist()
@@ -41,6 +42,9 @@ def test_no_chunk_draft_or_hit_changes_a_bit_across_the_original_context(phi3, t
         max_context=512, speculate="draft", draft_model=phi3, draft_tokens=4, prefill_chunk=7, threads=2
     )
     assert (output, stats.accepted_tokens) == (cold, stats.drafted_tokens)
+    head = write_head(tmp_path / "head", phi3, range(20))
+    stats, output = run(max_context=512, speculate="mtp", draft_head=head, draft_tokens=2)
+    assert (output, bool(stats.drafted_tokens)) == (cold, True)
     run(cache_dir=tmp_path)  # its state has the short frequencies, and must not be used below
     for max_context, cached_tokens in [(512, 0), (300, 249)]:
         stats, output = run(cache_dir=tmp_path, max_context=max_context)

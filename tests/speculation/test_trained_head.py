@@ -31,7 +31,7 @@ def own_head(tmp_path_factory):
     with open_checkpoint(TINY).open_tensors(circuit.aliases) as store:
         tensors = {weight.name: store.read(weight.name) for weight in head_weights(circuit)}
     shape = asdict(HeadShape.of(circuit.draft))
-    return write_head(tmp_path_factory.mktemp("own") / "head", TINY, SCATTERED, tensors, shape)
+    return write_head(tmp_path_factory.mktemp("own") / "head", TINY, SCATTERED, tensors, shape, version=1)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ SETTINGS = {
 }
 
 
-def write_head(folder, model, vocabulary, tensors=None, shape=None, version=1):
+def write_head(folder, model, vocabulary, tensors=None, shape=None, version=2):
     """By default its weights are random."""
     checkpoint = open_checkpoint(model)
     circuit = build_circuit(checkpoint)

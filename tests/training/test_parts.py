@@ -48,19 +48,38 @@ def corpus(tmp_path_factory):
         yield corpus
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen35"])
-def test_texts_have_their_own_hidden_states_through_cache_hits_and_preemption(random_models, tmp_path, family):
-    model, formats = random_models[family], {"weights": "f32", "kv_cache_dtype": "f32"}
-    with write(tmp_path / "text.bin", 8, model, kv_tokens=160, max_context=96, **formats) as corpus:
-        texts = corpus.training + corpus.held_out
-        states = [corpus.hidden(text, range(len(text.tokens))) for text in texts]
+def assert_own_hidden_states(corpus, model, **formats):
     with open_service(model, speculate="off", prefix_cache=False, **formats) as service:
-        for text, stored in zip(texts, states, strict=True):
+        for text in corpus.training + corpus.held_out:
             request = GenerationRequest([text.tokens.tolist()], plain_sampling(1, 0), outputs=Outputs(hidden=True))
             [generation] = service.submit(request)
             generation.result()
             seen = [generation.hidden.get().hidden for _ in range(generation.hidden.qsize())]
-            assert np.array_equal(stored, np.concatenate(seen).astype(np.float16))
+            assert np.array_equal(corpus.hidden(text, range(len(text.tokens))), np.concatenate(seen).astype(np.float16))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_texts_have_their_own_hidden_states_through_cache_hits_and_preemption(random_models, tmp_path, family):
+    model, formats = random_models[family], {"weights": "f32", "kv_cache_dtype": "f32"}
+    with write(tmp_path / "text.bin", 8, model, kv_tokens=160, max_context=96, **formats) as corpus:
+        assert_own_hidden_states(corpus, model, **formats)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_no_text_is_lost_for_having_the_prompt_of_another(random_models, tmp_path, monkeypatch, family):
+    model, opening = random_models[family], list(range(3, 43))
+    monkeypatch.setattr("outrider.training.writer.REPLY_TOKENS", 8)
+    monkeypatch.setattr("outrider.training.writer.HELD_OUT_TOKENS", 8)
+    monkeypatch.setattr(InventedPrompts, "opening", lambda _, index: [*opening, index % 2])
+    monkeypatch.setattr(InventedPrompts, "complete", lambda *_: Prompt(opening * 2))
+    with open_service(model, speculate="off", max_seqs=2, max_context=96) as service:
+        corpus = Corpus(tmp_path / "text.bin", service.plan.circuit.width)
+        writer = Writer(service, InventedPrompts(service.prompts, None, 0), corpus, 1 << 30, 0)
+        writer.write(0, lambda: writer.num_begun < 16)
+    with corpus:
+        assert len(corpus.training + corpus.held_out) >= writer.num_begun - 6  # 4 under way; a reply may end at once
+        assert len(writer._openings) == len(opening) + 2  # which does not grow with the texts
+        assert_own_hidden_states(corpus, model)
 
 
 def test_invented_prompts_are_user_turns(corpus):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from outrider.cli.reading import check_text, open_input, read_lines
@@ -38,7 +39,7 @@ def encode_prompts(
     for number, line in lines:
         try:
             if is_batch:
-                prompt = prompts.build(take_prompt(read_fields(line), template_kwargs))
+                prompt = prompts.build(_unanswered(take_prompt(read_fields(line), template_kwargs)))
             else:
                 prompt = prompts.build(_read_text(line, prompts, template_kwargs))
             if prompt.images:
@@ -50,6 +51,16 @@ def encode_prompts(
             raise RequestError(f"Line {number} of {path}: {error}") from None
         encoded.append(prompt)
     return encoded
+
+
+def _unanswered(source: PromptSource) -> PromptSource:
+    """A saved chat ends with an answer, which the model writes anew. In use, it never follows one with another."""
+    if not isinstance(source, Conversation) or source.continue_final_message:
+        return source
+    messages = list(source.messages)
+    while len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return replace(source, messages=messages)
 
 
 def _read_text(line: str, prompts: PromptBuilder, template_kwargs: Mapping[str, Any] | None) -> PromptSource:

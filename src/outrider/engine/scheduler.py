@@ -85,7 +85,8 @@ class Scheduler:
         """
         prefills = [sequence for sequence in self.running if sequence.num_unfed > 1]
         if not prefills:
-            self._viewer = self._viewer if self.viewer else None
+            if not self.viewer:
+                self._viewer = None  # which would keep an ended request's image in memory
             return {}
         unfed: Counter[object] = Counter()  # by caller
         for sequence in prefills:

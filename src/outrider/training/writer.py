@@ -25,7 +25,6 @@ _SEQS = 64
 _TEMPERATURES = (0.2, 0.9)  # low ones are like use, and high ones bring variety
 _INVENTION_MIN_P, _REPLY_MIN_P = 0.001, 0.02  # rare words bring new topics, but a small model may lose its thread
 _POLL_SECONDS = 0.25
-_BEYOND_OPENING = 4  # tokens: one text may go on as another begins
 
 _Row = NDArray[np.float16]
 
@@ -37,7 +36,8 @@ class _Job:
     index: int
     is_held_out: bool
     opening: list[int] = field(default_factory=list)  # of an invented prompt
-    prompt: list[int] | None = None  # None while it is being invented
+    prompt: Prompt | None = None  # None while it is being invented
+    salt: str = "texts"  # shared, so that an opening is computed once; and not that of requests that record no rows
     tokens: list[int] = field(default_factory=list)
     rows: list[_Row] = field(default_factory=list)
     has_gap: bool = False  # the cache spared it rows that were not kept, as when its prompt is another text's
@@ -53,16 +53,20 @@ class _Job:
                 if end <= len(self.opening) and (row := openings.get(tuple(self.opening[:end]))) is not None:
                     self.tokens.append(self.opening[end - 1])
                     self.rows.append(row)
-            skipped = (self.prompt or self.opening)[:start]
+            skipped = (self.prompt.token_ids if self.prompt else self.opening)[:start]
             self.has_gap |= start > len(self.rows) or self.tokens[: len(skipped)] != skipped
             self.tokens[start:], self.rows[start:] = tokens, to_f16(hidden)
             if self.prompt is None and not self.has_gap:
-                for end in range(start + 1, min(len(self.opening) + _BEYOND_OPENING, len(self.rows)) + 1):
-                    openings.setdefault(tuple(self.tokens[:end]), self.rows[end - 1])
+                for end in range(start + 1, min(len(self.opening), len(self.rows)) + 1):
+                    openings.setdefault(tuple(self.opening[:end]), self.rows[end - 1])
+
+    def afresh(self) -> "_Job":
+        """With a salt of its own, it can hit only rows that it has recorded."""
+        return _Job(self.index, self.is_held_out, self.opening, self.prompt, salt=str(self.index))
 
     @property
     def is_worth_keeping(self) -> bool:
-        return self.prompt is not None and not self.has_gap and len(self.tokens) >= len(self.prompt) + 2
+        return self.prompt is not None and not self.has_gap and len(self.tokens) >= len(self.prompt.token_ids) + 2
 
 
 class Writer:
@@ -98,44 +102,50 @@ class Writer:
                     self._begin()
                 with suppress(Empty):
                     self._news.get(timeout=_POLL_SECONDS)
-                ended = [generation for generation in self._running if generation.has_ended]
-                for generation, job in self._running.items():
-                    job.record(generation, self._openings)
-                for generation in ended:
-                    job, result = self._running.pop(generation), generation.result()
-                    if job.prompt is None and isinstance(self._source, InventedPrompts):
-                        self._reply(job, self._source.complete(job.index, result))
-                    else:
-                        self._keep(job)
+                for generation in list(self._running):
+                    self._follow(generation)
         finally:
             for generation in self._running:
                 generation.cancel()
         for generation, job in self._running.items():
             job.record(generation, self._openings)
-        for job in self._running.values():
             self._keep(job)
+
+    def _follow(self, generation: Generation) -> None:
+        job, has_ended = self._running[generation], generation.has_ended  # first, so that no last rows are missed
+        job.record(generation, self._openings)
+        if job.has_gap:
+            generation.cancel()
+            self._start(self._running.pop(generation).afresh())
+        elif has_ended:
+            del self._running[generation]
+            result = generation.result()
+            if job.prompt is None and isinstance(self._source, InventedPrompts):
+                job.prompt = self._source.complete(job.index, result)
+                self._start(job)
+            else:
+                self._keep(job)
 
     def _begin(self) -> None:
         index, self.num_begun = self.num_begun, self.num_begun + 1
         if isinstance(self._source, GivenPrompts):
             prompt, is_held = self._source.take(index)
-            self._reply(_Job(index, is_held or self._owes_held_out), prompt)
+            self._start(_Job(index, is_held or self._owes_held_out, prompt=prompt))
             self._owes_held_out = False
         else:
-            job = _Job(index, is_held_out(index), self._source.opening(index))
-            self._start(job, job.opening, self._source.max_tokens, 1.0)
+            self._start(_Job(index, is_held_out(index), self._source.opening(index)))
 
-    def _reply(self, job: _Job, prompt: Prompt) -> None:
-        job.prompt = prompt.token_ids
-        if job.is_held_out:
-            self._start(job, prompt, HELD_OUT_TOKENS, 0)
+    def _start(self, job: _Job) -> None:
+        """Asks for its prompt if it has none yet, and else for its reply."""
+        if job.prompt is None and isinstance(self._source, InventedPrompts):
+            max_tokens, temperature, min_p = self._source.max_tokens, 1.0, _INVENTION_MIN_P
+        elif job.is_held_out:
+            max_tokens, temperature, min_p = HELD_OUT_TOKENS, 0.0, _REPLY_MIN_P
         else:
-            self._start(job, prompt, REPLY_TOKENS, random.Random(f"{self._seed} {job.index}").uniform(*_TEMPERATURES))
-
-    def _start(self, job: _Job, prompt: Prompt | list[int], max_tokens: int, temperature: float) -> None:
-        min_p = _INVENTION_MIN_P if job.prompt is None else _REPLY_MIN_P
+            rng = random.Random(f"{self._seed} {job.index}")
+            max_tokens, temperature, min_p = REPLY_TOKENS, rng.uniform(*_TEMPERATURES), _REPLY_MIN_P
         params = plain_sampling(max_tokens, temperature, (self._seed << 32) + job.index, min_p)
-        params = replace(params, cache_salt="texts")  # to hit only rows that a job has recorded
+        prompt, params = job.prompt or job.opening, replace(params, cache_salt=job.salt)
         [generation] = self._service.submit(GenerationRequest([prompt], params, outputs=Outputs(hidden=True)))
         self._running[generation] = job
         generation.watch(lambda: self._news.put(None))
@@ -147,7 +157,7 @@ class Writer:
         if self._corpus.size_bytes + self._corpus.bytes_for(len(job.tokens)) > self._limit_bytes:
             self.is_full = True
         else:
-            self._corpus.add(job.tokens, np.array(job.rows), len(job.prompt), is_held_out=job.is_held_out)
+            self._corpus.add(job.tokens, np.array(job.rows), len(job.prompt.token_ids), is_held_out=job.is_held_out)
 
 
 def writing_options(files: ModelFiles, plan: MemoryPlan, source: GivenPrompts | InventedPrompts) -> EngineOptions:
