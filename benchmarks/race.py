@@ -16,15 +16,15 @@ class Lap(NamedTuple):
     """What one batch of requests took, after its first tokens."""
 
     num_tokens: int
-    num_accepted: int
+    num_steps: int  # of the drafting engine, once for each sequence in them
     plain_seconds: float
     drafted_seconds: float
 
 
 def figures(laps: Sequence[Lap]) -> dict[str, float]:
-    num_tokens, num_accepted, plain_seconds, drafted_seconds = map(sum, zip(*laps, strict=True))
+    num_tokens, num_steps, plain_seconds, drafted_seconds = map(sum, zip(*laps, strict=True))
     return {
-        "tokens a step": num_tokens / (num_tokens - num_accepted),
+        "tokens a step": num_tokens / num_steps,
         "speed over plain decoding": plain_seconds / drafted_seconds,
     }
 
@@ -45,6 +45,11 @@ class Entrant:
     @property
     def num_tokens(self) -> int:
         return sum(generation.num_tokens for generation in self._generations)
+
+    @property
+    def num_steps(self) -> int:
+        """After the first token. A step ends with a token that was not drafted, or with a reply's last."""
+        return sum(not drafted for each in self._generations for drafted in [*each._drafted[:-1], False][1:])
 
     @property
     def is_running(self) -> bool:
@@ -80,5 +85,4 @@ class Race:
         if [each.token_ids for each in plain.finish()] != [each.token_ids for each in results]:
             raise SystemExit("Speculation changed a token.")
         num_tokens = sum(len(result.token_ids) - 1 for result in results)
-        num_accepted = sum(result.stats.accepted_tokens for result in results)
-        return results, Lap(num_tokens, num_accepted, plain.seconds, drafted.seconds)
+        return results, Lap(num_tokens, drafted.num_steps, plain.seconds, drafted.seconds)

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import memory, race
+from benchmarks.speculation import Insider
 from benchmarks.work_dir import WorkDir
 from outrider import LLM, SamplingParams
 from tests.support import TINY
@@ -42,6 +43,20 @@ def test_the_other_chats_are_written_once_and_a_race_starts_from_them(tmp_path, 
     assert ([len(result.token_ids) for result in results], lap.num_tokens) == ([12, 5], 15)
     assert len(remembered) > len(before)
     assert file.read_bytes() == before
+
+
+def test_a_step_counts_even_if_a_drafted_token_ends_the_reply():
+    params = SamplingParams(temperature=0, max_tokens=12)
+    with LLM(TINY, threads=1, speculate="off", max_context=64) as llm:
+        prompt = llm._service.raw_token_ids("import os\nimport")
+        [plain] = llm.generate([prompt], params)
+        stop = llm._service.prompts.tokenizer.decode(plain.token_ids[:4])
+    insider = Insider(prompt + plain.token_ids)
+    insider.depth = 8
+    with LLM(TINY, threads=1, speculate=insider, draft_tokens=8, max_context=64) as llm:
+        entrant = race.Entrant(llm, [prompt], [replace(params, stop=[stop])])
+        [result] = entrant.finish()
+    assert (result.stats.accepted_tokens, entrant.num_steps) == (3, 1)
 
 
 def test_a_session_is_compared_with_its_first_run():
