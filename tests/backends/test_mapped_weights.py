@@ -254,7 +254,7 @@ def test_all_but_the_room_for_mapped_weights_is_reserved_and_close_frees_it(expe
 
 
 def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
-    size_bytes = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    size_bytes = 16 * psutil.virtual_memory().total  # beyond any swap too
     with (tmp_path / "holes").open("w+b") as file:
         host.set_size(file.fileno(), size_bytes)
         assert host.map_file(file.fileno(), size_bytes, in_huge_pages=False)[-1] == 0
