@@ -60,7 +60,7 @@ with_wine() {
   hub=$(python -c 'from huggingface_hub import constants; print(constants.HF_HUB_CACHE)')
   # Wine 8 says that it has made a link, and makes none. Most users of Windows may make none either.
   env -u PYTHONPATH -u PYTHONDONTWRITEBYTECODE -u PYTHONPYCACHEPREFIX -u XDG_CACHE_HOME -u HF_HOME \
-    -u DISPLAY -u WAYLAND_DISPLAY LC_ALL=C.UTF-8 \
+    -u HF_HUB_ETAG_TIMEOUT -u DISPLAY -u WAYLAND_DISPLAY LC_ALL=C.UTF-8 \
     HF_HUB_CACHE="Z:$hub" HF_HUB_DISABLE_SYMLINKS=1 WINDOWS_PYTHON="$windows/python.exe" \
     unshare --map-root-user --net --pid --fork --kill-child --mount-proc bash -c '
       ip link set lo up
