@@ -41,9 +41,10 @@ def pretend(monkeypatch):
         (AVX2, AVX2[1:], AVX512, "", "avx2", "lacks avx512, .* so it runs avx2"),
     ],
 )
-def test_a_slower_set_warns_once(pretend, caplog, built, spares, processor, forced, chosen, warning):
+def test_a_slower_set_warns_once(pretend, caplog, monkeypatch, built, spares, processor, forced, chosen, warning):
     pretend(built, spares, processor, forced)
-    assert [device.choose_isa(), device.choose_isa()] == [chosen, chosen]
+    monkeypatch.setattr(device, "Device", lambda isa, threads, universal: isa)
+    assert [device.open_device(1), device.open_device(1)] == [chosen, chosen]
     assert len(caplog.messages) == bool(warning)
     assert all(re.search(f"{warning}.*OUTRIDER_KERNELS=all", message) for message in caplog.messages)
 

@@ -5,6 +5,7 @@ import pytest
 
 from outrider import host
 from outrider.backends.cuda.detection import Gpu
+from outrider.backends.native import builds
 from outrider.backends.native._native import usable_isas
 from outrider.cli import bench_bandwidth
 from outrider.doctor import checks, devices, examination
@@ -74,6 +75,32 @@ def test_all_is_well(doctor):
     assert (outcome.status, outcome.err) == (0, "")
     expected = "kernel sets fast (in use), middle, slow", "GPU none from NVIDIA", "slow 8 of 8 1 of 1 ok"
     assert {*expected, "All checks passed."} < set(rows(outcome))
+
+
+@pytest.mark.parametrize(
+    ("supported", "spares", "advice"),
+    [(["faster", "fast"], [], "This build lacks faster"), (["fast"], ["fast"], "fast kernels only as a spare")],
+)
+def test_a_build_for_another_processor_passes_with_advice(doctor, monkeypatch, supported, spares, advice):
+    monkeypatch.setattr(builds, "usable_isas", devices.usable_isas)
+    monkeypatch.setattr(builds, "supported_isas", lambda: supported)
+    monkeypatch.setattr(builds, "spare_isas", lambda: spares)
+    outcome, [report] = doctor("pass"), doctor("pass", "--json").objects
+    assert (outcome.status, outcome.err, report["ok"]) == (0, "", True)
+    assert rows(outcome)[-3:] == ["All checks passed.", "", *report["advice"]]
+    assert advice in report["advice"][0]
+
+
+def test_a_warning_is_not_given_as_the_cause_of_a_crash(cli, monkeypatch):
+    crashing = """
+import logging, os, runpy
+from outrider.doctor import checks
+checks.cpu_checks = lambda folder: {"native/Q8": lambda: (logging.warning("only a spare"), os._exit(3))}
+runpy.run_module("outrider.doctor.worker", run_name="__main__")
+"""
+    monkeypatch.setattr(examination, "_WORKER", (sys.executable, "-c", crashing))
+    [report] = cli("doctor", "--json", "--only", usable_isas()[0]).objects
+    assert report["checks"][0]["crash"] == "crashed in native/Q8: exit status 3"
 
 
 def test_a_mismatch_names_the_set_to_use(doctor):

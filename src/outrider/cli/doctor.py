@@ -41,12 +41,14 @@ def doctor(
     with Progress().bar("Checking") as update:
         findings = examine(kernel_sets, gpus, update)
     advice = list(advise(findings, devices.in_use, devices.kernel_sets))
+    build_advice = [devices.build_problem] if devices.build_problem else []
     is_ok = not any(finding.has_fault or (only and finding.unavailable) for finding in findings)
     if as_json:
-        output.write_json(machine | {"checks": [*map(dataclasses.asdict, findings)], "ok": is_ok, "advice": advice})
+        checks = [dataclasses.asdict(finding) for finding in findings]
+        output.write_json(machine | {"checks": checks, "ok": is_ok, "advice": advice + build_advice})
     else:
         _write_findings(findings)
-        output.write("".join(f"\n{paragraph}\n" for paragraph in advice or ["All checks passed."]))
+        output.write("".join(f"\n{paragraph}\n" for paragraph in (advice or ["All checks passed."]) + build_advice))
     if not is_ok:
         raise typer.Exit(1)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from outrider.backends.cuda.detection import first_gpu, why_unusable
 from outrider.backends.cuda.devices import NAMES, PATTERN
 from outrider.backends.native._native import usable_isas
+from outrider.backends.native.builds import why_slow
 from outrider.backends.native.device import choose_isa
 from outrider.checks import refuse
 
@@ -16,6 +17,7 @@ class Devices(NamedTuple):
 
     kernel_sets: list[str]  # the fastest first
     in_use: str
+    build_problem: str | None  # why another build would be faster here
     gpu: str | None  # the first one's name
     gpu_problem: str | None  # why the cuda backend cannot use it
 
@@ -31,5 +33,11 @@ class Devices(NamedTuple):
 
 
 def find_devices() -> Devices:
-    gpu = first_gpu()
-    return Devices(list(usable_isas()), choose_isa(), gpu.name if gpu else None, why_unusable(gpu) if gpu else None)
+    in_use, gpu = choose_isa(), first_gpu()
+    return Devices(
+        kernel_sets=list(usable_isas()),
+        in_use=in_use,
+        build_problem=why_slow(in_use),
+        gpu=gpu.name if gpu else None,
+        gpu_problem=why_unusable(gpu) if gpu else None,
+    )

@@ -4,6 +4,7 @@ Its arguments are a scratch folder and, for a GPU, the device. OUTRIDER_ISA name
 """
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,5 +41,6 @@ def run_checks(folder: Path, device: str | None = None) -> Iterator[dict[str, An
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # the last line before a crash is reported as its cause
     for message in run_checks(Path(sys.argv[1]), *sys.argv[2:]):
         print("\n" + json.dumps(message), flush=True)  # a library may have begun a line

@@ -19,13 +19,18 @@ def refuse_isa(isa: str | None) -> OptionError:
     return OptionError(f"OUTRIDER_ISA is {isa!r}, but this processor runs only: {supported}.")
 
 
+def why_slow(isa: str) -> str | None:
+    """What to tell the user, if a full build would run something faster in place of this kernel set."""
+    fastest = supported_isas()[0]
+    if isa == usable_isas()[0] and isa != fastest:
+        return f"This build lacks {fastest}, this processor's fastest kernel set, so it runs {isa}. {_REBUILD}"
+    if isa in spare_isas():
+        return f"This build has the {isa} kernels only as a spare: the same tokens, more slowly. {_REBUILD}"
+    return None
+
+
 @functools.cache
 def warn_if_slow(isa: str) -> None:
-    """Warns, once, if a full build would run something faster in place of this kernel set."""
-    log, fastest = logging.getLogger(__name__), supported_isas()[0]
-    if isa == usable_isas()[0] != fastest:
-        log.warning(
-            "This build lacks %s, this processor's fastest kernel set, so it runs %s. %s", fastest, isa, _REBUILD
-        )
-    elif isa in spare_isas():
-        log.warning("This build has the %s kernels only as a spare: the same tokens, more slowly. %s", isa, _REBUILD)
+    """Logs `why_slow`, once for each kernel set."""
+    if reason := why_slow(isa):
+        logging.getLogger(__name__).warning(reason)

@@ -24,13 +24,14 @@ def choose_isa() -> str:
         isa = next((other for other in usable if bits_of(other) == isa), isa)
     if isa is None or isa not in usable:
         raise refuse_isa(isa)
-    warn_if_slow(isa)
     return isa
 
 
 def open_device(threads: int, arithmetic: Arithmetic = "native") -> Device:
+    isa = choose_isa()
+    warn_if_slow(isa)
     try:
-        device = Device(choose_isa(), threads, universal=arithmetic == "universal")
+        device = Device(isa, threads, universal=arithmetic == "universal")
     except RuntimeError as error:
         raise OptionError(f"The system refused {threads} threads ({error}). Set threads lower.") from None
     if cpus := host.spread_threads(threads):
