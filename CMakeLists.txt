@@ -51,7 +51,8 @@ include(cmake/kernel_sets.cmake)
 # native/isas.h says which processors run each.
 add_kernel_set(portable)
 add_kernel_set(portable_fused -O1)  # few machines run it, so a short build counts for more than its speed
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)  # Windows says AMD64 or ARM64, and FreeBSD amd64
+if(processor MATCHES "x86_64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   if(OUTRIDER_EMULATE_AVXVNNI)
     target_compile_definitions(settings INTERFACE OUTRIDER_EMULATE_AVXVNNI)
@@ -71,7 +72,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernel_set(avx512bw ${avx512})
     add_kernel_set(avx512 ${avx512} -mavx512vnni)
   endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(processor MATCHES "aarch64|arm64")
   set(neon -march=armv8.2-a+dotprod)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     list(APPEND neon -fno-schedule-insns)  # as on x86. That pass moves a tile's loads to its top, and they spill
