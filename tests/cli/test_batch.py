@@ -1,4 +1,6 @@
+import io
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from outrider import LLM, SamplingParams
 from outrider.backends.native.model import NativeModel
 from outrider.cli import reading
-from outrider.cli.batch import in_order
+from outrider.cli.batch import _count_requests, in_order
 from tests.cli.process import DIRECT, only
 from tests.support import GREETING, TINY
 from tests.support.chats import tool
@@ -136,6 +138,26 @@ def test_a_result_is_printed_while_the_pipe_is_still_open(spawn):
     child.interrupt()
     status, _, err = child.finish()
     assert (status, err.count(b"\n")) == (130, 1)
+
+
+def test_a_pipe_is_not_used_up_to_count_its_requests(monkeypatch):
+    class WindowsPipe(io.FileIO):
+        """It claims to seek, and stays where it is."""
+
+        def seekable(self):
+            return True
+
+        def seek(self, *_):
+            return 0
+
+        tell = seek
+
+    monkeypatch.setattr("outrider.cli.batch.Progress", lambda: SimpleNamespace(is_shown=True))
+    source, sink = os.pipe()
+    os.write(sink, b"{}\n")
+    os.close(sink)
+    with WindowsPipe(source) as pipe:
+        assert (_count_requests(pipe), pipe.read()) == (0, b"{}\n")
 
 
 def test_the_progress_bar_stays_out_of_the_results(spawn, tmp_path):

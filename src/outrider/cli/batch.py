@@ -2,6 +2,8 @@
 
 import dataclasses
 import io
+import os
+import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -154,7 +156,7 @@ def _wait(line: Line, entry: Job | Exception) -> tuple[Line, Answer | Exception]
 
 def _count_requests(file: io.FileIO) -> int:
     """How many requests a file has, for the progress bar. 0 for a pipe, which can be read only once."""
-    if not Progress().is_shown or file.isatty() or not file.seekable():
+    if not Progress().is_shown or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # Windows' pipes claim to seek
         return 0
     position = file.tell()
     total = sum(line is not None for line in read_lines(file))
