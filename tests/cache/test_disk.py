@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -270,3 +271,14 @@ def test_a_file_for_a_folder_is_found_before_the_model_is_opened(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OutriderError, match="cache_dir must be a folder"):
         LLM(tmp_path / "absent", cache_dir=tmp_path / "file")
+
+
+def test_a_drive_that_is_absent_fails_as_any_unwritable_folder_does(folder, monkeypatch):
+    def mkdir(path, *_, **__):
+        raise FileNotFoundError(errno.ENOENT, "No such drive")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "is_dir", lambda path: False)  # on Windows, not even a path's root need exist
+        patch.setattr(Path, "mkdir", mkdir)
+        with pytest.raises(FileNotFoundError, match="No such drive"), Folder(folder).locked():
+            pass

@@ -117,5 +117,6 @@ class Folder:
 
 def _make_private(folder: Path) -> None:
     if not folder.is_dir():
-        _make_private(folder.parent)
+        if folder.parent != folder:  # on Windows, the drive itself may be absent
+            _make_private(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
