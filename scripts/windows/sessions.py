@@ -20,7 +20,8 @@ QUESTION = "Why is the sky blue?"
 MANUAL = "To descale the kettle, boil vinegar in it and rinse it twice. " * 6 + "What do I boil?"
 GREEDY = "--temperature", "0", "--max-tokens", "32", "--threads", "1"
 UNIVERSAL = MANUAL, "--arithmetic", "universal", "--json", "--logprobs", "0", "--seed", "1", "--max-tokens", "16"
-NEAR_END = 17  # a repeated prompt resumes within this many tokens of its end; see docs/cache.md
+# The disk has a resume point before a prompt's last token, or within 16 tokens of that; see docs/cache.md.
+NEAR_END, BLOCK_TOKENS = 17, 32
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 # In a Unix terminal, wine gives a program a console.
 ON_A_CONSOLE = """import fcntl, os, signal, sys, termios
@@ -50,7 +51,9 @@ def server(*args):
         try:
             log = ""
             while not (found := re.search(r"Serving on (\S+:(\d+))", log)):
-                log += process.stderr.readline() or sys.exit(log)
+                line = process.stderr.readline()
+                assert line, log
+                log += line
             with openai.OpenAI(base_url=f"{found[1]}/v1", api_key="none", max_retries=0) as client:
                 yield found[2], client
         finally:
@@ -58,12 +61,18 @@ def server(*args):
         assert process.wait() == 130
 
 
+def check_resumed(cached_tokens, prompt_tokens):
+    assert prompt_tokens % BLOCK_TOKENS > NEAR_END, "whole blocks alone would pass: change the prompt's length"
+    assert prompt_tokens - NEAR_END <= cached_tokens < prompt_tokens, (cached_tokens, prompt_tokens)
+
+
 def prepare(folder):
     """Downloads the model, and has this system's build answer and fill a cache."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     command = [sys.executable, "-m", "outrider", "run", SMOLLM, *UNIVERSAL, "--cache-dir", folder / "from-linux"]
-    (folder / "answer.json").write_bytes(subprocess.check_output(command))
+    env = os.environ | {"OUTRIDER_WEIGHT_CACHE": "off"}
+    (folder / "answer.json").write_bytes(subprocess.check_output(command, env=env))
 
 
 def the_first_example_answers_and_starts_again_from_its_packed_weights(folder):
@@ -87,18 +96,20 @@ def a_server_chats_and_its_cache_survives_a_restart(folder):
         answers.append("".join(chunk.choices[0].delta.content or "" for chunk in chunks))
         hits.append(last.usage.prompt_tokens_details.cached_tokens)
     assert "vinegar" in answers[0] == answers[1], answers
-    assert hits[0] == 0 < last.usage.prompt_tokens - NEAR_END <= hits[1], hits
+    assert hits[0] == 0, hits
+    check_resumed(hits[1], last.usage.prompt_tokens)
 
 
 def universal_arithmetic_gives_linuxs_bits_and_hits_its_cache(folder):
     expected = json.loads((folder / "answer.json").read_bytes())
-    for flags, cached_tokens in (
-        ([], 0),
-        (["--cache-dir", folder / "from-linux"], expected["stats"]["prompt_tokens"] - NEAR_END),
-    ):
-        result = json.loads(run("run", SMOLLM, *UNIVERSAL, "--threads", "1", *flags)[0])
+    cold, warm = (
+        json.loads(run("run", SMOLLM, *UNIVERSAL, "--threads", "1", *flags)[0])
+        for flags in ([], ["--cache-dir", folder / "from-linux"])
+    )
+    for result in (cold, warm):
         assert (result["token_ids"], result["logprobs"]) == (expected["token_ids"], expected["logprobs"]), result
-        assert result["stats"]["cached_tokens"] >= cached_tokens, result
+    assert cold["stats"]["cached_tokens"] == 0, cold
+    check_resumed(warm["stats"]["cached_tokens"], warm["stats"]["prompt_tokens"])
 
 
 def a_console_takes_unicode_and_ctrl_c_stops_only_the_answer(folder):
@@ -151,4 +162,6 @@ if __name__ == "__main__":
         os.environ["OUTRIDER_WEIGHT_CACHE"] = windows_form(work / "weights")
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
         chosen = [session for session in SESSIONS if re.search(os.environ.get("SESSIONS", ""), session.__name__)]
+        if not chosen:
+            sys.exit(f"SESSIONS matches none of: {', '.join(session.__name__ for session in SESSIONS)}")
         sys.exit(sum(not passes(session, work) for session in chosen))
