@@ -121,7 +121,8 @@ def _settings(model: str, work: Work) -> dict[str, Setting]:
 
 def _start(command: list[object], stack: ExitStack) -> Ask:
     words, log = [str(word) for word in command], stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    process = stack.enter_context(subprocess.Popen(words, 0, None, subprocess.PIPE, subprocess.PIPE, log))
+    process = subprocess.Popen(words, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+    stack.enter_context(process)
     stack.callback(process.kill)
 
     def ask(prompts: list[list[int]], **options: Any) -> Json:
@@ -148,9 +149,10 @@ def _warm_up(ask: Ask, work: Work, setting: Setting) -> None:
 
 
 def _drafting(setting: Setting) -> Json:
-    return (
-        dict(zip(("num_assistant_tokens", "max_ngram_size"), setting.drafting, strict=True)) if setting.drafting else {}
-    )
+    if not setting.drafting:
+        return {}
+    depth, longest = setting.drafting
+    return {"num_assistant_tokens": depth, "max_ngram_size": longest}
 
 
 def _time_steps(ask: Ask, work: Steps) -> Run:

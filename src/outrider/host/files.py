@@ -24,7 +24,8 @@ def open_private(path: Path, *, follow_link: bool = True, is_new: bool = False) 
     """
     if sys.platform == "win32":
         return windows.open_private(path, follow_link=follow_link, is_new=is_new)
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL * is_new | os.O_NOFOLLOW * (not follow_link), 0o600)
+    flags = os.O_RDWR | os.O_CREAT | (os.O_EXCL if is_new else 0) | (0 if follow_link else os.O_NOFOLLOW)
+    return os.open(path, flags, 0o600)
 
 
 def is_private(descriptor: int) -> bool:
