@@ -11,7 +11,10 @@ from outrider.cli import bench_bandwidth
 from outrider.doctor import checks, devices, examination
 from outrider.doctor.configs import CONFIGS
 from outrider.doctor.kernel_cases import FORMATS
+from tests.support.systems import IS_WINDOWS
 
+# On Windows a real one ends a process with this status, but a raised signal with 3.
+ILLEGAL = "os._exit(0xC000001D - 2**32)" if IS_WINDOWS else "signal.raise_signal(signal.SIGILL)"
 # It speaks as the worker does, and starts much sooner. What it does on the fastest set comes first on its command line.
 STAND_IN = """
 import json, os, signal, sys, time
@@ -114,7 +117,7 @@ def test_a_mismatch_names_the_set_to_use(doctor):
 @pytest.mark.parametrize(
     ("fault", "crash"),
     [
-        ("signal.raise_signal(signal.SIGILL)", "crashed in universal/1: Illegal instruction"),
+        (ILLEGAL, "crashed in universal/1: Illegal instruction"),
         ("sys.exit('out of memory')", "crashed in universal/1: exit status 1 (out of memory)"),
         ("sys.exit()", "crashed in universal/1: exit status 0"),
         ("", "crashed at its start: exit status 1 (No module named numpy)"),
