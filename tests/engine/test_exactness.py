@@ -93,3 +93,16 @@ def test_a_task_that_attends_with_several_heads_changes_no_bit(tmp_path, kv_form
         with open_service(model, **options, threads=threads) as service:
             poison(service)
             assert list(map(output_of, run_jobs(service, jobs))) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen4"])
+def test_threads_that_share_a_heads_queries_change_no_bit(tmp_path, family, isa):
+    """Five threads cut a chunk's queries into tiles. Where it crosses a span, some see nothing of the later one."""
+    model = write_random_model(tmp_path, family)
+    params = SamplingParams(max_tokens=2, seed=0, ignore_eos=True, logprobs=5)
+    jobs, outputs = [Job(np.random.default_rng(0).integers(59, size=275).tolist(), params)], []
+    for shape in ({"threads": 1}, {"threads": 5, "prefill_chunk": 11}):
+        with open_service(model, **PLAIN, **shape) as service:
+            poison(service)
+            outputs.append(output_of(run_jobs(service, jobs)[0]))
+    assert outputs[0] == outputs[1]
