@@ -35,7 +35,8 @@ def test_no_family_is_named_below_the_models(folder):
 
 def test_only_the_models_look_at_model_type():
     found = {line for line in lines_with(r"\bmodel_type\b", PACKAGE) if '"dict_type"' not in line}  # pydantic's word
-    assert found == set(lines_with(r"\bmodel_type\b", PACKAGE / "models")) != set()
+    written = set(lines_with(r'"model_type": "', PACKAGE / "doctor"))  # into the checkpoints that it makes
+    assert found - written == set(lines_with(r"\bmodel_type\b", PACKAGE / "models")) != set()
 
 
 def test_a_family_imports_no_other():

@@ -73,7 +73,7 @@ def find_drafters(model: Checkpoint) -> list[DrafterName]:
 
 
 def names_another_model(drafter: DrafterName, model: Checkpoint) -> bool:
-    """Whether its name has a word that the model's lacks, as `dflash-Qwen3.5-4B` has for `Qwen3.5-9B`."""
+    """Whether its name has a word that the model's lacks, as `dflash-Model-4B` has for `Model-9B`."""
     return bool(_words(drafter.name) - _words(_own_name(model)) - set(_KINDS))
 
 

@@ -142,6 +142,6 @@ def _write(path: Path, text: str) -> str:
 AGENTS = {  # by command
     "codex": Agent("Codex", "npm install -g @openai/codex", 32_768, _codex),
     "claude": Agent("Claude Code", "npm install -g @anthropic-ai/claude-code", 65_536, _claude),
-    "aider": Agent("Aider", "pipx install aider-chat", 8192, _aider),
+    "aider": Agent("Aider", "pipx install --python python3.12 aider-chat", 8192, _aider),
     "opencode": Agent("OpenCode", "npm install -g opencode-ai", 32_768, _opencode),
 }
