@@ -50,6 +50,8 @@ build_windows_package() {
     -DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix -DPython_EXECUTABLE="$work/host-python/bin/python" \
     -DPython_INCLUDE_DIR="$windows/include" -DPython_LIBRARY="$windows/libs/python${python_version/./}.lib" "$@"
   echo "Z:$work/site" >"$windows/Lib/site-packages/outrider.pth"
+  # Wine 8 aborts in this function, which shutil can do without.
+  echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$windows/Lib/site-packages/wine.pth"
 }
 
 # Runs a command of this machine where it can start `wine`: with only loopback, and leaving no process behind.
