@@ -10,7 +10,7 @@ from outrider.backends import Batch, Chunk, Logits
 from outrider.circuit import FORWARD
 from outrider.runner.fingerprint import fingerprint
 from tests.support.blocks import BLOCKS, DIM, KV, _qkv, write_blocks
-from tests.support.on_gpu import ON_GPU
+from tests.support.on_gpu import ON_GPU, needs_gpu
 from tests.support.stepping import open_service
 
 OPTIONS = {"weights": "f32", "kv_cache_dtype": "f32", "max_context": 320, "prefill_chunk": 100, "max_seqs": 2}
@@ -84,6 +84,7 @@ def test_torch_agrees(model):
         np.testing.assert_allclose(with_images(torch), with_images(native), rtol=0, atol=1e-4)
 
 
+@needs_gpu
 def test_a_gpu_has_the_same_bits(model):
     with open_service(model, **OPTIONS, arithmetic="universal") as cpu, open_service(model, **OPTIONS | ON_GPU) as gpu:
         assert not gpu.plan.cpu_work

@@ -1,6 +1,7 @@
 import sys
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from benchmarks.engines.agent import agent_timer, check_session
@@ -39,8 +40,7 @@ def test_our_server_does_the_work_of_each_session_and_is_stopped(tmp_path):
     with serve([sys.executable, "-m", "outrider", "serve", model, "--threads=1", "--speculate=off"]) as server:
         timer = agent_timer(server)
         assert [timer(SHORT).counts for _ in range(2)] == 2 * [{"prefilled": 181, "generated": 8}]
-    with pytest.raises(BenchmarkError, match="no usable answer"):
-        server.ask("/health")
+    assert not psutil.pid_exists(server.pid)
 
 
 def test_a_server_that_does_not_start_is_quoted():

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from outrider import LLM, OutriderError, SamplingParams
 from outrider.circuit import FORWARD
 from tests.support import TINY
-from tests.support.on_gpu import ON_GPU, SIZES
+from tests.support.on_gpu import ON_GPU, SIZES, needs_gpu
 from tests.support.random_model import rows_run_again, write_random_model
 from tests.support.stepping import Job, add, open_service, run_jobs, watch_steps
 
@@ -48,6 +48,7 @@ def test_every_family_scores_as_it_generates(random_model):
         assert_scores_as_it_generates(service, 45)
 
 
+@needs_gpu
 def test_a_gpu_scores_as_it_generates_and_as_the_cpu(random_models):
     job = Job(noise(50), replace(AS_THE_HARNESS, prompt_logprobs=2))
     with open_service(random_models["llama"], **SIZES, arithmetic="universal") as service:

@@ -9,7 +9,7 @@ from outrider.errors import RequestError
 from outrider.text import Conversation
 from tests.images.cases import CHAT, ONE_EACH, PICTURES, user, write_checkpoint
 from tests.support.heads import write_head
-from tests.support.on_gpu import ON_GPU, Knowing, assert_same_outputs
+from tests.support.on_gpu import ON_GPU, Knowing, assert_same_outputs, needs_gpu
 from tests.support.pictures import noise, saved
 from tests.support.stepping import Job, add, open_service, output_of, poison, run_jobs, watch_steps
 
@@ -112,6 +112,7 @@ def test_two_images_share_no_state_in_memory_or_on_disk(seeing, tmp_path, case):
 
 
 @pytest.mark.parametrize("case", ["qwen35", "gemma4-large"])  # with grid positions, and with rows that see ahead
+@needs_gpu
 def test_a_gpu_gives_the_cpus_bits(seeing, case):
     params = SamplingParams(temperature=0.8, seed=1, max_tokens=4, logprobs=2, ignore_eos=True)
     sizes = {"max_context": 160, "max_seqs": 2, "max_image_tokens": 16, "cache_memory": "2MiB"}

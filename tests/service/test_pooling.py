@@ -17,7 +17,7 @@ from outrider.errors import CheckpointError, OptionError, OutriderError, Request
 from outrider.loading import Progress
 from outrider.options import EngineOptions
 from outrider.service import need_pooling, open_service
-from tests.support.on_gpu import ON_GPU
+from tests.support.on_gpu import ON_GPU, needs_gpu
 from tests.support.pooling_models import TEXTS, write_cross_encoder, write_embedder, write_json, write_judge
 
 PROMPTS = {"query": "query: ", "document": "passage: "}
@@ -64,6 +64,7 @@ def test_a_result_has_the_same_bits_alone_or_in_any_batch(models, name):
 
 
 @pytest.mark.parametrize("name", ["bert", "qwen3", "cross"])
+@needs_gpu
 def test_universal_results_have_the_same_bits_on_every_kernel_set_and_backend(models, name, monkeypatch):
     with LLM(models[name], **SMALL | ON_GPU) as llm:
         expected = results(llm, name, TEXTS)

@@ -16,9 +16,11 @@ from outrider.loading import ModelFiles, plan_memory
 from outrider.options import EngineOptions
 from tests.support.random_model import CONFIGS, write_random_model
 from tests.support.stepping import Job, open_service, output_of, run_jobs
+from tests.support.systems import IS_WINDOWS
 from tests.support.twins import DEVICE
 
 ON_GPU = {"backend": "cuda", "device": DEVICE}
+needs_gpu = pytest.mark.skipif(IS_WINDOWS and DEVICE == devices.EMULATED, reason="Windows has no emulated GPU")
 # With all of these given, only the split can give way to a budget.
 SIZES = {"max_context": 96, "max_seqs": 3, "prefill_chunk": 44, "kv_tokens": 288, "cache_memory": "2MiB"}
 _VOCAB = 259

@@ -1,15 +1,17 @@
 """A pytest plugin, which skips the tests that turn out to need one of the heavy packages: `-p` and this module."""
 
+import re
+
 import pytest
 
 ABSENT = {"cuda", "llama_cpp", "peft", "playwright", "ray", "schemathesis", "torch", "transformers"}
 
 
 def _lacking(error):
-    """The package, if its absence is what the error comes from."""
+    """The package, if its absence is what the error comes from, here or in a process whose words it quotes."""
     while error is not None:
-        if isinstance(error, ModuleNotFoundError) and error.name in ABSENT:
-            return error.name
+        if (found := re.search(r"No module named '(\w+)'", str(error))) and found[1] in ABSENT:
+            return found[1]
         error = error.__cause__ or error.__context__
     return None
 

@@ -13,7 +13,10 @@ from outrider.backends.cuda import nvrtc
 from outrider.backends.cuda.kernel import MOST_SHARED_BYTES, SOURCES
 from tests.support.dry_run import DryRun
 from tests.support.published import PUBLISHED
+from tests.support.systems import not_on_windows
 from tests.support.unrun_launches import ARCHITECTURES, TAKES_ALL
+
+pytestmark = not_on_windows("commits what is reserved, and a dry run of the largest model reserves 39 GiB")
 
 # With their budgets: the first is split.
 MODELS = {"Qwen3.5-35B-A3B": "16GiB"} | dict.fromkeys(("Qwen3.8-Flash-Next", "Kimi-K3", "gpt-oss-20b"), "4TiB")
