@@ -4,6 +4,9 @@ import pytest
 
 from benchmarks.commands import peak_resident_bytes
 from benchmarks.errors import BenchmarkError
+from tests.support.systems import not_on_windows
+
+pytestmark = not_on_windows("has no wait4, from which the benchmarks take a peak")
 
 
 def test_a_peak_counts_freed_memory_and_none_of_the_parents():

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -24,7 +25,7 @@ def test_no_question_that_is_measured_is_among_the_other_chats():
 
 
 def test_the_other_chats_are_written_once_and_a_race_starts_from_them(tmp_path, monkeypatch):
-    (tmp_path / "tiny").symlink_to(TINY)
+    shutil.copytree(TINY, tmp_path / "tiny")
     lengths, chat_batch = [], LLM.chat_batch
 
     def counted(*arguments):

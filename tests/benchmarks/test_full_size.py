@@ -1,4 +1,5 @@
 import re
+import sys
 from types import SimpleNamespace
 
 import gguf
@@ -9,6 +10,7 @@ from benchmarks import ballast, full_size
 from benchmarks.errors import BenchmarkError
 from benchmarks.make_full_size import FIRST_WORD, TYPES, Recipe, random_blocks
 from outrider import host
+from tests.support.systems import needs_proc
 
 MIB = 1 << 20
 
@@ -20,6 +22,7 @@ def test_random_blocks_have_the_values_that_were_asked_for(kind):
     assert abs(values.mean()) < 0.001
 
 
+@needs_proc
 def test_a_small_model_goes_through_the_row(tmp_path, monkeypatch, capsys):
     recipe = Recipe(("Q4_K", "Q4_0", "Q5_K"), "Q4_0", layers=4, experts=32, vocab_size=FIRST_WORD + 500)
     bench = full_size.Bench(tmp_path, recipe, threads=2, repeats=1, prompt_tokens=32, decode_steps=2)
@@ -34,6 +37,7 @@ def test_a_small_model_goes_through_the_row(tmp_path, monkeypatch, capsys):
     assert 25 < decode <= 50
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
 def test_the_ballast_holds_all_but_what_is_to_be_left(monkeypatch):
     monkeypatch.setattr(host, "available_memory_bytes", lambda: 300 * MIB)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
