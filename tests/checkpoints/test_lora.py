@@ -27,7 +27,7 @@ from tests.checkpoints.gguf_cases import (
 )
 from tests.support import TINY
 from tests.support.heads import write_head
-from tests.support.on_gpu import assert_same_outputs, open_on_cpu, open_on_gpu
+from tests.support.on_gpu import assert_same_outputs, needs_gpu, open_on_cpu, open_on_gpu
 from tests.support.random_model import write_random_model
 from tests.support.stepping import Job, run_jobs
 
@@ -198,6 +198,7 @@ def test_the_head_of_the_base_drafts_whatever_the_adapter_changes(random_models,
     assert results[1].stats.drafted_tokens
 
 
+@needs_gpu
 def test_a_gpu_gives_what_the_cpu_gives(random_models, tmp_path):
     model = random_models["llama"]
     adapter, jobs = write_adapter(tmp_path, model), [Job([5, 6, 7], SamplingParams(max_tokens=2, seed=0, logprobs=2))]

@@ -111,6 +111,7 @@ def rendered(*pieces, rows=8, is_cut=False):
             patch.setenv(name, value)
         patch.delenv("NO_COLOR", raising=False)
         patch.setattr(sys, "stdout", Tty)
+        patch.setattr("rich.console.detect_legacy_windows", lambda: False)  # it would ask the tests' own console
         patch.setattr(markdown, "_LEAST_PAUSE_SECONDS", 0)
         patch.setattr(markdown, "_PAUSE_PER_DRAWING", 0)
         stream = markdown.MarkdownStream()
