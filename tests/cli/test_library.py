@@ -26,7 +26,7 @@ from tests.checkpoints.fake_hub import REPO
 from tests.checkpoints.ollama_cases import STORE
 from tests.support import TINY, drafter_cases
 from tests.support.pooling_models import write_embedder
-from tests.support.systems import IS_WINDOWS, needs_links
+from tests.support.systems import CAN_LINK, IS_WINDOWS, needs_links
 
 # ruff: noqa: F811 - the fixtures are another folder's
 
@@ -98,12 +98,12 @@ def test_pull_refreshes_and_old_versions_count_and_go(cli, hub, pull, listed, pa
     pull(f"{REPO}:Q4_0")
     assert open_checkpoint(f"{REPO}:Q8_0").generation_config["top_k"] == 3
     sizes = {name: each["files_bytes"] // len(marked(1)) for name, each in listed().items()}
-    assert sizes == {f"{REPO}:Q4_0": 1, f"{REPO}:Q8_0": 2}
+    assert sizes == {f"{REPO}:Q4_0": 1 if CAN_LINK else 2, f"{REPO}:Q8_0": 2}  # with no links, a copy a commit
 
     assert cli("rm", f"{REPO}:q8_0").status == 0
     [repo] = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
     assert {file.file_name for revision in repo.revisions for file in revision.files} == {"m-Q4_0.gguf"}
-    assert len(list((repo.repo_path / "blobs").iterdir())) == 1
+    assert len(list((repo.repo_path / "blobs").iterdir())) == (1 if CAN_LINK else 0)
     assert [each["packed_bytes"] for each in listed().values()] == [size(packed, "*.weights")]
     assert cli("rm", f"{REPO}:Q4_0").status == 0
     assert (repo.repo_path.exists(), size(packed, "*.weights")) == (False, 0)

@@ -2,6 +2,7 @@ import pytest
 
 from outrider.cli.wording import explain
 from outrider.errors import CheckpointError, OptionError, RequestError
+from tests.support.systems import IS_WINDOWS
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ from outrider.errors import CheckpointError, OptionError, RequestError
         (["run", "Hi", "--tempature", "1"], "--temperature"),
         (["batch", "\x1b[2J\n\nmore"], r"\x1b[2J more"),
         (["batch", "absent.jsonl"], "Cannot read absent.jsonl"),
-        (["batch", "."], "Is a directory"),
+        (["batch", "."], "Cannot read .: " + ("Permission denied" if IS_WINDOWS else "Is a directory")),
         (["batch", "-", "--logit-bias", "99999=1"], "out of range"),
         (["batch"], "Missing argument"),
         (["plan", "--max-context", "999999"], "--max-context is 999999"),
