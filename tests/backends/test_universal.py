@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from outrider import LLM, SamplingParams
+from outrider import LLM, SamplingParams, host
 from outrider.backends import Chunk
 from outrider.backends.native import weight_cache
 from outrider.backends.native._native import (
@@ -160,6 +160,16 @@ def test_other_weights_or_formats_share_no_state(tmp_path):
     for path, options in ((other, {}), (model, {"weights": "bf16"})):
         with open_model(path, **options) as llm, pytest.raises(BlobError):
             llm.import_prefix(blob)
+
+
+def test_only_universal_state_passes_between_windows_and_other_systems(random_models, monkeypatch):
+    model = random_models["llama"]
+    universal, native = (prefix_of(model, arithmetic=arithmetic) for arithmetic in ("universal", "native"))
+    monkeypatch.setattr(host, "IS_POSIX", not host.IS_POSIX)
+    with open_model(model, arithmetic="universal") as llm:
+        llm.import_prefix(universal)
+    with open_model(model, arithmetic="native") as llm, pytest.raises(BlobError):
+        llm.import_prefix(native)
 
 
 def test_the_weight_cache_keeps_the_arithmetics_apart_and_changes_no_fingerprint(random_models, monkeypatch, tmp_path):

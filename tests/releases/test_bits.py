@@ -4,8 +4,9 @@ import pytest
 
 from tests.releases import RECORDS, RELEASES, REPLACED, read_record
 from tests.releases.bits import CASES
+from tests.support.systems import needs_recorded_bits
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, needs_recorded_bits]
 
 # Every release has the portable set, and has the same cases for all its sets.
 RECORDED = {release: read_record(release, "bits/portable").keys() for release in RELEASES}

@@ -6,6 +6,7 @@ import pytest
 
 from tests.releases import RECORDS, RELEASES, read_record
 from tests.releases.stored import SCENARIOS, generate, load, resume
+from tests.support.systems import needs_recorded_bits
 
 STORED = [(release, name) for release in RELEASES for name in read_record(release, "stored/expected")["scenarios"]]
 
@@ -15,6 +16,7 @@ def _portable(monkeypatch):
     monkeypatch.setenv("OUTRIDER_ISA", "portable")
 
 
+@needs_recorded_bits
 @pytest.mark.kernels
 @pytest.mark.parametrize("source", ["folder", "blob"])
 @pytest.mark.parametrize(("release", "name"), STORED)

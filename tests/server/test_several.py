@@ -200,7 +200,7 @@ def test_a_model_that_fails_to_load_fails_alone_and_can_be_mended(start, folder,
     with start(["a", str(broken)]) as server, ThreadPoolExecutor(4) as clients:
         responses = list(clients.map(lambda name: complete(server, name), ["a", str(broken)] * 2))
         assert [response.status_code for response in responses] == [200, 500] * 2
-        assert f"{broken} cannot be loaded. " in responses[1].text
+        assert f"{broken} cannot be loaded. " in responses[1].json()["error"]["message"]
         assert damaged in responses[1].text
         assert [model.id for model in server.openai.models.list()] == ["a", str(broken)]
         shutil.copy(folder / "b" / damaged, broken)

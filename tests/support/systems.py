@@ -37,6 +37,7 @@ CAN_LINK = _can_link()
 needs_links = pytest.mark.skipif(not CAN_LINK, reason="this user may make no symbolic links")
 needs_signals = not_on_windows("sends no POSIX signals between processes")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+needs_recorded_bits = not_on_windows("has another C library than the records were made with, and so other native bits")
 only_on_windows = pytest.mark.skipif(not IS_WINDOWS, reason="it is about Windows")
 
 

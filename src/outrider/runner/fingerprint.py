@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 
+from outrider import host
 from outrider.backends import Encoder, Model
 from outrider.circuit import Graph, State, Weight, ops
 from outrider.runner.runner import Runner
@@ -17,9 +18,7 @@ def fingerprint(runner: Runner, graph: Graph, input_source: bytes = b"") -> byte
     """It covers all of the graph's weights. `input_source` is the fingerprint of what gives it hidden states."""
     dtypes = runner.plan.layout.workload.formats
     formats = sorted({dtypes[state.storage].value + state.storage for state in graph.states if state.storage})
-    digest = hashlib.blake2b(
-        f"{_ARITHMETIC_VERSION} {runner.arithmetic} {formats}".encode() + input_source, digest_size=16
-    )
+    digest = hashlib.blake2b(f"{_rounding(runner.arithmetic)} {formats}".encode() + input_source, digest_size=16)
     digest.update(_describe(graph, runner.model, runner.arithmetic))
     digest.update(runner.plan.circuit.adapter)  # which is empty without one
     return digest.digest()
@@ -29,10 +28,16 @@ def tower_fingerprint(tower: Encoder, graphs: Iterable[Graph], forward: Graph, a
     """It covers a tower's graphs and weights, and the settings of `forward` that only an image's rows meet."""
     axes = [value.op.axes for value in forward.values if isinstance(value.op, ops.RopeAngles)]
     sees_ahead = [value.op.is_bidirectional for value in forward.values if isinstance(value.op, ops.Attend)]
-    digest = hashlib.blake2b(f"{_ARITHMETIC_VERSION} {arithmetic} {axes} {sees_ahead}".encode(), digest_size=16)
+    digest = hashlib.blake2b(f"{_rounding(arithmetic)} {axes} {sees_ahead}".encode(), digest_size=16)
     for graph in graphs:
         digest.update(_describe(graph, tower, arithmetic))
     return digest.digest()
+
+
+def _rounding(arithmetic: str) -> str:
+    """Native RoPE calls the C library, whose last bits on Windows are not those of Linux."""
+    system = "" if host.IS_POSIX or arithmetic == "universal" else " on Windows"
+    return f"{_ARITHMETIC_VERSION} {arithmetic}{system}"
 
 
 def _describe(graph: Graph, model: Model | Encoder, arithmetic: str) -> bytes:
