@@ -16,7 +16,7 @@ def read_page(*command):
     output.seek(0)
     page, panel = {"rows": [], "commands": {}}, None
     for line in re.sub(r"\x1b\[[\d;]*m", "", output.read()).splitlines():
-        if title := re.match(r"╭─ (.+?) ─", line):
+        if title := re.match(r"[╭┌]─ (.+?) ─", line):
             panel = title[1]
         elif line.startswith("│") and panel == "Commands":
             name = line.split()[1]

@@ -11,6 +11,7 @@ import pytest
 from outrider.errors import ContextError
 from outrider.server.failures import Failure
 from tests.server.running import WEATHER, events, serving, user
+from tests.support.systems import MOST_LEVELS
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 VALID = {
@@ -76,8 +77,12 @@ def message_of(response, status=400):
         (CHAT, {"guided_json": {}}, "guided_json is not supported"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0] must be 'text'"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs may not set messages"),
-        (CHAT, {"chat_template_kwargs": DEEP}, "chat_template_kwargs.a is nested more than 100"),
-        (MESSAGES, {"tools": [{"name": "f", "input_schema": DEEP}]}, "tools[0].function is nested more than 100"),
+        (CHAT, {"chat_template_kwargs": DEEP}, f"chat_template_kwargs.a is nested more than {MOST_LEVELS}"),
+        (
+            MESSAGES,
+            {"tools": [{"name": "f", "input_schema": DEEP}]},
+            f"tools[0].function is nested more than {MOST_LEVELS}",
+        ),
         (RESPONSES, {"input": [{"type": "reasoning", "summary": []}]}, "messages is empty"),
         (TEXT, {"prompt": ""}, "prompt is empty"),
         (TEXT, {"prompt": []}, "prompt must not be empty"),

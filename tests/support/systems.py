@@ -14,6 +14,7 @@ IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 # For Popen. A console's Ctrl-C reaches all its processes, so a child that is to get one has a console of its own.
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
+MOST_LEVELS = 90 if IS_WINDOWS else 100  # of nesting, in a request's values and in a call's
 NO_TERMINAL = "Windows has no pseudo-terminal that Python can open. scripts/check-windows uses a console from outside"
 _TYPE_CTRL_C = """import ctypes, sys
 calls = ctypes.windll.kernel32

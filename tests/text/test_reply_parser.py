@@ -11,6 +11,7 @@ from outrider.text.conversation import normalise
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
 from tests.support.chats import user
+from tests.support.systems import MOST_LEVELS
 from tests.text.parsing import CHATS, FORMATS, TOOLS, calls_in, parse, parts_of
 
 CALL = "<tool_call>\n<function=get_weather>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
@@ -195,11 +196,11 @@ def test_a_parameter_is_found_anywhere_in_the_schema(parameters):
     assert (typed(parameters, "5003"), typed({}, "5003")) == ("5003", 5003)
 
 
-@pytest.mark.parametrize("levels", [100, 102, 300, 5000])
+@pytest.mark.parametrize("levels", [MOST_LEVELS, MOST_LEVELS + 2, 300, 5000])
 def test_a_call_can_be_sent_back_however_deeply_its_value_nests(levels):
     text = "[" * levels + "]" * levels
     value = typed({"properties": {"key": {"type": "array"}}}, text)
-    assert (value == text) == (levels > 100)
+    assert (value == text) == (levels > MOST_LEVELS)
     for arguments in ({"key": value}, f'{{"key": {text}}}'):
         [message] = normalise(
             [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}], FORMATS["xml"]

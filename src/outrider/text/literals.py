@@ -8,9 +8,9 @@ from typing import Any
 from pydantic_core import to_json
 
 from outrider.text.arguments import load_json
+from outrider.text.messages import MOST_LEVELS
 from outrider.text.scanner import BLANKS, END, Reading, Scanner, Tags, Write, read_whole
 
-_MOST_LEVELS = 100  # as in a request, so that a call can be sent back in one
 _WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints values this way
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _HEX = re.compile("[0-9a-fA-F]")
@@ -81,7 +81,7 @@ def read_value(scanner: Scanner) -> Reading[Any]:
 
 
 def copy_value(scanner: Scanner, write: Write, depth: int = 0, syntax: Syntax = JSON) -> Reading[None]:
-    if depth > _MOST_LEVELS:
+    if depth > MOST_LEVELS:  # as in a request, so that a call can be sent back in one
         raise ValueError("it is nested too deeply")
     if (yield from scanner.peek(syntax.quote)):
         write('"')

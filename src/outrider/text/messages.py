@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from outrider import host
 from outrider.errors import RequestError
 from outrider.media import is_image_source
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _IMAGE_ROLES = ("user", "tool", "ipython")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_MAX_DEPTH = 100
+# On Windows pydantic writes no JSON of over 99 levels, and a response adds some of its own.
+MOST_LEVELS = 100 if host.IS_POSIX else 90
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
@@ -90,8 +92,8 @@ def _check_part(part: object, where: str) -> dict[str, Any]:
 
 
 def _plain(value: object, where: str, depth: int) -> Any:
-    if depth > _MAX_DEPTH:
-        raise RequestError(f"{where} is nested more than {_MAX_DEPTH} levels deep.")
+    if depth > MOST_LEVELS:
+        raise RequestError(f"{where} is nested more than {MOST_LEVELS} levels deep.")
     match value:
         case str():
             return str.__str__(value)  # the text of a subclass, such as a string enum

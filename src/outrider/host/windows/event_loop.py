@@ -6,10 +6,12 @@ counts one that is reset later as closed. The other fails with more than 512 soc
 
 import asyncio
 import ctypes
+import errno
 import selectors
 import sys
 from ctypes.wintypes import INT, LPVOID, SHORT, ULONG
 from math import ceil
+from typing import Any
 
 assert sys.platform == "win32"
 
@@ -36,7 +38,15 @@ class _PollSelector(selectors.SelectSelector):
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.SelectorEventLoop(_PollSelector())
+    loop = asyncio.SelectorEventLoop(_PollSelector())
+    loop.set_exception_handler(_report)
+    return loop
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Accepting a connection that was reset raises here, which is no fault of the server's."""
+    if getattr(context.get("exception"), "errno", None) not in (errno.WSAECONNRESET, errno.WSAENOTCONN):
+        loop.default_exception_handler(context)
 
 
 def _wanted(events: int) -> int:
