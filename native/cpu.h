@@ -79,7 +79,7 @@ inline bool has_avx512_vnni() { return features().avx512_vnni; }
 
 inline void relax() { _mm_pause(); }
 
-// An Intel core reads memory about a fifth faster from several pages at once. Others have not been measured.
+// An Intel core reads memory about a fifth faster from several pages at once. Zen 3 gains little by it.
 inline bool prefers_interleaved_reads() { return features().is_intel; }
 
 constexpr uint64_t kNearestWithoutDenormals = 0x9fc0;

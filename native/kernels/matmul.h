@@ -106,14 +106,44 @@ void multiply_panel(const StagedMatrix& matrix, const MatmulTask& task, const ui
   }
 }
 
+// A lone row takes a block from each of the task's panels in turn, so that each is a stream to the processor's own
+// prefetcher. On Zen 3 that reads an eighth faster than asking ahead does. Narrower weights gain nothing.
+template <class L>
+__attribute__((noinline)) void multiply_abreast(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
+  const int blocks = ceil_div(matrix.in_features, kBlockInputs), panels = ceil_div(task.outputs, kPanelOutputs);
+  const int64_t panel_bytes = kPanelOutputs * output_bytes(matrix.format, matrix.in_features);
+  const uint8_t* first = panel_of(matrix, task.first_output);
+  const StagedBlock<L>* x = staged_row<L>(matrix, task.first_row);
+  Floats totals[kTaskOutputs / kPanelOutputs][1][kPanelVectors] = {};
+  for (int b = 0; b < blocks; ++b) {
+    OUTRIDER_ROLLED
+    for (int p = 0; p < panels; ++p) {
+      const uint8_t* panel = first + p * panel_bytes;
+      multiply_block<L, 1>(panel + L::block_at(b), panel + L::factors_at(b), x + b, 0, totals[p]);
+    }
+  }
+  std::memcpy(sums[0], totals, sizeof totals);
+}
+
+// Of the kernel sets, only AVX2 has been measured.
+template <class L>
+constexpr bool can_read_abreast() {
+  if constexpr (kLanes == 8 && !L::kIsUnpacked) return L::kBits >= 8;
+  else return false;
+}
+
 inline void multiply_task(const StagedMatrix& matrix, const MatmulTask& task, TaskSums& sums) {
 #ifdef OUTRIDER_DOT_2X2
   if (task.rows > 1 && is_quantised(matrix.format)) return multiply_in_pairs(matrix, task, sums);
 #endif
   with_layout(matrix.format, [&](auto layout) {
+    using L = decltype(layout);
+    if constexpr (can_read_abreast<L>()) {
+      if (task.rows == 1 && !cpu::prefers_interleaved_reads()) return multiply_abreast<L>(matrix, task, sums);
+    }
     for (int output = 0; output < task.outputs; output += kPanelOutputs) {
       const uint8_t* panel = panel_of(matrix, task.first_output + output);
-      multiply_panel<decltype(layout)>(matrix, task, panel, {sums[0] + output / kLanes});
+      multiply_panel<L>(matrix, task, panel, {sums[0] + output / kLanes});
     }
   });
 }
