@@ -14,12 +14,14 @@ from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
+from outrider import host
 from outrider.media.limits import MOST_IMAGES
 from outrider.server.failures import Failure
 from outrider.sizes import format_size
 
 _MOST_PARTS = 100_000
-_MOST_LEVELS = 200  # the parser's own limit
+_MOST_LEVELS = 200 if host.IS_POSIX else 95  # the parser's own limit, or on Windows what can be written back
+_TOO_DEEP = f"The body is nested more than {_MOST_LEVELS} levels deep."
 # A data URL, Anthropic's base64, or Ollama's, which is known by how a PNG, JPEG, WebP or GIF file begins.
 # In valid JSON, the group lies within one string.
 _IMAGE_DATA = re.compile(rb'"(?:data:|data"\s{0,8}:\s{0,8}"|iVBORw0K|\\?/9j\\?/|UklGR|R0lGOD)([^"]*)', re.IGNORECASE)
@@ -70,11 +72,11 @@ class _JsonRequest(Request):
             value = from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             if str(error).startswith("recursion limit"):  # the parser has one error type for all
-                raise HTTPException(400, f"The body is nested more than {_MOST_LEVELS} levels deep.") from None
+                raise HTTPException(400, _TOO_DEEP) from None
             cause = await asyncio.to_thread(_hidden_cause, body)
             problem = f"{cause} ({error})" if cause else error
             raise HTTPException(400, f"The body is not valid JSON: {problem}.") from None
-        _check_breadth(value)
+        _check_shape(value)
         return value
 
     def _check_size(self, size_bytes: int) -> None:
@@ -108,14 +110,16 @@ def _hidden_cause(body: bytes) -> str | None:
     return None
 
 
-def _check_breadth(body: object) -> None:
-    """Refuses a body of too many objects, lists and fields, as each takes the event loop time to validate."""
-    unseen, count = [body], 0
+def _check_shape(body: object) -> None:
+    """Refuses a body of too many levels, or objects, lists and fields: each takes the event loop time to validate."""
+    unseen, count = [(body, 0)], 0
     while unseen:
-        value = unseen.pop()
+        value, depth = unseen.pop()
+        if depth > _MOST_LEVELS:
+            raise HTTPException(400, _TOO_DEEP)
         count += 1 + (len(value) if isinstance(value, dict) else 0)
         if count + len(unseen) > _MOST_PARTS:
             raise HTTPException(413, f"The body has more than {_MOST_PARTS:,} objects, lists and fields.")
         if isinstance(value, dict | list):
             items = value.values() if isinstance(value, dict) else value
-            unseen += [item for item in items if type(item) in (dict, list)]
+            unseen += [(item, depth + 1) for item in items if type(item) in (dict, list)]
