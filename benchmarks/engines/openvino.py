@@ -47,7 +47,7 @@ class OpenVino:
         if not (self._programs / "optimum-cli").is_file():
             raise BenchmarkError(
                 f"{environment} has no bin/optimum-cli. --openvino takes a virtual environment that has "
-                "openvino-genai, optimum-intel and nncf."
+                "openvino-genai, optimum-intel, nncf and torch 2.13."
             )
         genai, exporter = commands.run(self._command("python", "-c", _VERSION)).stdout.split()
         self.version = f"{genai}, with models from optimum-intel {exporter}"

@@ -80,8 +80,9 @@ def test_no_bit_depends_on_chunks_threads_batch_mates_or_preemption(formats, isa
     assert any(result.stats.preemptions for result in results)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("formats", FORMATS, ids=["default", "smallest"])
-def test_drafts_and_hits_from_memory_and_disk_change_no_bit(formats, monkeypatch, tmp_path):
+def test_drafts_and_hits_from_memory_and_disk_change_no_bit(formats, isa, monkeypatch, tmp_path):
     """The hits and the rejected drafts lie inside some windows, at the edge of others, and beyond a ring's end."""
     model, other = (write_blocks(monkeypatch, tmp_path / str(seed), STATEFUL, seed) for seed in range(2))
     lengths = (40, 65, 268, 400)

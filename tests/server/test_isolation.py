@@ -16,6 +16,7 @@ from outrider.server.protocols.encoding import encode, encode_in_parts
 from outrider.server.stalls import StallWatch
 from outrider.service import Generation
 from tests.server.running import ENDLESS, events, held, send_raw, serving, user, wait_until
+from tests.support.systems import BODY_LEVELS
 
 CHAT = "/v1/chat/completions"
 SHORT = {"messages": user("Hi"), "max_tokens": 2}
@@ -182,11 +183,12 @@ def test_cancelled_tokens_are_logged_and_counted(service, caplog, streams):
         assert f"cancelled after {count:.0f} new tokens" in caplog.text
 
 
-@pytest.mark.parametrize("levels", [202, 500, 100_000])
+@pytest.mark.parametrize("levels", [BODY_LEVELS + 2, 500, 100_000])
 def test_a_body_that_is_nested_too_deeply(server, levels):
     response = server.http.post(CHAT, content="[" * levels + "]" * levels)
-    assert response.json()["error"]["message"] == "The body is nested more than 200 levels deep."
+    assert response.json()["error"]["message"] == f"The body is nested more than {BODY_LEVELS} levels deep."
 
 
 def test_a_body_at_the_limit_of_nesting(server):
-    assert server.http.post(CHAT, json=SHORT | {"unknown": json.loads("[" * 199 + "]" * 199)}).is_success
+    levels = BODY_LEVELS - 1
+    assert server.http.post(CHAT, json=SHORT | {"unknown": json.loads("[" * levels + "]" * levels)}).is_success

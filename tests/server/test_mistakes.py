@@ -26,7 +26,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"ty
 TOOLS = [{"type": "function", "function": WEATHER}]
 CALL = {"type": "tool_use", "id": "toolu_1", "name": "f", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "toolu_1"}
-DEEP = json.loads('{"a":' * 120 + "1" + "}" * 120)
+DEEP = json.loads('{"a":' * (MOST_LEVELS + 2) + "1" + "}" * (MOST_LEVELS + 2))
 
 
 def message_of(response, status=400):

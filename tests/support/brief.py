@@ -1,22 +1,24 @@
-"""A pytest plugin for qemu, where one whole-engine test takes half a minute: `-p` and this module.
+"""A pytest plugin for qemu, where one test of the whole engine takes half a minute: `-p` and this module.
 
-Such tests keep only the families that between them use every kernel, and those share out the formats.
+Of those that run over every family and format, it keeps a few. The kernels that they miss are in test_blocks.py.
 """
 
 import pytest
 
-from outrider.doctor.configs import KERNEL_FAMILIES
+# With the formats of weights, KV and state.
+_KEPT = {
+    "llama": [("f32", "f32", "f32"), ("q4", "f16", "bf16")],
+    "qwen35": [("q8", "f16", "f32"), ("bf16", "q8", "bf16")],
+    "kimi_k3": [("q4", "f32", "f32"), ("q8", "q8", "bf16"), ("q4", "q8", "bf16")],
+}
 
 
 def _is_kept(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     family = params.get("random_model")
-    if family not in KERNEL_FAMILIES:
+    if family not in _KEPT:
         return family is None
-    if "formats" not in params:
-        return True
-    [formats] = (mark.args[1] for mark in item.iter_markers("parametrize") if mark.args[0] == "formats")
-    return params["formats"] in formats[KERNEL_FAMILIES.index(family) :: len(KERNEL_FAMILIES)]
+    return "formats" not in params or params["formats"] in _KEPT[family]
 
 
 @pytest.hookimpl(trylast=True)

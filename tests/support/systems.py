@@ -14,7 +14,7 @@ IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 # For Popen. A console's Ctrl-C reaches all its processes, so a child that is to get one has a console of its own.
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
-MOST_LEVELS = 90 if IS_WINDOWS else 100  # of nesting, in a request's values and in a call's
+MOST_LEVELS, BODY_LEVELS = (90, 95) if IS_WINDOWS else (100, 200)  # of nesting: in a value, and in a whole body
 NO_TERMINAL = "Windows has no pseudo-terminal that Python can open. scripts/check-windows uses a console from outside"
 _TYPE_CTRL_C = """import ctypes, sys
 calls = ctypes.windll.kernel32
@@ -38,7 +38,7 @@ CAN_LINK = _can_link()
 needs_links = pytest.mark.skipif(not CAN_LINK, reason="this user may make no symbolic links")
 needs_signals = not_on_windows("sends no POSIX signals between processes")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
-needs_recorded_bits = not_on_windows("has another C library than the records were made with, and so other native bits")
+needs_recorded_bits = pytest.mark.skipif(sys.platform != "linux", reason="another C library gives other native bits")
 only_on_windows = pytest.mark.skipif(not IS_WINDOWS, reason="it is about Windows")
 
 

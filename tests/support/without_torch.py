@@ -1,17 +1,17 @@
 """A pytest plugin, which skips the tests that turn out to need one of the heavy packages: `-p` and this module."""
 
-import re
-
 import pytest
 
 ABSENT = {"cuda", "llama_cpp", "peft", "playwright", "ray", "schemathesis", "torch", "transformers"}
 
 
 def _lacking(error):
-    """The package, if its absence is what the error comes from, here or in a process whose words it quotes."""
+    """The package, if its absence is what the error comes from."""
     while error is not None:
-        if (found := re.search(r"No module named '(\w+)'", str(error))) and found[1] in ABSENT:
-            return found[1]
+        if isinstance(error, ModuleNotFoundError) and error.name in ABSENT:
+            return error.name
+        if isinstance(error, RuntimeError) and "No module named 'cuda'" in str(error):  # from NVRTC's own process
+            return "cuda"
         error = error.__cause__ or error.__context__
     return None
 

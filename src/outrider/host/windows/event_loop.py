@@ -45,7 +45,8 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """Accepting a connection that was reset raises here, which is no fault of the server's."""
-    if getattr(context.get("exception"), "errno", None) not in (errno.WSAECONNRESET, errno.WSAENOTCONN):
+    was_reset = getattr(context.get("exception"), "errno", None) in (errno.WSAECONNRESET, errno.WSAENOTCONN)
+    if not was_reset or "handle" not in context:  # a task's exception is a fault all the same
         loop.default_exception_handler(context)
 
 
