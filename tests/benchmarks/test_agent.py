@@ -9,6 +9,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.servers import serve
 from benchmarks.works import AGENT, Agent
 from tests.support.random_model import write_random_model
+from tests.support.systems import IS_WINE
 
 SHORT = Agent(system_tokens=100, turns=2, added_tokens=40, answer_tokens=4)
 
@@ -41,6 +42,9 @@ def test_our_server_does_the_work_of_each_session_and_is_stopped(tmp_path):
         timer = agent_timer(server)
         assert [timer(SHORT).counts for _ in range(2)] == 2 * [{"prefilled": 181, "generated": 8}]
     assert not psutil.pid_exists(server.pid)
+    if not IS_WINE:  # where a request to a killed server hangs
+        with pytest.raises(BenchmarkError, match="no usable answer"):
+            server.ask("/health")
 
 
 def test_a_server_that_does_not_start_is_quoted():
