@@ -49,7 +49,7 @@ def test_a_block_computes_its_equations_on_every_kernel_set_and_in_torch(name, m
 
 
 @pytest.mark.kernels
-def test_a_kernel_set_agrees_with_the_portable_one(isa, monkeypatch, tmp_path):
+def test_a_kernel_set_agrees_with_the_plainest_one(isa, monkeypatch, tmp_path):
     """It carries the test above to emulated processors, which have no torch."""
     model = write_blocks(monkeypatch, tmp_path, BLOCKS)
     found = logits(model, noise(300), **F32)

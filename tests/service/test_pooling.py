@@ -64,9 +64,11 @@ def test_a_result_has_the_same_bits_alone_or_in_any_batch(models, name):
 
 
 @pytest.mark.parametrize("name", ["bert", "qwen3", "cross"])
-@needs_gpu
-def test_universal_results_have_the_same_bits_on_every_kernel_set_and_backend(models, name, monkeypatch):
-    with LLM(models[name], **SMALL | ON_GPU) as llm:
+@pytest.mark.parametrize(
+    "first", [{"arithmetic": "universal"}, pytest.param(ON_GPU, marks=needs_gpu)], ids=["cpu", "gpu"]
+)
+def test_universal_results_have_the_same_bits_on_every_kernel_set_and_backend(models, name, first, monkeypatch):
+    with LLM(models[name], **SMALL | first) as llm:
         expected = results(llm, name, TEXTS)
     for isa in usable_isas():
         monkeypatch.setenv("OUTRIDER_ISA", isa)

@@ -14,7 +14,7 @@ IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 # For Popen. A console's Ctrl-C reaches all its processes, so a child that is to get one has a console of its own.
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
-MOST_LEVELS, BODY_LEVELS = (90, 95) if IS_WINDOWS else (100, 200)  # of nesting: in a value, and in a whole body
+MOST_LEVELS, BODY_LEVELS = (85, 95) if IS_WINDOWS else (100, 200)  # of nesting: in a value, and in a whole body
 NO_TERMINAL = "Windows has no pseudo-terminal that Python can open. scripts/check-windows uses a console from outside"
 _TYPE_CTRL_C = """import ctypes, sys
 calls = ctypes.windll.kernel32

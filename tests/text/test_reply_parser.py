@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.text.conversation import normalise
+from outrider.text.messages import check_messages
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
 from tests.support.chats import user
@@ -202,7 +203,6 @@ def test_a_call_can_be_sent_back_however_deeply_its_value_nests(levels):
     value = typed({"properties": {"key": {"type": "array"}}}, text)
     assert (value == text) == (levels > MOST_LEVELS)
     for arguments in ({"key": value}, f'{{"key": {text}}}'):
-        [message] = normalise(
-            [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}], FORMATS["xml"]
-        )
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        [message] = normalise(check_messages([{"role": "assistant", "tool_calls": [call]}]), FORMATS["xml"])
         assert list(message["tool_calls"][0]["function"]["arguments"]) in (["key"], ["error"])

@@ -214,7 +214,7 @@ class DiskTier:
             if self._folder.drop_unfinished():
                 self._warn("read", "had a file that was left half written, which is now deleted.")
             elif found and (absent := [state for state in self._needed if self._model_folders[state] not in found]):
-                problem = "was written for another model, format, drafter or kernel set, so it starts cold."
+                problem = "was written for another model, format, drafter, kernel set or system, so it starts cold."
                 self._warn("other", problem + next(filter(None, (state.mismatch_advice for state in absent)), ""))
             self._folder.prune(self._limit_bytes)
 

@@ -120,8 +120,8 @@ class PrefixCache:
         stored = {bytes(own[0]): own[1:] for section in sections[1:] if (own := unframe(section, _PART_TAG)[1])}
         if self._storage.states[0].fingerprint not in stored:
             raise BlobError(
-                "The blob comes from another model, or from other weights, kv_cache_dtype, ssm_h_storage or kernels."
-                + self._storage.states[0].mismatch_advice
+                "The blob comes from another model or operating system, or from other weights, kv_cache_dtype, "
+                "ssm_h_storage or kernels." + self._storage.states[0].mismatch_advice
             )
         states = {state: stored[state.fingerprint] for state in self._storage.states if state.fingerprint in stored}
         return np.frombuffer(sections[0], "<u4").tolist(), states

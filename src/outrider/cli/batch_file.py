@@ -60,8 +60,8 @@ class ResultFile:
             )
         if self._stamp and self._stamp.model != model:
             raise OutriderError(
-                f"{self._name} was written with another model, tokenizer, chat template, storage format or arithmetic, "
-                f"so its tokens would not be this run's. Run it as it was begun, or {_ELSEWHERE}."
+                f"{self._name} was written with another model, tokenizer, chat template, storage format, arithmetic "
+                f"or operating system, so its tokens would not be this run's. Run it as it was begun, or {_ELSEWHERE}."
             )
         self._stamp = Stamp(model, context, self._flags, "")
         with _naming(self._name, "write"):

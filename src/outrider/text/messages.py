@@ -12,8 +12,10 @@ from outrider.media import is_image_source
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _IMAGE_ROLES = ("user", "tool", "ipython")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-# On Windows pydantic writes no JSON of over 99 levels, and a response adds some of its own.
-MOST_LEVELS = 100 if host.IS_POSIX else 90
+# On Windows pydantic writes no JSON of over 99 levels, and requests and responses add some of their own.
+MOST_LEVELS = 100 if host.IS_POSIX else 85
+# What wraps a call's arguments is not counted, so that any call that we parse can be sent back.
+_FIRST_LEVELS = {"tool_calls": -4}
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
@@ -37,7 +39,7 @@ def check_object(value: object, where: str) -> dict[str, Any]:
     """A copy of an object in JSON's types alone: the sandbox cannot tell which methods of other types are safe."""
     if not isinstance(value, Mapping):
         raise RequestError(f"{where} must be an object, not {_kind(value)}.")
-    return {str(key): _plain(item, f"{where}.{key}", 0) for key, item in value.items()}
+    return {str(key): _plain(item, f"{where}.{key}", _FIRST_LEVELS.get(key, 0)) for key, item in value.items()}
 
 
 def _check_message(value: object, where: str) -> dict[str, Any]:
