@@ -1,5 +1,6 @@
 """What every release stored still gives exact hits, the same drafts, and a run that resumes."""
 
+import importlib
 import shutil
 
 import pytest
@@ -38,5 +39,6 @@ def test_stored_state_gives_hits_and_drafts(release, name, source, release_model
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_an_unfinished_run_resumes(release, release_models, tmp_path):
+    importlib.import_module("torch")  # the command needs it, and without_torch.py sees only this process's imports
     observed = resume(release_models, RECORDS / release / "stored", tmp_path)
     assert observed == read_record(release, "stored/expected")["run"]

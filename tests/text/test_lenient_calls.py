@@ -5,6 +5,7 @@ import pytest
 from outrider.text.reply_parser import ReplyParser
 from outrider.text.tools import choose_tools
 from tests.support.chats import WEATHER, tool
+from tests.support.systems import MOST_LEVELS
 from tests.text.parsing import FORMATS, TOOLS, calls_in, parse, parts_of
 
 OSLO = ("get_weather", {"city": "Oslo", "days": 3})
@@ -97,7 +98,7 @@ def test_prose_stays_prose_and_no_call_begins(name, reply):
     [
         ("hermes", tagged(JSON.replace("3", "three")), '{"city":"Oslo","days":'),
         ("hermes", f"Write `<tool_call>{JSON}` for that.", '{"city":"Oslo","days":3'),
-        ("hermes", tagged(JSON.replace("3", "[" * 500)), '{"city":"Oslo","days":' + "[" * 101),
+        ("hermes", tagged(JSON.replace("3", "[" * 500)), '{"city":"Oslo","days":' + "[" * (MOST_LEVELS + 1)),
         ("xml", XML[: XML.index("lo")], '{"city":"Os'),
     ],
 )
